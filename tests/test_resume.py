@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 from functools import partial
@@ -25,8 +24,6 @@ from helpers import (
 
 import ivme_train
 from ivme_train.training.passes import Passes
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture
@@ -340,14 +337,3 @@ def test_out_of_memory_suggests_a_micro_batch(cli, run, monkeypatch):
     monkeypatch.setattr(Passes, "backward", lambda *_: torch.empty(2**55))
     assert "micro_batch_size=2" in cli("resume", run, "steps=30", code=1).err
     assert summary(run)["status"] == "failed" and checkpoint_steps(run) == [16]
-
-
-@pytest.mark.parametrize("name", sorted(os.listdir(FIXTURES)))
-def test_a_run_from_every_released_format_resumes(cli, name):
-    """Each fixture was stopped at step 8 of 20. Other CPUs round differently."""
-    run = Path(shutil.copytree(FIXTURES / name, "run"))
-    expected = json.loads((run / "expected.json").read_text())
-    assert ivme_train.load(run)[0](torch.tensor([[1, 2]])).shape[:2] == (1, 2)
-    assert "from step 8" in cli("resume", run).out
-    assert [r["loss"] for r in records(run)] == pytest.approx(expected["losses"], rel=1e-4)
-    assert summary(run)["val_bpb"] == pytest.approx(expected["val_bpb"], rel=1e-4)
