@@ -6,9 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ivme_train.cli.training import train
+    from ivme_train.api import load, train
     from ivme_train.errors import InputError, IvmeError
-    from ivme_train.inference.loading import load
     from ivme_train.optim.hybrid import build_optimizers
     from ivme_train.optim.muon import Muon
     from ivme_train.optim.newton_schulz import zeropower_via_newtonschulz5
@@ -31,8 +30,8 @@ _MODULES = {
     "IvmeError": "errors",
     "Muon": "optim.muon",
     "build_optimizers": "optim.hybrid",
-    "load": "inference.loading",
-    "train": "cli.training",
+    "load": "api",
+    "train": "api",
     "wsd_lr_multiplier": "optim.schedule",
     "zeropower_via_newtonschulz5": "optim.newton_schulz",
 }

@@ -1,8 +1,10 @@
-"""Writes that either happen whole or not at all."""
+"""Writes that either happen whole or not at all, and reads that notice damage."""
 
 from __future__ import annotations
 
 import contextlib
+import glob
+import hashlib
 import json
 import os
 import shutil
@@ -12,6 +14,13 @@ from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial"
+# Any other OSError may pass, and says nothing about the file.
+ABSENT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path that exists as typed wins over reading ~ as the home folder."""
+    return Path(os.path.abspath(path if os.path.lexists(path) else os.path.expanduser(path)))
 
 
 def sync(path: Path) -> None:
@@ -31,31 +40,29 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _partial_name(path: Path) -> Path:
+def partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
 
 
 def discard(path: Path) -> None:
     """Renames first, so that a kill never leaves half a folder under its real name."""
-    remove(path.rename(_partial_name(path)))
+    remove(path.rename(partial_name(path)))
 
 
-def remove_partials(folder: Path) -> None:
-    """Clears what killed writers left. Only the holder of the folder's lock may call this."""
-    for path in folder.glob(f".*{PARTIAL}"):
+def remove_partials(folder: Path, name: str | None = None) -> None:
+    """Clears what killed writers of `name`, or of anything, left. No writer may be at work."""
+    for path in folder.glob(f".{glob.escape(name[:64]) if name else '*'}.{'?' * 8}{PARTIAL}"):
         remove(path)
 
 
 @contextlib.contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yields a free path for a file or folder, then syncs that and renames it to `target`."""
-    partial = _partial_name(target)
+    """Yields a free path for a file or a new folder, then syncs that and renames it to `target`."""
+    partial = partial_name(target)
     try:
         yield partial
         for path in [*partial.rglob("*"), partial]:
             sync(path)
-        if partial.is_dir() and target.exists():
-            discard(target)
         partial.replace(target)
         sync(target.parent)
     finally:
@@ -70,6 +77,34 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged."""
+    try:
+        value = json.loads(path.read_bytes(), parse_constant=lambda _: None)
+    except (*ABSENT, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def checksum(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def sealed(value: dict[str, Any]) -> dict[str, Any]:
+    return value | {"checksum": checksum(value)}
+
+
+def unsealed(value: dict[str, Any]) -> dict[str, Any]:
+    """Empty unless it is as `sealed` left it."""
+    content = {key: item for key, item in value.items() if key != "checksum"}
+    return content if value.get("checksum") == checksum(content) else {}
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -6,6 +8,7 @@ from helpers import SMALL, prose
 from hypothesis import settings
 
 from ivme_train.cli.main import main
+from ivme_train.training.learner import Learner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,11 +36,36 @@ def small(tmp_path_factory, environment):
 
 
 @pytest.fixture(scope="session")
+def tiny_text(small):
+    """`small` without its model, for init_from."""
+    return [option for option in small if not option.startswith("model.")]
+
+
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory, small):
     """A finished run. Copy it before changing it."""
     run = tmp_path_factory.mktemp("trained") / "run"
     assert main([*small, f"out={run}"]) == 0
     return run
+
+
+@pytest.fixture
+def run(trained):
+    return Path(shutil.copytree(trained, "run"))
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    real, taken = Learner.step, []
+    monkeypatch.setattr(Learner, "step", lambda self, *a: taken.append(1) or real(self, *a))
+    return taken
+
+
+@pytest.fixture(autouse=True)
+def figures_only_where_tested(request, monkeypatch):
+    """Drawing takes longer than a small sweep trains."""
+    if request.path.name != "test_report.py":
+        monkeypatch.setattr("ivme_train.reporting.figures.figures", lambda entries: [])
 
 
 @pytest.fixture

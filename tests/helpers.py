@@ -6,12 +6,17 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+from hypothesis import strategies as st
 
-from ivme_train.cli.compose import Composer, single_config
+from ivme_train.cli.hydra_edge import Composer
 from ivme_train.cli.main import main
+from ivme_train.data.prepare import prepare
+from ivme_train.events import Listener
 from ivme_train.model.transformer import new_model
+from ivme_train.optim.schedule import Schedule
 
 ROOT = Path(__file__).parent.parent
 SMALL = [
@@ -32,6 +37,14 @@ SMALL = [
 ]
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "café", "İstanbul"]
 WORDS += ["ığdır", "slowly", "and", "then", "42", "don't"]
+schedules = st.builds(
+    Schedule,
+    steps=st.integers(3, 14),
+    warmup=st.sampled_from([0, 2, 3]),
+    decay_frac=st.sampled_from([0, 0.1, 0.25, 0.5, 1]),
+    shape=st.sampled_from(["linear", "sqrt", "cosine"]),
+    floor=st.sampled_from([0, 0.5, 1]),
+)
 
 
 def prose(words, seed=0):
@@ -41,7 +54,15 @@ def prose(words, seed=0):
 
 
 def config_of(*overrides):
-    return single_config(Composer().compose(overrides, sweeping=False))
+    return Composer().config(overrides)
+
+
+def data_of(config):
+    return prepare(config.data, config.tokenizer, config.model.vocab_size, Listener())
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
 def loud_model(*overrides):
@@ -96,12 +117,16 @@ def logged_lines(run):
 
 # Real processes, forked from a server that has paid for importing torch once.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["ivme_train.reporting.watched", "torch._dynamo"])
+_processes.set_forkserver_preload(
+    ["ivme_train.cli.sweeps", "ivme_train.cli.training", "torch._dynamo"]
+)
 
 
-def spawn(arguments, output, prelude=None):
+def spawn(arguments, output, prelude=None, **environment):
     arguments = list(map(str, arguments))
-    process = _processes.Process(target=_child, args=(arguments, dict(os.environ), output, prelude))
+    process = _processes.Process(
+        target=_child, args=(arguments, dict(os.environ) | environment, output, prelude)
+    )
     process.start()
     return process
 
@@ -116,6 +141,7 @@ def _child(arguments, environment, output, prelude):
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    sys.modules["ivme_train.reporting.figures"] = SimpleNamespace(figures=lambda entries: [])
     if prelude:
         prelude()
     sys.exit(main(arguments))
@@ -144,6 +170,10 @@ def die_at_sync(count):
         real(descriptor)
 
     os.fsync = fsync
+
+
+def write_to_full_disk():
+    os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
 
 
 def limit_file_size(size):

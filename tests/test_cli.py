@@ -8,8 +8,14 @@ import pytest
 import torch
 import yaml
 from helpers import config_of, prose, summary
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
-from ivme_train.cli.compose import BUILT_IN
+from ivme_train.cli.arguments import HELP
+from ivme_train.cli.hydra_edge import BUILT_IN
+from ivme_train.cli.overrides import quoted
 
 
 @pytest.mark.parametrize(
@@ -48,10 +54,7 @@ from ivme_train.cli.compose import BUILT_IN
         (["data.path=missing.txt"], "missing.txt"),
         (["data.encoding=klingon"], "data.encoding"),
         (["model.context=100000"], "one window"),
-        (
-            ["tokenizer.name=missing.json", "~model.vocab_size", "+model.vocab_size=300"],
-            "vocab_size",
-        ),
+        (["tokenizer.name=bytes"], "model.vocab_size has no effect"),
         *(
             [(["device=cuda"], "device=cuda is not available")]
             if not torch.cuda.is_available()
@@ -99,6 +102,26 @@ def test_paths_work_as_typed(cli, small, name):
     assert summary(f"{name}.run")["steps"] == 6
 
 
+@pytest.mark.parametrize(("content", "says"), [(None, "Cannot read"), ("{}", "not a valid")])
+def test_a_tokenizer_that_cannot_be_opened(cli, tiny_text, content, says):
+    if content:
+        Path("mine.json").write_text(content)
+    message = cli(*tiny_text, "tokenizer.name=mine.json", code=2).err
+    assert says in message and "mine.json" in message
+
+
+@given(st.text("ab\\'\"${} ,", min_size=1))
+def test_quoted_text_comes_back_from_hydra_as_it_was(text):
+    value = OverridesParser.create().parse_override(f"key={quoted(text)}").value()
+    assert OmegaConf.create({"key": value}).key == text
+
+
+def test_help_shows_true_defaults():
+    shown = dict(re.findall(r"^  (\w+)=([\d.e-]+) ", HELP, re.MULTILINE))
+    defaults = config_of("warmup=${schedule.default_warmup}").flat
+    assert len(shown) > 4 and all(float(shown[key]) == defaults[key] for key in shown)
+
+
 def test_lists_of_paths():
     assert config_of("data.path=[İ 1.txt, b/*.txt]").data.path == ("İ 1.txt", "b/*.txt")
     assert config_of("data.path=['a,b.txt','c']").data.path == ("a,b.txt", "c")
@@ -111,6 +134,8 @@ def test_a_users_own_option_file(cli):
     assert yaml.safe_load(shown)["model"]["layers"] == 9
     Path("mine/model/deep.yaml").write_text("defaults: [tiny, _self_]\nlayer: 9\n")
     assert "model.layers?" in cli("--config-dir", "mine", "model=deep", code=2).err
+    Path("mine/model/tiny.yaml").write_text("layers: 4 # as an older release had it\n")
+    cli("--config-dir", "mine", "--cfg", "job")
     Path("mine/model/tiny.yaml").write_text("layers: 1\n")
     assert "Rename it" in cli("--config-dir", "mine", code=2).err
 

@@ -2,8 +2,10 @@ import csv
 import gzip
 import hashlib
 import io
+import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from helpers import config_of, die_at_sync, exit_code, prose, spawn
+from helpers import config_of, data_of, die_at_sync, exit_code, prose, spawn
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -27,21 +29,21 @@ from ivme_train import InputError
 from ivme_train.data import formats, sources
 from ivme_train.data.batches import Batches, shuffled
 from ivme_train.data.corpus import Corpus, cut
-from ivme_train.data.prepare import prepare
 from ivme_train.data.tokenizer import end_id, train_bpe
-from ivme_train.events import Listener
 
 DOCS = [f'{prose(30, seed)}\n\n"Quoted", café; {seed}' for seed in range(60)]
 
 
 def prepared(path, *overrides):
-    return prepare(
-        config_of(f"data.path={path}", "seq_len=8", "tokenizer.name=bytes", *overrides), Listener()
-    )
+    return data_of(config_of(f"data.path={path}", "tokenizer.name=bytes", *overrides))
+
+
+def all_ids(data):
+    return np.concatenate([data.tokens(split)[:] for split in ("train", "val")])
 
 
 def texts(data, split):
-    ids = getattr(data, split).tolist()
+    ids = data.tokens(split)[:].tolist()
     return data.tokenizer.decode(ids, skip_special_tokens=False).split("<|endoftext|>")
 
 
@@ -228,7 +230,7 @@ def test_a_validation_file_inside_the_training_folder_is_not_trained_on():
 
 def test_a_literal_end_token_stays_text():
     data = prepared(written("a.txt", STORIES), "tokenizer.name=null")
-    assert (np.concatenate([data.train, data.val]) == end_id(data.tokenizer)).sum() == 1
+    assert (all_ids(data) == end_id(data.tokenizer)).sum() == 1
 
 
 def test_large_ids_survive():
@@ -237,10 +239,7 @@ def test_large_ids_survive():
     tokenizer.enable_truncation(4)
     tokenizer.save("words.json")
     data = prepared(written("a.txt", "w69999 " * 500), "tokenizer.name=words.json")
-    assert (
-        set(data.train) | set(data.val) == {69_999, 70_000}
-        and len(data.train) + len(data.val) == 501
-    )
+    assert set(all_ids(data)) == {69_999, 70_000} and len(all_ids(data)) == 501
 
 
 def test_the_cache_is_not_reread_yet_notices_a_disguised_edit(monkeypatch):
@@ -258,17 +257,20 @@ def test_the_cache_survives_kills_races_and_truncation(monkeypatch, tmp_path):
     command = ["prepare", f"data.path={written('a.jsonl', jsonl())}"]
     expected = prepared("a.jsonl", "tokenizer.name=null")
     monkeypatch.setenv("IVME_CACHE", str(tmp_path / "cache"))
-    for count in (1, 3, 3, 2):
-        assert exit_code(spawn(command, "log", partial(die_at_sync, count))) == -signal.SIGKILL
+    for count in itertools.count(1):  # each start finds what the kills before it left
+        if (code := exit_code(spawn(command, "log", partial(die_at_sync, count)))) == 0:
+            break
+        assert code == -signal.SIGKILL
+    shutil.rmtree(tmp_path / "cache/tokens")
     assert [exit_code(process) for process in [spawn(command, "log") for _ in range(3)]] == [
         0,
         0,
         0,
     ]
     data = prepared("a.jsonl", "tokenizer.name=null")
-    assert np.array_equal(data.train, expected.train)
+    assert np.array_equal(all_ids(data), all_ids(expected))
     os.truncate(data.folder / "train.bin", 10)
-    assert np.array_equal(prepared("a.jsonl", "tokenizer.name=null").train, expected.train)
+    assert np.array_equal(all_ids(prepared("a.jsonl", "tokenizer.name=null")), all_ids(expected))
 
 
 @given(st.integers(1, 150), st.integers(1, 9), st.integers(0, 2**63 - 1))

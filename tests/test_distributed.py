@@ -4,14 +4,27 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import checkpoint_steps, config_of, logged_lines, outcome, records, summary, wait_for
+from helpers import (
+    checkpoint_steps,
+    config_of,
+    exit_code,
+    logged_lines,
+    outcome,
+    records,
+    spawn,
+    summary,
+    wait_for,
+)
 
 from ivme_train.model.transformer import empty_model
 from ivme_train.optim.muon import cost
 from ivme_train.training.exchange import divide_by_cost
+
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def free_port():
@@ -20,18 +33,36 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(count, *arguments, flags=(), port=None):
+def torchrun(count, *arguments, flags=()):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *flags]
     command += [
         "--master-addr=127.0.0.1",
-        f"--master-port={port or free_port()}",
+        f"--master-port={free_port()}",
         "-m",
         "ivme_train",
     ]
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
     return subprocess.Popen(
         [*command, *map(str, arguments)], env=loopback, stdout=subprocess.PIPE, text=True
     )
+
+
+def on_ranks(count, *arguments, **per_rank):
+    """As torchrun, without each rank's wait for importing torch. Returns what each showed."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
+    logs = [Path(tempfile.mkdtemp(dir="."), "log") for _ in range(count)]
+    processes = [
+        spawn(
+            [*arguments, *(f"{key}={values[rank]}" for key, values in per_rank.items())],
+            logs[rank],
+            RANK=str(rank),
+            GLOO_SOCKET_IFNAME=LOOPBACK,
+            **shared,
+        )
+        for rank in range(count)
+    ]
+    assert list(map(exit_code, processes)) == [0] * count, logs[0].read_text()
+    return [log.read_text() for log in logs]
 
 
 def finish(process):
@@ -58,9 +89,9 @@ def assert_follows(run, reference):
 
 def test_any_process_count_follows_one_process_and_resumes_any_other(cli, small):
     options = [*small, "micro_batch_size=1", "optim.groups.norms.optimizer=frozen"]
-    assert finish(torchrun(2, *options, "out=run")).count("Run folder") == 1
+    assert "".join(on_ranks(2, *options, "out=run")).count("Run folder") == 1
     shutil.copytree("run", "on_one")
-    finish(torchrun(3, "resume", "run", "steps=30"))
+    on_ranks(3, "resume", "run", "steps=30")
     assert "processes 2 -> 1" in cli("resume", "on_one", "steps=30").err
     cli(*options, "steps=30", "out=alone")
     assert_follows("run", "alone")
@@ -70,19 +101,8 @@ def test_any_process_count_follows_one_process_and_resumes_any_other(cli, small)
 def test_two_nodes_and_more_ranks_than_matrices(cli, small):
     one_matrix = ["optim.groups.mlp.optimizer=adamw", "optim.groups.attention.optimizer=frozen"]
     one_matrix.append("+optim.groups.only={match:blocks.0.attn.v.weight,optimizer:muon}")
-    port = free_port()
-    nodes = [
-        torchrun(
-            1,
-            *small,
-            *one_matrix,
-            f"out=node{rank}",
-            flags=["--nnodes=2", f"--node-rank={rank}"],
-            port=port,
-        )
-        for rank in (0, 1)
-    ]
-    assert [bool(finish(node)) for node in nodes] == [True, False] and not Path("node1").exists()
+    shown = on_ranks(2, *small, *one_matrix, out=["node0", "node1"])
+    assert list(map(bool, shown)) == [True, False] and not Path("node1").exists()
     cli(*small, *one_matrix, "out=alone")
     assert_follows("node0", "alone")
 
@@ -90,16 +110,16 @@ def test_two_nodes_and_more_ranks_than_matrices(cli, small):
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_a_killed_rank_and_a_signalled_one_end_in_the_same_bits(small):
     options = [*small, "steps=120", "save_every=10"]
-    finish(torchrun(3, *options, "out=unbroken"))
-    process = torchrun(3, *options, "out=run", flags=["--max-restarts=2"])
+    on_ranks(2, *options, "out=unbroken")
+    process = torchrun(2, *options, "out=run", flags=["--max-restarts=2"])
     wait_for(lambda: logged_lines("run") > 15)
     os.kill(ranks(process)[-1], signal.SIGKILL)
     wait_for(lambda: logged_lines("run") > 60)
     os.kill(ranks(process)[-1], signal.SIGUSR1)
     shown = finish(process)
     assert shown.count("Resuming from step") == 2 and "Stopped and saved" in shown
-    assert "torchrun --nproc-per-node 3 -m ivme_train resume" in shown
-    assert outcome("run") == outcome("unbroken") and summary("run")["hardware"]["processes"] == 3
+    assert "torchrun --nproc-per-node 2 -m ivme_train resume" in shown
+    assert outcome("run") == outcome("unbroken") and summary("run")["hardware"]["processes"] == 2
     assert checkpoint_steps("run") == checkpoint_steps("unbroken")
 
 

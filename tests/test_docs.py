@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, prose
+import yaml
+from helpers import ROOT, prose, read_json, summary
 
 import ivme_train
 from ivme_train.cli.arguments import COMMANDS
@@ -22,6 +23,33 @@ def shortened(word):
     if not word.startswith(("steps=", "warmup=")):
         return word
     return re.sub(r"\d+", lambda number: str(max(1, int(number[0]) // 25)), word)
+
+
+def assert_did_its_job(words, shown, new_summaries):
+    def after(flag):
+        return words[words.index(flag) + 1]
+
+    command = words[0] if words and words[0] in COMMANDS else "train"
+    if "--cfg" in words:
+        assert yaml.safe_load(shown)["lr"] > 0
+    elif "dry_run=true" in words:
+        assert "parameters" in shown and not new_summaries
+    elif command == "train":
+        assert {read_json(path)["status"] for path in new_summaries} == {"done"}
+    elif command == "resume":
+        assert all(read_json(p)["status"] == "done" for p in Path(words[1]).rglob("summary.json"))
+        assert all(f"steps={summary(words[1])['steps']}" == w for w in words if "steps=" in w)
+    elif command == "sample":
+        assert shown.startswith(words[2])
+    elif command == "eval":
+        assert read_json(shown)["val_bpb"] > 0
+    elif command == "export":
+        out = Path(after("--out"))
+        assert (out / "model.safetensors" if after("--format") == "hf" else out).stat().st_size
+    elif command == "report":
+        assert "<table>" in Path(shown.split("Report: ")[1].strip()).read_text(encoding="utf-8")
+    else:
+        assert Path(shown.split("Cache: ")[1].strip(), "train.bin").stat().st_size
 
 
 @pytest.mark.parametrize(
@@ -42,7 +70,9 @@ def test_the_examples_run(page, cli, small, trained, monkeypatch):
         program, *words = shlex.split(line, comments=True) or [""]
         if program in ("ivme-train", "scripts/run"):
             words = [shortened(word) for word in words]
-            assert cli(*(words if words and words[0] in COMMANDS else [*small, *words])).out
+            before = set(Path().rglob("summary.json"))
+            shown = cli(*(words if words and words[0] in COMMANDS else [*small, *words])).out
+            assert_did_its_job(words, shown, set(Path().rglob("summary.json")) - before)
         elif program.startswith("scripts/"):
             assert (ROOT / program).stat().st_mode & 0o100
     real = ivme_train.train

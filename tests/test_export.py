@@ -2,18 +2,21 @@ import json
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import summary
+from helpers import die_at_sync, exit_code, snapshot, spawn, summary
+from tokenizers import Tokenizer
 
 import ivme_train
 from ivme_train.events import Listener
-from ivme_train.inference import export_hf
 from ivme_train.inference.sampling import Sampling, stream_text
+from ivme_train.interop import export_hf
+from ivme_train.interop.export import MANIFEST
+from ivme_train.interop.pretrained import open_pretrained
 from ivme_train.model import transformer
-from ivme_train.training.pretrained import open_pretrained
 
 TEXTS = [
     "The cat didn't sit on the mat, and then 42 dogs ran.",
@@ -119,6 +122,50 @@ def test_an_export_overwrites_only_when_told_and_never_half(cli, trained, monkey
     assert [path.name for path in Path().iterdir()] == ["hf"] and Path("hf/README.md").exists()
 
 
+@pytest.mark.parametrize("name", ["README.md", "config.json", "model.safetensors"])
+@pytest.mark.parametrize("exported", [False, True])
+def test_force_never_replaces_a_users_file(cli, trained, name, exported):
+    command = ["export", trained, "--force", "--format", "hf", "--out", "hf"]
+    cli(*command) if exported else Path("hf").mkdir()
+    with Path("hf", name).open("a") as file:
+        file.write("mine")
+    before = snapshot(".")
+    assert name in cli(*command, code=2).err
+    assert "not our export" in cli(*command[:4], "gguf", "--out", f"hf/{name}", code=2).err
+    assert snapshot(".") == before
+
+
+def test_an_export_without_a_manifest_is_known_by_its_card(cli, trained):
+    command = ["export", trained, "--force", "--format", "hf", "--out", "hf"]
+    cli(*command)
+    Path("hf", MANIFEST).unlink()
+    cli(*command)
+    Path("hf", MANIFEST).unlink()
+    with open("hf/README.md", "a") as card:
+        card.write("\n## My notes\n")
+    cli(*command, code=2)
+
+
+@pytest.mark.parametrize(("kind", "file"), [("hf", "model.safetensors"), ("gguf", "")])
+def test_a_link_is_followed_and_a_killed_export_is_cleared(cli, trained, kind, file):
+    Path("link").symlink_to("real")
+    command = ["export", trained, "--force", "--format", kind, "--out", "link"]
+    for _ in ("new", "there"):
+        assert exit_code(spawn(command, "log", partial(die_at_sync, 1))) == -9
+        assert list(Path().rglob("*.partial"))
+        cli(*command)
+        assert Path("link").is_symlink() and Path("real", file).is_file()
+        assert not list(Path().rglob("*.partial"))
+
+
+def test_the_working_folder_or_a_mount_point_is_filled_in_place(cli, trained):
+    Path("lost+found").mkdir()
+    inode = os.stat(".").st_ino
+    for flags in ([], ["--force"]):
+        cli("export", trained, "--format", "hf", "--out", ".", *flags)
+        assert Path("config.json").exists() and os.stat(Path.cwd()).st_ino == inode
+
+
 @pytest.mark.parametrize(
     ("change", "says"),
     [
@@ -139,11 +186,13 @@ def test_an_unsupported_source_is_refused_by_name(cli, trained, change, says):
 
 
 def from_hub(name):
+    """Skips only where the hub cannot be reached."""
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         hf_hub_download(name, "config.json")
-    except Exception:
+    except LocalEntryNotFoundError:
         pytest.skip(f"cannot reach {name}")
     return name
 
@@ -152,9 +201,9 @@ def test_a_real_llama_gives_transformers_logits():
     from transformers import AutoModelForCausalLM
 
     source = open_pretrained(from_hub(SMOL), Listener())
-    ours = transformer.model_from_weights(source.config, source.weights())
+    ours = transformer.model_from_weights(source.model, source.weights())
     theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    ids = torch.tensor([source.tokenizer.encode(" ".join(TEXTS)).ids])
+    ids = torch.tensor([Tokenizer.from_str(source.tokenizer_json).encode(" ".join(TEXTS)).ids])
     with torch.no_grad():
         torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-3, rtol=0)
 

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from helpers import config_of, loud_model
 
+from ivme_train.interop.llama import llama_name, to_llama_config
 from ivme_train.model import loss as loss_module
 from ivme_train.model.attention import BlockedAttention
-from ivme_train.model.llama import llama_name, to_llama_config
 from ivme_train.model.loss import PADDING, NextTokenLoss
 from ivme_train.model.transformer import KVCache, empty_model
 

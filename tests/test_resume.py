@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import signal
@@ -24,11 +25,6 @@ from helpers import (
 
 import ivme_train
 from ivme_train.training.passes import Passes
-
-
-@pytest.fixture
-def run(trained):
-    return Path(shutil.copytree(trained, "run"))
 
 
 @pytest.mark.parametrize(
@@ -67,21 +63,34 @@ def test_many_interruptions_equal_an_unbroken_run(cli, small, options):
     assert outcome("run") == outcome("unbroken")
 
 
-@pytest.mark.parametrize("count", [1, 2, 4, 6, 7, 8, 9, 10, 11, 16, 21, 22])
-def test_a_kill_inside_any_write_loses_nothing(cli, small, trained, count):
-    command = [*small, "save_every=10", "keep_checkpoints=1", "out=run"]
-    assert exit_code(spawn(command, "log", partial(die_at_sync, count))) == -9
-    cli(*command)
-    assert outcome("run") == outcome(trained) and not list(Path("run").rglob("*.partial"))
+def kill_at_every_sync(command, prepare):
+    """Yields after each kill, until the command gets through all its syncs."""
+    for count in itertools.count(1):
+        shutil.rmtree("run", ignore_errors=True)
+        prepare()
+        code = exit_code(spawn(command, "log", partial(die_at_sync, count)))
+        if code != -signal.SIGKILL:
+            assert code == 0 and count > 1
+            return
+        yield
 
 
-@pytest.mark.parametrize("count", [1, 8, 11, 12, 13, 14, 15, 16])
-def test_a_kill_while_extending_loses_nothing(cli, small, run, trained, count):
-    assert exit_code(spawn(["resume", run, "steps=30"], "log", partial(die_at_sync, count))) == -9
-    cli("resume", run, "steps=30")
-    cli(*small, "steps=30", "out=fresh")
-    (earlier,) = (run / "earlier").iterdir()
-    assert outcome(run) == outcome("fresh") and outcome(earlier) == outcome(trained)
+def test_a_kill_inside_any_write_loses_nothing(cli, small):
+    command = [*small, "steps=3", "warmup=1", "keep_checkpoints=1", "save_every=1", "decay_frac=0"]
+    cli(*command, "out=unbroken")
+    for _ in kill_at_every_sync([*command, "out=run"], lambda: None):
+        cli(*command, "out=run")
+        assert outcome("run") == outcome("unbroken") and not list(Path("run").rglob("*.partial"))
+
+
+def test_a_kill_while_extending_loses_nothing(cli, small):
+    cli(*small, "steps=4", "warmup=1", "out=short")
+    cli(*small, "steps=6", "warmup=1", "out=fresh")
+    extend = ["resume", "run", "steps=6"]
+    for _ in kill_at_every_sync(extend, lambda: shutil.copytree("short", "run")):
+        cli(*extend)
+        (earlier,) = Path("run/earlier").iterdir()
+        assert outcome("run") == outcome("fresh") and outcome(earlier) == outcome("short")
 
 
 def test_a_second_ctrl_c_exits_at_once(cli, small, trained):
@@ -238,7 +247,7 @@ def test_a_strangers_config_stays_data(cli, run, monkeypatch):
     (run / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     assert "${oc.env:SECRET}" in cli("resume", run, "steps=30", code=2).err
     (run / "config.yaml").write_text("lr: !!python/object/apply:os.mkdir [executed]")
-    cli("sample", run, code=2)
+    cli("sample", run, "--length", 1)
     assert not Path("executed").exists()
 
 
@@ -306,7 +315,8 @@ def test_divergence_names_the_group_whatever_is_logged(cli, small, rate):
 
 
 def test_a_blow_up_in_the_last_step_is_divergence(cli, small):
-    cli(*small, "steps=1", "warmup=0", "adamw_lr=100", code=1)
+    message = cli(*small, "steps=1", "warmup=0", "adamw_lr=100", "out=run", code=1).err
+    assert "diverged by step 1" in message and summary("run")["status"] == "diverged"
 
 
 def test_memorising_a_small_text_is_not_divergence(cli, small):

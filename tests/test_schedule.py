@@ -1,12 +1,17 @@
 import math
 
 import pytest
-from helpers import config_of
+from helpers import config_of, schedules
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ivme_train import wsd_lr_multiplier
 from ivme_train.optim.schedule import Schedule
+
+
+def schedule_for(*overrides):
+    config = config_of(*overrides)
+    return Schedule.from_options(config.schedule, config.steps, config.warmup, config.decay_frac)
 
 
 def test_the_published_table():
@@ -24,15 +29,15 @@ def test_the_published_table():
     ],
 )
 def test_decay_shapes(overrides, tail):
-    schedule = Schedule.from_config(config_of("steps=8", "warmup=2", "decay_frac=0.5", *overrides))
-    assert list(schedule.multipliers) == pytest.approx([0, 0.5, *tail], abs=1e-6)
+    schedule = schedule_for("steps=8", "warmup=2", "decay_frac=0.5", *overrides)
+    assert list(map(schedule.multiplier, range(8))) == pytest.approx([0, 0.5, *tail], abs=1e-6)
     assert [schedule.phase(s) for s in (1, 2, 3, 4)] == ["warmup", "stable", "stable", "decay"]
 
 
 def test_cosine_schedule():
-    schedule = Schedule.from_config(config_of("schedule=cosine", "steps=8", "warmup=2"))
+    schedule = schedule_for("schedule=cosine", "steps=8", "warmup=2")
     tail = [(1 + math.cos(math.pi * i / 6)) / 2 for i in range(6)]
-    assert list(schedule.multipliers) == pytest.approx([0, 0.5, *tail])
+    assert list(map(schedule.multiplier, range(8))) == pytest.approx([0, 0.5, *tail])
 
 
 def test_decay_starts_where_the_decimal_says():
@@ -43,7 +48,21 @@ def test_decay_starts_where_the_decimal_says():
 def test_no_cliff_and_short_runs_decay():
     assert [wsd_lr_multiplier(s, 110) for s in (99, 100, 101)] == pytest.approx([0.99, 1, 0.9])
     assert wsd_lr_multiplier(49, 50) == pytest.approx(0.1)
-    assert [config_of(f"steps={n}").warmup_steps for n in (50, "1e4")] == [10, 100]
+
+
+def test_the_default_warmup_shrinks_in_short_runs(cli, small):
+    for steps, warmup in ((50, 10), ("1e4", 100)):
+        assert (
+            f"warmup 1-{warmup},"
+            in cli(*small, "warmup=null", f"steps={steps}", "dry_run=true").out
+        )
+
+
+@given(schedules, schedules)
+def test_shared_steps_are_those_before_the_first_different_rate(one, other):
+    shorter = min(one.steps, other.steps)
+    differing = (s for s in range(shorter) if one.multiplier(s) != other.multiplier(s))
+    assert one.shared_steps(other) == next(differing, shorter)
 
 
 def test_a_percentage_is_refused():

@@ -20,6 +20,7 @@ from helpers import (
     outcome,
     prose,
     read_json,
+    schedules,
     signal_during_step,
     spawn,
     summary,
@@ -28,21 +29,11 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ivme_train.optim.schedule import Schedule
+from ivme_train.planning.task import own_slot
+from ivme_train.planning.trunks import plan
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import rank
-from ivme_train.sweep.plan import plan
-from ivme_train.sweep.task import own_slot
 from ivme_train.training.learner import Learner
-
-schedules = st.builds(
-    Schedule,
-    steps=st.integers(3, 14),
-    warmup=st.sampled_from([0, 2, 3]),
-    decay_frac=st.sampled_from([0, 0.1, 0.25, 0.5, 1]),
-    shape=st.sampled_from(["linear", "sqrt", "cosine"]),
-    floor=st.sampled_from([0, 0.5, 1]),
-)
 
 
 @settings(max_examples=300)
@@ -62,13 +53,6 @@ def test_every_job_gets_its_own_rates_and_no_step_is_computed_twice(jobs):
             assert path == rates
             paths[job.job] = path
     assert len(paths) == len(jobs) and set(computed.values()) <= {1}
-
-
-@pytest.fixture
-def steps_taken(monkeypatch):
-    real, taken = Learner.step, []
-    monkeypatch.setattr(Learner, "step", lambda self, *a: taken.append(1) or real(self, *a))
-    return taken
 
 
 def index(sweep="sweep"):
@@ -137,12 +121,12 @@ def test_an_extended_job_keeps_the_result_that_the_sweep_gave_it(cli, small, ste
     assert not steps_taken and checkpoint_steps(loser) == [16, 80, 100]
 
 
-def test_a_second_text_reuses_the_first_ones_job_and_dropping_it_warns(cli, small, steps_taken):
+def test_a_second_text_reuses_the_first_ones_job_and_stays(cli, small, steps_taken):
     Path("b.txt").write_text(prose(900, seed=1), encoding="utf-8")
     cli("-m", *small, "out=sweep")
     cli("-m", *small[:-1], f"{small[-1]},b.txt", "out=sweep")
     assert len(steps_taken) == 40
-    assert "leaves out 1 finished" in cli("-m", *small, "out=sweep").err
+    assert "b.txt" in cli("-m", *small, "out=sweep").out and len(steps_taken) == 40
 
 
 def test_seeds_are_ranked_by_their_mean_and_a_diverged_one_counts():
@@ -169,7 +153,7 @@ def test_divergence_is_a_result_and_failure_is_not(cli, small, monkeypatch):
     assert [job["status"] for job in index()["jobs"]] == ["diverged", "done"] * 2
     assert shown.index("diverged") < shown.index("done")
     real = Learner.step
-    monkeypatch.setattr(Learner, "step", lambda s, *a: 1 / 0 if s.config.seed == 1 else real(s, *a))
+    monkeypatch.setattr(Learner, "step", lambda s, *a: 1 / 0 if s.spec.seed == 1 else real(s, *a))
     cli("-m", *small, "seed=1,2", "out=other", code=1)
     assert [job["status"] for job in index("other")["jobs"]] == ["failed", "done"]
 

@@ -4,15 +4,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import config_of, outcome, prose, records, summary
+from helpers import config_of, data_of, outcome, prose, records, summary
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 import ivme_train
 from ivme_train.data.batches import Batches
-from ivme_train.data.prepare import prepare
-from ivme_train.events import Listener
 from ivme_train.model.transformer import new_model
-from ivme_train.training import runtime
+from ivme_train.runtime import devices
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -25,6 +24,7 @@ def test_a_run_leaves_the_contracted_folder(cli, small):
     shown = cli(*small, "log_every=8", "eval_every=10", "adamw_lr=0.01").out
     (run,) = Path("outputs").iterdir()
     assert {"config.yaml", "tokenizer.json", "checkpoints"} < {path.name for path in run.iterdir()}
+    assert Tokenizer.from_file(str(run / "tokenizer.json")).get_vocab_size() == 320
     log, result = records(run), summary(run)
     assert [(r["step"], r["phase"]) for r in log] == [
         (1, "warmup"),
@@ -53,7 +53,7 @@ def test_the_loop_equals_a_plain_loop_over_the_library(small):
     model = new_model(config.model, seed=0)
     muon, adamw = ivme_train.build_optimizers(model)
     muon.param_groups[0]["dtype"] = "float32"
-    batches = Batches(prepare(config, Listener()).train, 32, 4, seed=0)
+    batches = Batches(data_of(config).tokens("train"), 32, 4, seed=0)
     for step, record in enumerate(records("run")):
         windows = torch.from_numpy(batches.rows(step + 1, range(4)))
         model.zero_grad()
@@ -155,7 +155,7 @@ def test_adamw_alone_takes_lr(cli, small):
 
 
 def test_a_compiled_run_follows_an_eager_one_and_resumes_exactly(cli, small):
-    if runtime.missing_compiler("cpu"):
+    if devices.missing_compiler("cpu"):
         pytest.skip("needs a C++ compiler")
     options = [*small, "threads=2", "model.context=80", "model.qk_norm=true", "model.xsa=true"]
     cli(*options, "out=eager")
@@ -170,7 +170,7 @@ def test_a_compiled_run_follows_an_eager_one_and_resumes_exactly(cli, small):
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(cli, small, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(runtime, "missing_compiler", runtime.missing_compiler.__wrapped__)
+    monkeypatch.setattr(devices, "missing_compiler", devices.missing_compiler.__wrapped__)
     assert "eager mode" in cli(*small, "compile=auto", "out=run").out
     assert summary("run")["hardware"]["compile"] is False
     assert "compile=false" in cli(*small, "compile=true", code=2).err

@@ -16,23 +16,23 @@ examples:
   ivme-train -m lr=0.01,0.02 decay_frac=0.1,0.2    a sweep, ranked at the end
   ivme-train resume RUN steps=2000            train a finished run for longer
 
-everyday overrides:
+everyday overrides, with their defaults:
   data.path=PATH      file, folder or glob: text, JSONL, JSON, CSV or Parquet
   data.val_path=PATH  validation text (default: 2% of data.path)
   model=NAME          tiny (1.4M parameters), p1 (3M), base (24M), xl (126M)
   recipe=fast         all that we measured to shorten the way to a loss
   optim=NAME          muon_hybrid (default), muon_tuned, adamw
   lr=0.02             peak rate of the main optimizer
-  adamw_lr=3e-3       peak rate of the embedding and the norms in a hybrid
+  adamw_lr=3e-4       peak rate of the embedding and the norms in a hybrid
   steps=500           optimizer steps
   warmup=100          steps of warm-up
   decay_frac=0.2      final share of the run spent decaying
   batch_size=16       sequences per step; micro_batch_size= saves memory
   out=FOLDER          where the run goes; the same command again continues it
-  dry_run=true        show the plan and stop
+  dry_run=false       true shows the plan and stops
 
 commands (each has its own --help):
-  resume RUN [KEY=VALUE ...]    continue or extend a run
+  resume RUN [KEY=VALUE ...]    continue or extend a run, or finish a sweep
   prepare [KEY=VALUE ...]       tokenise the data and stop
   report DIR [DIR ...]          compare runs and sweeps
   sample RUN [PROMPT]           generate text
@@ -89,9 +89,12 @@ def _prepare() -> argparse.ArgumentParser:
 
 
 def _resume() -> argparse.ArgumentParser:
-    text = "Continue a run from its own saved config. steps= or decay_frac= reshapes its schedule."
+    text = (
+        "Continue a run or a sweep from its own saved settings.\n"
+        "steps= or decay_frac= reshapes a run's schedule."
+    )
     parser = _command("resume", "training:resume_command", text)
-    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    parser.add_argument("run", metavar="RUN", help="the folder of a run or a sweep")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
     return parser
 

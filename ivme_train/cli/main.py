@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import io
@@ -26,22 +27,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else list(argv))
         module, function = arguments.handler.split(":")
-        return int(
-            getattr(importlib.import_module(f"ivme_train.cli.{module}"), function)(arguments)
-        )
+        command = getattr(importlib.import_module(f"ivme_train.cli.{module}"), function)
+        code = int(command(arguments))
+        if module != "training":  # whose result is on disk, not on stdout
+            sys.stdout.flush()
+        return code
     except IvmeError as error:
-        from ivme_train.training.launch import is_leader
+        from ivme_train.runtime.launch import is_leader
 
         if is_leader() or error.exit_code == 1:
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+            _complain(f"error: {printable(str(error))}")
         return error.exit_code
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
         advice = "Check that path's permissions, and the free disk space."
-        print(f"error: {printable(str(error))}. {advice}", file=sys.stderr)
+        _complain(f"error: {printable(str(error))}. {advice}")
         return 1
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr, flush=True)
+        _complain("Interrupted.")
         os._exit(130)  # a normal exit would wait for threads that are still computing
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # or Python tries again as it exits, and changes the exit code
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _complain(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)

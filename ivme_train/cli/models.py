@@ -9,12 +9,12 @@ from argparse import Namespace
 from typing import Any
 
 from ivme_train.errors import InputError
+from ivme_train.files import user_path
 from ivme_train.inference.evaluation import score_text
-from ivme_train.inference.export import export
-from ivme_train.inference.loading import open_trained
 from ivme_train.inference.sampling import Sampling, stream_text
-from ivme_train.reporting.terminal import Terminal, literal, number, plain_table
-from ivme_train.runs.folder import user_path
+from ivme_train.interop.export import export
+from ivme_train.reporting.terminal import Terminal, literal, number, plain_table, print_result
+from ivme_train.runs.trained import open_trained
 from ivme_train.text import printable, with_line_ends
 
 
@@ -65,7 +65,7 @@ def eval_command(arguments: Namespace) -> int:
     for task, metrics in results.get("tasks", {}).items():
         for name, value in metrics.items():
             table.add_row(literal(task), literal(name), number(value, ".4f"))
-    Terminal().console.print(table)
+    print_result(table)
     return 0
 
 

@@ -8,10 +8,11 @@ import os
 import re
 from collections.abc import Collection
 
-from ivme_train.composition import key_of, quoted
-from ivme_train.config import Config, GroupRule
+from ivme_train.config.checks import dotted_keys
+from ivme_train.config.ignored import key_of
+from ivme_train.config.run import Config
+from ivme_train.config.sections import GroupRule
 from ivme_train.errors import InputError, suggest
-from ivme_train.schema import dotted_keys
 from ivme_train.text import with_line_ends
 
 KNOWN_KEYS = tuple(dotted_keys(Config))
@@ -29,6 +30,20 @@ OTHER_NAMES = {
     "optim.adamw.lr": "adamw_lr",
     "epochs": "steps",
 }
+
+
+def quoted(text: str) -> str:
+    """Hydra's spelling of exactly this text. Backslashes double only before a $, ' or the end."""
+    literal = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
+    escaped = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and r"\'"), literal)
+    return f"'{escaped}'"
+
+
+def as_typed_again(override: str) -> str:
+    """A path that exists needs none of Hydra's quotes on our command line."""
+    key, _, value = override.partition("=")
+    bare = value[1:-1]
+    return f"{key}={bare}" if value == quoted(bare) and os.path.exists(bare) else override
 
 
 def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) -> str:

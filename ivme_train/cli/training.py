@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 import importlib.metadata
-import shlex
 from argparse import Namespace
-from collections.abc import Sequence
 
-from hydra.types import RunMode
-
-from ivme_train.cli.compose import Composer, resumed_config, single_config
-from ivme_train.config import Config
-from ivme_train.data.prepare import prepare
+from ivme_train.cli.hydra_edge import Composer, changed
+from ivme_train.config.run import Config
 from ivme_train.errors import InputError, IvmeError
-from ivme_train.reporting.overview import show_data
+from ivme_train.files import user_path
 from ivme_train.reporting.terminal import Terminal
-from ivme_train.runs.folder import SWEEP_FILE, RunFolder, Summary, config_yaml, user_path
-from ivme_train.training.launch import process_count
-from ivme_train.training.options import Options
-from ivme_train.training.signals import exit_code
+from ivme_train.runs.claim import output_path
+from ivme_train.runs.folder import RunFolder, config_yaml
+from ivme_train.runs.records import Summary
+from ivme_train.runs.sweep_index import is_sweep
+from ivme_train.runtime.launch import is_leader
+from ivme_train.runtime.signals import exit_code
+from ivme_train.training.listener import RunListener
 
+SAMPLE_TOKENS = 60
 
-def train(overrides: Sequence[str] = ()) -> Summary:
-    """Runs one training, as `ivme-train KEY=VALUE ...` does, and returns its summary.
-
-    Bad input raises InputError and a failure raises IvmeError. A run that diverged or was stopped
-    returns, with that status.
-    """
-    if isinstance(overrides, str):
-        raise InputError(f"train takes a list of overrides, such as {overrides.split()}.")
-    return _run(single_config(Composer().compose(overrides, sweeping=False)), Options())
+# What needs torch is imported late, so that a mistake in the settings is reported at once.
 
 
 def train_command(arguments: Namespace) -> int:
@@ -40,66 +31,67 @@ def train_command(arguments: Namespace) -> int:
     sweeping = arguments.multirun or "hydra.mode=MULTIRUN" in arguments.overrides
     composed = composer.compose(arguments.overrides, sweeping)
     if arguments.cfg:
-        print(config_yaml(single_config(composed)), end="")
+        print(config_yaml(composed.config()), end="", flush=True)
         return 0
-    if sweeping or composed.hydra.mode == RunMode.MULTIRUN:
-        return _sweep(composer, arguments)
-    if composed.hydra.sweeper.get("params"):
+    if sweeping or composed.asks_for_a_sweep:
+        from ivme_train.cli.sweeps import sweep_command
+
+        return sweep_command(composer, arguments)
+    if composed.axes_in_file:
         raise InputError("This config describes a sweep (hydra.sweeper.params). Add -m to run it.")
-    return _exit_code(_run(single_config(composed), Options()))
-
-
-def _sweep(composer: Composer, arguments: Namespace) -> int:
-    if process_count() > 1:
-        raise InputError(
-            "A sweep does not run under torchrun. To give each job a device of its own, use: "
-            f"ivme-train -m hydra/launcher=joblib {shlex.join(arguments.overrides)}"
-        )
-    composed = composer.compose(arguments.overrides, sweeping=True)
-    from ivme_train.sweep.multirun import multirun
-
-    flags = [f"--config-dir={arguments.config_dir}"] if arguments.config_dir else []
-    if arguments.config_name:  # which may itself describe a sweep
-        flags += [
-            f"--config-name={arguments.config_name}",
-            "hydra.mode=RUN",
-            "hydra.sweeper.params=null",
-        ]
-    return multirun(composer.loader, composed, flags)
+    return _exit_code(run_and_show(composed.config()))
 
 
 def resume_command(arguments: Namespace) -> int:
-    folder = RunFolder(user_path(arguments.run))
-    if (folder.path / SWEEP_FILE).exists():
-        raise InputError(
-            f"{folder.path} is a sweep. Repeat its -m command with out= set to this folder, "
-            "or name one job's folder."
-        )
-    config = resumed_config(folder.config(), arguments.overrides)
-    return _exit_code(_run(config, Options(resuming=True)))
+    path = user_path(arguments.run)
+    if is_sweep(path):
+        from ivme_train.cli.sweeps import resume_sweep
+
+        return resume_sweep(path, arguments.overrides)
+    config = changed(RunFolder(path).spec().reopened(), arguments.overrides)
+    return _exit_code(run_and_show(config, resuming=True))
 
 
 def prepare_command(arguments: Namespace) -> int:
-    composer = Composer(arguments.config_dir, arguments.config_name)
-    config = single_config(composer.compose(arguments.overrides, sweeping=False))
-    terminal, tokenizer = Terminal(), None
-    if config.init_from:
-        from ivme_train.training.definition import resolve_definition
+    from ivme_train.planning.resolve import resolve
+    from ivme_train.planning.sources import Sources
+    from ivme_train.reporting.overview import show_data
 
-        config, tokenizer = resolve_definition(config, terminal)
-    data = prepare(config, terminal, tokenizer)
-    show_data(terminal, data, config)
-    terminal.notice(f"Cache: {data.folder}")
+    config = Composer(arguments.config_dir, arguments.config_name).config(arguments.overrides)
+    terminal = Terminal()
+    run = resolve(config, RunFolder(output_path(None)), Sources(), terminal, on_this_machine=False)
+    show_data(terminal, run.data(), run.spec)
+    terminal.notice(f"Cache: {run.data().folder}")
     return 0
 
 
-def _run(config: Config, options: Options) -> Summary:
-    from ivme_train.reporting.watched import watched_run
+def run_and_show(config: Config, resuming: bool = False) -> Summary:
+    from ivme_train.inference.sampling import Sampling, stream_text
+    from ivme_train.planning.engine import Options, execute, preview
+    from ivme_train.reporting.closing import show_closing
+    from ivme_train.reporting.display import Display
+    from ivme_train.reporting.overview import show_overview
+    from ivme_train.reporting.trackers import check_trackers
+    from ivme_train.runs.trained import open_trained
 
-    return watched_run(config, options)
+    check_trackers(config)
+    options = Options(resuming)
+    if not is_leader():
+        return {"status": "planned"} if config.dry_run else execute(config, RunListener(), options)
+    display = Display()
+    if config.dry_run:
+        show_overview(display, preview(config, display, options))
+        return {"status": "planned"}
+    summary, sample = execute(config, display, options), None
+    if display.run and summary["status"] == "done":
+        trained = open_trained(summary["out"], display)
+        sampling = Sampling(SAMPLE_TOKENS, seed=0)
+        sample = "".join(stream_text(trained.model, trained.tokenizer, "", sampling))
+    show_closing(display, summary, sample)
+    return summary
 
 
 def _exit_code(summary: Summary) -> int:
     if summary["status"] == "diverged":
-        raise IvmeError(summary["error"])
+        raise IvmeError(summary.get("error", "The run diverged."))
     return exit_code(summary.get("signal")) if summary["status"] == "stopped" else 0

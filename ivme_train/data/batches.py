@@ -7,7 +7,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from ivme_train.data.prepare import Tokens
+from ivme_train.data.tokens import Tokens
 
 
 def shuffled(index: int, size: int, key: bytes) -> int:
@@ -45,5 +45,5 @@ class Batches:
 
     def rows(self, step: int, rows: range) -> NDArray[np.int64]:
         """[rows, seq_len + 1]: a window's last token is only a target."""
-        starts = np.array(self.window_numbers(step, rows))[:, None] * self.seq_len
-        return np.asarray(self.tokens[starts + np.arange(self.seq_len + 1)], dtype=np.int64)
+        starts = (number * self.seq_len for number in self.window_numbers(step, rows))
+        return np.array([self.tokens[at : at + self.seq_len + 1] for at in starts], np.int64)

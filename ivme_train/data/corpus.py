@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ivme_train.config import DataConfig
+from ivme_train.config.sections import DataConfig
 from ivme_train.data.formats import Document, TextFile
 from ivme_train.data.sources import Listing
 from ivme_train.errors import InputError

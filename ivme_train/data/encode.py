@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 
 from ivme_train.data.corpus import Piece
 from ivme_train.data.tokenizer import end_id, vocab_size
+from ivme_train.data.tokens import write_checksums
 
 BATCH_CHARS = 2**21
 BATCH_PIECES = 2**13
@@ -55,6 +56,8 @@ def write_tokens(
                 digests[for_val].update(tokens.data)
                 counts[for_val] += len(tokens)
                 file.write(tokens.astype(dtype).data)
+    for split in ("train", "val"):
+        write_checksums(folder / f"{split}.bin", dtype)
     duplicates = _count_duplicates(list(val_documents.values()), folder / "hashes")
     (folder / "hashes").unlink()
     return {

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import zstandard
 
-from ivme_train.config import DataConfig
+from ivme_train.config.sections import DataConfig
 from ivme_train.errors import InputError, import_extra
 
 CHUNK_CHARS = 2**20

@@ -10,55 +10,84 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ivme_train.config import Config
+from ivme_train.config.sections import DataConfig, TokenizerConfig
 from ivme_train.data.encode import write_tokens
 from ivme_train.data.location import cache_folder, cache_path
 from ivme_train.data.split import SplitText
-from ivme_train.data.tokenizer import UNUSED_PREFIX, load_tokenizer, train_bpe
+from ivme_train.data.tokenizer import UNUSED_PREFIX, from_json, load_tokenizer, train_bpe
+from ivme_train.data.tokens import DamagedCache, Tokens
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
-from ivme_train.files import atomic, remove_partials, write_json, write_text
+from ivme_train.files import (
+    atomic,
+    discard,
+    read_json,
+    remove_partials,
+    sealed,
+    unsealed,
+    write_json,
+)
 
-Tokens = NDArray[np.integer[Any]]
+# Checking this many takes milliseconds. The rest are checked as training reads them.
+TOKENS_CHECKED_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
 class Dataset:
-    tokenizer: Tokenizer
-    train: Tokens
-    val: Tokens
-    facts: dict[str, Any]  # `data` in summary.json
+    """Plain data, so that a sweep can hand its jobs exactly the text that it checked."""
+
+    tokenizer_json: str
     folder: Path
+    dtype: str
+    facts: dict[str, Any]  # `data` in summary.json
     notes: list[str]  # what was left out, for the user to see
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return from_json(self.tokenizer_json, "The tokenizer")
 
-def prepare(config: Config, listener: Listener, tokenizer: Tokenizer | None = None) -> Dataset:
+    def tokens(self, split: str) -> Tokens:
+        return Tokens(self.folder / f"{split}.bin", self.dtype, self.facts[f"{split}_tokens"])
+
+    def is_intact(self) -> bool:
+        try:
+            for split in ("train", "val"):
+                self.tokens(split)[:TOKENS_CHECKED_AT_ONCE]
+        except (OSError, ValueError, DamagedCache):
+            return False
+        return True
+
+
+def prepare(
+    config: DataConfig,
+    tokenizing: TokenizerConfig,
+    vocab_size: int,
+    listener: Listener,
+    tokenizer_json: str | None = None,
+) -> Dataset:
     """A given tokenizer, such as a resumed run's own, takes the place of the configured one."""
     try:
-        text = SplitText(config.data, listener)
-        tokenizer = tokenizer or _tokenizer(config, text, listener)
-        entry = cache_path("tokens", text.identity, json.loads(tokenizer.to_str()))
+        text = SplitText(config, listener)
+        tokenizer_json = tokenizer_json or _tokenizer_json(tokenizing, vocab_size, text, listener)
+        tokenizer = from_json(tokenizer_json, "The tokenizer")
+        entry = cache_path("tokens", text.identity, json.loads(tokenizer_json))
         with _exclusive(entry, listener):
-            if not _is_whole(entry / "data"):
-                _tokenise(text, tokenizer, entry / "data", listener)
+            folder, notes = entry / "data", _notes(text, tokenizer)
+            facts = unsealed(read_json(folder / "facts.json"))
+            if not (facts and Dataset("", folder, facts["dtype"], facts, []).is_intact()):
+                facts = _tokenise(text, tokenizer, folder, listener)
     except OSError as error:
         raise IvmeError(
             f"Cannot write the token cache in {cache_folder()}: {error.strerror}. "
             "Make room there, or set IVME_CACHE to another folder."
         ) from error
-    dataset = _open(entry / "data", tokenizer, text)
-    if len(dataset.train) <= config.window:
-        raise InputError(
-            f"The training text has {len(dataset.train):,} tokens, but one window needs "
-            f"{config.window + 1:,}. Give data.path more text, or lower seq_len."
-        )
-    if not len(dataset.val):
+    if not facts["val_tokens"]:
         raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")
-    return dataset
+    survey, dtype = text.readings[0].survey, facts.pop("dtype")
+    totals = {"documents": survey.documents, "bytes": survey.bytes}
+    return Dataset(tokenizer_json, folder, dtype, totals | facts, notes)
 
 
 @contextlib.contextmanager
@@ -77,47 +106,32 @@ def _exclusive(entry: Path, listener: Listener) -> Iterator[None]:
         lock.release()
 
 
-def _tokenizer(config: Config, text: SplitText, listener: Listener) -> Tokenizer:
-    if config.tokenizer.name:
-        return load_tokenizer(config.tokenizer.name)
-    size, sample_bytes = config.model.vocab_size, config.tokenizer.sample_bytes
-    entry = cache_path("tokenizers", text.identity, size, sample_bytes)
+def _tokenizer_json(config: TokenizerConfig, size: int, text: SplitText, listener: Listener) -> str:
+    if config.name:
+        return str(load_tokenizer(config.name).to_str())
+    entry = cache_path("tokenizers", text.identity, size, config.sample_bytes)
     with _exclusive(entry, listener):
-        with contextlib.suppress(InputError):
-            return load_tokenizer(str(entry))
-        with listener.task("Training the tokenizer", text.bytes) as advance:
-            trained = train_bpe(text.training_sample(sample_bytes, advance), size)
-        write_text(entry / "tokenizer.json", trained.to_str())
-        return load_tokenizer(str(entry))
+        if not (cached := unsealed(read_json(entry / "trained.json"))):
+            with listener.task("Training the tokenizer", text.bytes) as advance:
+                trained = train_bpe(text.training_sample(config.sample_bytes, advance), size)
+            cached = {"tokenizer": trained.to_str()}
+            write_json(entry / "trained.json", sealed(cached))
+    return str(cached["tokenizer"])
 
 
-def _tokenise(text: SplitText, tokenizer: Tokenizer, folder: Path, listener: Listener) -> None:
+def _tokenise(
+    text: SplitText, tokenizer: Tokenizer, folder: Path, listener: Listener
+) -> dict[str, Any]:
+    if folder.exists():
+        discard(folder)
     with atomic(folder) as partial, listener.task("Tokenising", text.bytes) as advance:
         partial.mkdir()
-        write_json(partial / "facts.json", write_tokens(text.pieces(advance), tokenizer, partial))
+        facts = write_tokens(text.pieces(advance), tokenizer, partial)
+        write_json(partial / "facts.json", sealed(facts))
+    return facts
 
 
-def _is_whole(folder: Path) -> bool:
-    try:
-        facts = json.loads((folder / "facts.json").read_bytes())
-        width = np.dtype(facts["dtype"]).itemsize
-        return all(
-            (folder / f"{split}.bin").stat().st_size == facts[f"{split}_tokens"] * width
-            for split in ("train", "val")
-        )
-    except (OSError, ValueError, KeyError):
-        return False
-
-
-def _open(folder: Path, tokenizer: Tokenizer, text: SplitText) -> Dataset:
-    facts = json.loads((folder / "facts.json").read_bytes())
-    dtype = facts.pop("dtype")
-    train, val = (
-        np.memmap(folder / f"{split}.bin", dtype, "r")
-        if facts[f"{split}_tokens"]
-        else np.empty(0, dtype)
-        for split in ("train", "val")
-    )
+def _notes(text: SplitText, tokenizer: Tokenizer) -> list[str]:
     notes = [note for reading in text.readings for note in reading.skip_notes()]
     if text.readings[0].survey.capped:
         notes.append("Stopped reading at data.max_bytes. Raise it to use more of the text.")
@@ -125,8 +139,4 @@ def _open(folder: Path, tokenizer: Tokenizer, text: SplitText) -> Dataset:
         notes.append(
             f"The text is too small to fill the vocabulary: {unused:,} entries are unused."
         )
-    totals = {
-        "documents": text.readings[0].survey.documents,
-        "bytes": text.readings[0].survey.bytes,
-    }
-    return Dataset(tokenizer, train, val, totals | facts, folder, notes)
+    return notes

@@ -110,8 +110,12 @@ def _expand(pattern: str, key: str, listing: Listing) -> list[LocalFile]:
 
 def _is_run(path: Path) -> bool:
     """Or a sweep. Their logs and tokenizers must not become training text."""
-    has_checkpoints = (path / "checkpoints").is_dir() and (path / "config.yaml").is_file()
-    return has_checkpoints or (path / "sweep.json").is_file()
+    names = ("checkpoints", "config.yaml", "tokenizer.json", "metrics.jsonl")
+    held = [(path / name).exists() for name in names]
+    if all(held[:2]) or sum(held) >= 3:  # any one may have been lost
+        return True
+    ranked = (path / "leaderboard.csv").exists() and (path / "report.html").exists()
+    return ranked or (path / "sweep.json").is_file()
 
 
 def _walk(path: Path, listing: Listing, visited: set[Path]) -> Iterator[LocalFile]:

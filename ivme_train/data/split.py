@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ivme_train.config import DataConfig
+from ivme_train.config.sections import DataConfig
 from ivme_train.data import sources
 from ivme_train.data.corpus import PIECE_CHARS, Corpus, Piece
 from ivme_train.data.location import cache_path
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.files import write_json
+from ivme_train.files import read_json, sealed, unsealed, write_json
 
 MIN_PIECE_CHARS = 64
 
@@ -42,14 +41,14 @@ class Reading:
         config = corpus.config
         settings = (config.text_field, config.encoding, config.separator, corpus.max_bytes)
         remembered = cache_path("surveys", self._versions, settings, held_out_share)
-        try:
-            self.survey = Survey(**json.loads(remembered.read_bytes()))
-        except (OSError, ValueError, TypeError):
+        if known := unsealed(read_json(remembered)):
+            self.survey = Survey(**known)
+        else:
             self.survey = self._survey(PIECE_CHARS)
             # A small corpus needs smaller pieces, or one piece would exceed the held-out share.
             if held_out_share and (fitting := self.survey.bytes * held_out_share) < PIECE_CHARS:
                 self.survey = self._survey(max(MIN_PIECE_CHARS, int(fitting)))
-            write_json(remembered, dataclasses.asdict(self.survey))
+            write_json(remembered, sealed(dataclasses.asdict(self.survey)))
         if not self.survey.documents:
             skipped = "".join(f" {line}" for line in self.skip_notes())
             raise InputError(f"{key} holds no text.{skipped} Point it at files with text in them.")

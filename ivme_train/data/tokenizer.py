@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ivme_train.errors import InputError
+from ivme_train.files import checksum
 
 END_OF_TEXT = "<|endoftext|>"
 END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -93,6 +95,12 @@ def from_json(text: str, origin: str) -> Tokenizer:
     tokenizer.add_special_tokens([end_token])
     tokenizer.encode_special_tokens = True  # "<|endoftext|>" inside a document stays text
     return tokenizer
+
+
+@functools.lru_cache(maxsize=4)
+def tokenizer_sha256(text: str) -> str:
+    """Of the content, however the JSON is laid out."""
+    return checksum(json.loads(text))
 
 
 def end_id(tokenizer: Tokenizer) -> int:

@@ -1,1 +1,1 @@
-"""Sampling, evaluation and export."""
+"""Sampling and evaluation."""

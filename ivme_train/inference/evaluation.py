@@ -9,20 +9,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ivme_train.data import sources
 from ivme_train.data.corpus import Corpus
 from ivme_train.data.encode import write_tokens
-from ivme_train.data.prepare import Tokens, prepare
+from ivme_train.data.prepare import prepare
 from ivme_train.data.split import Reading
 from ivme_train.data.tokenizer import end_id
+from ivme_train.data.tokens import Tokens
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
-from ivme_train.inference.loading import Trained
 from ivme_train.model.loss import NextTokenLoss
-from ivme_train.training.history import refuse_other_data
+from ivme_train.runs.checkpoint import Inputs
+from ivme_train.runs.start import refuse_other_inputs
+from ivme_train.runs.trained import Trained
 from ivme_train.training.validation import ScoredWindows, bits_per_byte
 
 BATCH_TOKENS = 4096
@@ -32,14 +33,13 @@ def score_text(
     trained: Trained, paths: Sequence[str] | None, reading: dict[str, Any], listener: Listener
 ) -> dict[str, float]:
     """Without paths, scores the run's own validation text. `reading` changes data settings."""
-    config = trained.folder.config()
+    spec = trained.folder.spec()
     if not paths:
-        data = prepare(config, listener, trained.tokenizer)
-        refuse_other_data(trained.checkpoint, config, data.facts["fingerprint"])
-        return _scores(trained, data.val, data.facts["val_bytes"], listener)
-    corpus = Corpus(
-        sources.list_files(paths, "--data"), dataclasses.replace(config.data, **reading)
-    )
+        tokenizer_json = trained.tokenizer.to_str()
+        data = prepare(spec.data, spec.tokenizer, spec.model.vocab_size, listener, tokenizer_json)
+        refuse_other_inputs(trained.checkpoint, spec, Inputs(data.facts["fingerprint"]))
+        return _scores(trained, data.tokens("val"), data.facts["val_bytes"], listener)
+    corpus = Corpus(sources.list_files(paths, "--data"), dataclasses.replace(spec.data, **reading))
     text = Reading(corpus, "--data", listener)
     for note in text.skip_notes():
         listener.notice(note)
@@ -49,16 +49,17 @@ def score_text(
             facts = write_tokens(pieces, trained.tokenizer, Path(folder))
         if not facts["val_tokens"]:
             raise InputError("The tokenizer finds no tokens in --data. Give it other text.")
-        tokens = np.memmap(Path(folder, "val.bin"), facts["dtype"], "r")
+        tokens = Tokens(Path(folder, "val.bin"), facts["dtype"], facts["val_tokens"])
         return _scores(trained, tokens, facts["val_bytes"], listener)
 
 
 def _scores(
     trained: Trained, tokens: Tokens, text_bytes: int, listener: Listener
 ) -> dict[str, float]:
-    model, window = trained.model, trained.checkpoint.config.window
+    model, window = trained.model, trained.checkpoint.spec.seq_len
     rows = max(1, min(BATCH_TOKENS, len(tokens)) // window)
-    batches = ScoredWindows(tokens, end_id(trained.tokenizer), window, rows, model.head.device)
+    span, end = range(len(tokens)), end_id(trained.tokenizer)
+    batches = ScoredWindows(tokens, span, end, window, rows, model.head.device)
     loss, nats = NextTokenLoss(torch.float32, compiled=False), 0.0
     with listener.task("Scoring", len(batches)) as advance:
         for index in range(len(batches)):

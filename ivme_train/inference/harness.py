@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ivme_train.data.tokenizer import end_id
 from ivme_train.errors import InputError, IvmeError, import_extra, suggest
-from ivme_train.inference.loading import Trained
 from ivme_train.inference.sampling import Sampling, encode, stream_text
+from ivme_train.runs.trained import Trained
 
 lm_eval = import_extra("lm_eval", "eval")
 TemplateLM: Any = import_extra("lm_eval.api.model", "eval").TemplateLM
@@ -28,7 +28,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(self, trained: Trained) -> None:
         super().__init__()
         self._model, self._tokenizer = trained.model, trained.tokenizer
-        self._window = trained.checkpoint.config.window
+        self._window = trained.checkpoint.spec.seq_len
 
     @property
     def eot_token_id(self) -> int:

@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from ivme_train.config import Count, Index, NonNegative, Share
+from ivme_train.config.checks import Count, Index, NonNegative, Share, check, field_types
 from ivme_train.data.corpus import clean
 from ivme_train.data.tokenizer import UNUSED_PREFIX, end_id
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.model.transformer import KVCache, Transformer
-from ivme_train.schema import check, field_types
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ivme_train.config import ModelConfig
+from ivme_train.config.sections import ModelConfig
 from ivme_train.model.attention import causal_attention
 
 

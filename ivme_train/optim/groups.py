@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from ivme_train.config import GroupRule
+from ivme_train.config.sections import GroupRule
 from ivme_train.errors import InputError
 
 

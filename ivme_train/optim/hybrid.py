@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import AdamW
 
-from ivme_train.config import Config
+from ivme_train.config.sections import OptimConfig
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon
 
@@ -40,19 +40,14 @@ def build_optimizers(
     return Muon(body, lr=muon_lr), adamw
 
 
-def peak_rate(group: Group, config: Config) -> float:
-    if group.rule.optimizer == "frozen":
-        return 0.0
-    return float(getattr(config, config.rate_key(group.rule))) * group.rule.lr_scale
-
-
 class HybridOptimizer:
     """Steps each group with its own optimizer, except the matrices that `elsewhere` names."""
 
     def __init__(
         self,
         groups: list[Group],
-        config: Config,
+        config: OptimConfig,
+        peak_rates: dict[str, float],
         dtype: torch.dtype,
         elsewhere: Container[str] = (),
     ) -> None:
@@ -64,7 +59,7 @@ class HybridOptimizer:
             return [
                 {
                     "params": [p for name, p in group.parameters.items() if name not in elsewhere],
-                    "peak_lr": peak_rate(group, config),
+                    "peak_lr": peak_rates[group.name],
                 }
                 | (
                     {}
@@ -75,7 +70,7 @@ class HybridOptimizer:
                 if group.rule.optimizer == optimizer
             ] or [{"params": [], "peak_lr": 0.0}]
 
-        muon, adamw = dataclasses.asdict(config.optim.muon), dataclasses.asdict(config.optim.adamw)
+        muon, adamw = dataclasses.asdict(config.muon), dataclasses.asdict(config.adamw)
         self.muon = Muon(param_groups("muon"), **muon, dtype=dtype, check_finite=False)
         self.adamw = AdamW(param_groups("adamw"), **adamw, fused=True)
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ivme_train.config import MuonConfig, NonNegative, UpdateScale
+from ivme_train.config.checks import NonNegative, check, field_types
+from ivme_train.config.sections import MuonConfig, UpdateScale
 from ivme_train.errors import InputError
-from ivme_train.hardware import map_on_cores
 from ivme_train.optim.newton_schulz import orthogonality_error, zeropower_via_newtonschulz5
-from ivme_train.schema import check, field_types
+from ivme_train.runtime.cores import map_on_cores
 
 # Same-shaped matrices are stacked to save calls. On a CPU that pays only within a core's cache.
 CPU_STACK_ELEMENTS = 2**18

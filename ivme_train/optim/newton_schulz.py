@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ivme_train.errors import InputError
-from ivme_train.hardware import fastest_dtype
+from ivme_train.runtime.cores import fastest_dtype
 
 A, B, C = 3.4445, -4.7750, 2.0315
 

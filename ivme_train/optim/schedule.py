@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ivme_train.config import Config
+from ivme_train.config.sections import ScheduleConfig
 from ivme_train.errors import InputError
 
 DECAY_SHAPES: dict[str, Callable[[float], float]] = {
@@ -19,6 +17,8 @@ DECAY_SHAPES: dict[str, Callable[[float], float]] = {
     "sqrt": lambda progress: 1 - math.sqrt(progress),  # arXiv:2405.18392
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
+# Two different formulas can give the same rates for a while. Sharing less is always safe.
+LONGEST_COINCIDENCE = 1000
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,12 @@ class Schedule:
             raise InputError(f"decay_frac is a share from 0 to 1, not {self.decay_frac}.")
 
     @classmethod
-    def from_config(cls, config: Config) -> Schedule:
-        options = config.schedule
+    def from_options(
+        cls, options: ScheduleConfig, steps: int, warmup: int, decay_frac: float
+    ) -> Schedule:
         wsd = options.name == "wsd"
-        decay_frac, shape = (config.decay_frac, options.decay_shape) if wsd else (1.0, "cosine")
-        return cls(config.steps, config.warmup_steps, decay_frac, shape, options.final_lr_ratio)
+        decay_frac, shape = (decay_frac, options.decay_shape) if wsd else (1.0, "cosine")
+        return cls(steps, warmup, decay_frac, shape, options.final_lr_ratio)
 
     @functools.cached_property
     def requested_decay_start(self) -> int:
@@ -70,15 +71,25 @@ class Schedule:
         progress = min(1.0, (step - self.decay_start) / max(1, self.steps - self.decay_start))
         return self.floor + (1 - self.floor) * DECAY_SHAPES[self.shape](progress)
 
-    @functools.cached_property
-    def multipliers(self) -> NDArray[np.float64]:
-        return np.fromiter(map(self.multiplier, range(self.steps)), np.float64, self.steps)
-
     def shared_steps(self, other: Schedule) -> int:
         """How many updates two runs make before their rates part."""
         shorter = min(self.steps, other.steps)
-        differs = self.multipliers[:shorter] != other.multipliers[:shorter]
-        return int(differs.argmax()) if differs.any() else shorter
+        turns = {turn for s in (self, other) for turn in (s.warmup, s.decay_start + 1)}
+        for start, stop in itertools.pairwise(sorted({0, shorter} | turns)):
+            if start < shorter and self._formula(start) != other._formula(start):
+                for step in range(start, stop):
+                    coincided = step - start == LONGEST_COINCIDENCE
+                    if coincided or self.multiplier(step) != other.multiplier(step):
+                        return step
+        return shorter
+
+    def _formula(self, step: int) -> tuple[object, ...]:
+        """Equal for two schedules that compute this step's rate in the same way."""
+        if step < self.warmup:
+            return (self.warmup,)
+        if step <= self.decay_start or self.floor == 1:
+            return ()
+        return self.decay_start, self.steps, self.shape, self.floor
 
 
 def wsd_lr_multiplier(

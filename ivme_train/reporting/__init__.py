@@ -1,1 +1,1 @@
-"""The terminal display, HTML reports and trackers."""
+"""Listeners only: the terminal, HTML reports and trackers."""

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from statistics import median
 
-from ivme_train.config import Config
-from ivme_train.runs.log import Record
+from ivme_train.config.run import RunSpec
+from ivme_train.runs.records import Record
 
 # The hints were measured on short runs from random weights, and are given only for such runs.
 MEASURED_STEPS = range(50, 5001)
 STARVED_SHARE = 0.5
 
 
-def advice(config: Config, log: Iterable[Record]) -> list[str]:
-    if config.init_from or config.steps not in MEASURED_STEPS:
+def advice(spec: RunSpec, log: Iterable[Record]) -> list[str]:
+    if spec.init_from or spec.steps not in MEASURED_STEPS:
         return []
     hints = []
     shares = [share for record in log if (share := _embedding_pace(record)) is not None]
-    if shares and median(shares) < STARVED_SHARE and config.adamw_lr and config.adamw_lr < 3e-3:
+    if shares and median(shares) < STARVED_SHARE and spec.adamw_lr and spec.adamw_lr < 3e-3:
         hints.append(
             f"The embedding looks starved: its updates were {median(shares):.0%} the size of the "
             "Muon groups'. Try adamw_lr=3e-3, or recipe=fast."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 
@@ -12,14 +11,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ivme_train.model.flops import flops_per_token, peak_flops
-from ivme_train.optim.schedule import Schedule
+from ivme_train.model.size import flops_per_token, peak_flops
 from ivme_train.reporting.overview import show_overview
 from ivme_train.reporting.terminal import Terminal, duration, literal, number, plain_table
 from ivme_train.reporting.trackers import Tracker, open_trackers
 from ivme_train.runs.checkpoint import Progress
-from ivme_train.runs.folder import Summary
-from ivme_train.runs.log import Record
+from ivme_train.runs.history import schedule_of
+from ivme_train.runs.records import Record, Summary, is_validation
 from ivme_train.training.listener import RunInfo
 
 CURVE_WIDTH = 40
@@ -68,10 +66,10 @@ class Display(Terminal):
 
     def started(self, run: RunInfo) -> None:
         self.run, self._progress = run, Progress(step=run.start_step)
-        self._schedule = Schedule.from_config(run.config)
+        self._schedule = schedule_of(run.spec)
         if not self._brief:
             show_overview(self, run)
-        self._trackers = open_trackers(run)
+        self._trackers = open_trackers(run, self)
         for record in run.folder.log:
             self._remember(record)
         if self.console.is_interactive:
@@ -82,7 +80,7 @@ class Display(Terminal):
                 transient=self._brief,
             )
             self._live.start()
-        elif run.config.compile and not self._brief:
+        elif run.spec.compile and not self._brief:
             self.notice("Compiling. The first time takes up to a minute.")
 
     def stepped(self, progress: Progress, loss: float) -> None:
@@ -101,8 +99,7 @@ class Display(Terminal):
 
     def ended(self, summary: Summary) -> None:
         if self._live:
-            with contextlib.suppress(OSError):
-                self._live.stop()
+            self._live.stop()
             self._live = None  # it refers back to us, and the cycle would keep the weights alive
         for tracker in self._trackers:
             tracker.close()
@@ -110,7 +107,7 @@ class Display(Terminal):
     def _remember(self, record: Record) -> None:
         for tracker in self._trackers:
             tracker.log(record)
-        if "val_loss" in record:
+        if is_validation(record):
             self._validation = record
             return
         self._training = record
@@ -133,16 +130,16 @@ class Display(Terminal):
     def _speed(self) -> str:
         if not (self.run and self._training):
             return ""
-        speed, config = self._training["tokens_per_s"], self.run.config
+        speed, spec = self._training["tokens_per_s"], self.run.spec
         text = f"{speed:,.0f} tok/s"
         if peak := peak_flops(self.run.hardware["name"]):
-            used = speed * flops_per_token(config.model, config.window)
+            used = speed * flops_per_token(spec.model, spec.seq_len)
             text += f"  MFU {used / peak / self.run.hardware['processes']:.0%}"
         return text
 
     def _line(self, record: Record) -> str:
         step = f"step {record['step']}/{self._schedule.steps}"
-        if "val_loss" in record:
+        if is_validation(record):
             return f"{step}  {validation_text(record)}"
         lines = [
             f"{step}  {record['phase']}  loss {number(record['loss'], '.4f')}  "
@@ -159,7 +156,7 @@ class Display(Terminal):
     def _panel(self) -> RenderableType:
         step, steps = self._progress.step, self._schedule.steps
         if not self._first_stepped[0]:
-            compiling = self.run and self.run.config.compile
+            compiling = self.run and self.run.spec.compile
             return Text(
                 "Compiling. The first time takes up to a minute." if compiling else "", "dim"
             )
@@ -187,7 +184,7 @@ class Display(Terminal):
             ["\ngroup", "\noptimizer"], [heading for heading, _ in COLUMNS.values()]
         )
         for name, group in self._training.get("groups", {}).items():
-            cells = (number(group.get(key), spec) for key, (_, spec) in COLUMNS.items())
+            cells = (number(group.get(key), form) for key, (_, form) in COLUMNS.items())
             table.add_row(literal(name), literal(group["optimizer"]), *cells)
         return Group(*parts, "", table)
 

@@ -19,8 +19,8 @@ from matplotlib.lines import Line2D
 
 from ivme_train.reporting.leaderboard import is_number
 from ivme_train.runs.entries import Entry
-from ivme_train.runs.log import Record
 from ivme_train.runs.ranking import Row, best_first, rank
+from ivme_train.runs.records import Record
 from ivme_train.text import printable
 
 POINTS = 400

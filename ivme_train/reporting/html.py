@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ivme_train.errors import InputError
 from ivme_train.files import write_text
-from ivme_train.reporting.figures import figures
 from ivme_train.reporting.leaderboard import cells, edge_warnings
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import rank
 from ivme_train.text import printable
 
+LEAD = "Ranked by validation bits per byte. Lower is better."
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
        max-width: 960px; margin: 2.5em auto; padding: 0 1em; }
@@ -35,7 +35,22 @@ def _text(value: object) -> str:
     return escape(printable(str(value)))
 
 
+def refuse_foreign_file(path: Path) -> None:
+    """A report replaces nothing but a report."""
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(2**14)
+        if not start or (start.startswith(b"<!doctype html>") and LEAD.encode() in start):
+            return
+    raise InputError(f"{path} exists, and is not one of our reports. Name a new file with --out.")
+
+
 def write_report(path: Path, entries: list[Entry], title: str) -> None:
+    refuse_foreign_file(path)
+    from ivme_train.reporting.figures import figures  # matplotlib is slow to import
+
     rows = rank(entries)
     keys = list(rows[0].values)
     headings = "".join(
@@ -62,7 +77,7 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
             f'<a download="{name}.svg" href="{link}">Save as SVG</a></figcaption></figure>'
         )
     try:
-        write_text(path, "\n".join([*parts, "</body></html>\n"]))
+        write_text(path.resolve(), "\n".join([*parts, "</body></html>\n"]))
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Choose another file with --out."
@@ -70,7 +85,7 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
 
 
 def _lead(entries: list[Entry]) -> str:
-    lead = "Ranked by validation bits per byte. Lower is better."
+    lead = LEAD
     steps = sum(entry.summary.get("steps", 0) for entry in entries)
     if shared := sum(entry.summary.get("inherited_steps", 0) for entry in entries):
         lead += f" Sharing trunks saved {shared:,} of {steps:,} steps."

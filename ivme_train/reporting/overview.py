@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from ivme_train.config import Config
+from ivme_train.config.run import RunSpec
 from ivme_train.data.prepare import Dataset
-from ivme_train.optim.schedule import Schedule
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
+from ivme_train.runs.history import schedule_of
 from ivme_train.training.listener import RunInfo
 
 # Up to about four epochs, repeated text is nearly as good as new (arXiv:2305.16264).
 MANY_EPOCHS = 4
 
 
-def show_data(terminal: Terminal, data: Dataset, config: Config) -> None:
+def show_data(terminal: Terminal, data: Dataset, spec: RunSpec) -> None:
     facts = data.facts
-    epochs = config.steps * config.batch_size / ((facts["train_tokens"] - 1) // config.window)
-    origin = "" if config.data.path else " of Python's standard library"
+    epochs = spec.steps * spec.batch_size / ((facts["train_tokens"] - 1) // spec.seq_len)
+    origin = "" if spec.data.path else " of Python's standard library"
     terminal.notice(f"Data: {facts['documents']:,} documents, {facts['bytes']:,} bytes{origin}")
     terminal.notice(
         f"Tokens: {facts['train_tokens']:,} for training ({epochs:,.2f} epochs), "
@@ -36,28 +36,26 @@ def show_data(terminal: Terminal, data: Dataset, config: Config) -> None:
 
 
 def show_overview(terminal: Terminal, run: RunInfo) -> None:
-    from ivme_train.optim.hybrid import peak_rate
-
-    config = run.config
-    show_data(terminal, run.data, config)
+    spec = run.spec
+    show_data(terminal, run.data, spec)
     processes = run.hardware["processes"]
     terminal.notice(
-        f"Device: {config.device} ({run.hardware['name']}), {config.precision}, "
-        f"{'compiled' if config.compile else 'eager'}, threads: {config.threads}"
+        f"Device: {spec.device} ({run.hardware['name']}), {spec.precision}, "
+        f"{'compiled' if spec.compile else 'eager'}, threads: {spec.threads}"
         + (f", processes: {processes}" if processes > 1 else "")
     )
-    show_schedule(terminal, config)
+    show_schedule(terminal, spec)
     table = plain_table(["group", "optimizer"], ["tensors", "parameters", "peak lr"])
     for group in run.groups:
-        sizes = f"{len(group.parameters)}", f"{group.size:,}", f"{peak_rate(group, config):g}"
+        sizes = f"{len(group.parameters)}", f"{group.size:,}", f"{spec.peak_rates[group.name]:g}"
         table.add_row(literal(group.name), group.rule.optimizer, *sizes)
     tensors, size = sum(len(g.parameters) for g in run.groups), sum(g.size for g in run.groups)
     table.add_row("total", "", f"{tensors}", f"{size:,}", "", style="bold")
     terminal.console.print("", table, "")
 
 
-def show_schedule(terminal: Terminal, config: Config) -> None:
-    schedule = Schedule.from_config(config)
+def show_schedule(terminal: Terminal, spec: RunSpec) -> None:
+    schedule = schedule_of(spec)
     phases = {
         "warmup": (0, schedule.warmup),
         "stable": (schedule.warmup, schedule.decay_start),
@@ -66,9 +64,9 @@ def show_schedule(terminal: Terminal, config: Config) -> None:
     spans = [
         f"{name} {start + 1:,}-{end:,}" for name, (start, end) in phases.items() if end > start
     ]
-    terminal.notice(f"Steps of {config.batch_size} x {config.window} tokens: {', '.join(spans)}")
-    if config.schedule.name == "wsd" and schedule.decay_is_delayed:
+    terminal.notice(f"Steps of {spec.batch_size} x {spec.seq_len} tokens: {', '.join(spans)}")
+    if spec.schedule.name == "wsd" and schedule.decay_is_delayed:
         terminal.notice(
-            f"decay_frac={config.decay_frac:g} reaches into the warm-up, so the decay starts "
+            f"decay_frac={spec.decay_frac:g} reaches into the warm-up, so the decay starts "
             f"where the warm-up ends, after step {schedule.warmup:,}."
         )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 from rich import box, progress
 from rich.console import Console
@@ -17,9 +19,32 @@ from ivme_train.training.listener import RunListener
 PLAIN_PROGRESS_SECONDS = 20
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # losing the reader is no reason to lose the run
+class _Forgiving:
+    """A closed terminal, a lost reader or a full disk under the log must not cost the run."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = getattr(stream, "rich_proxied_file", stream)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _console(stderr: bool, interactive: bool | None = None) -> Console:
+    stream: Any = _Forgiving(sys.stderr if stderr else sys.stdout)
+    return Console(file=stream, highlight=False, force_interactive=interactive)
+
+
+def print_result(table: Table) -> None:
+    """For a command whose output is its work, so that losing it is a failure."""
+    Console(highlight=False).print(table)
 
 
 def literal(value: object, style: str = "") -> Text:
@@ -53,10 +78,8 @@ class Terminal(RunListener):
         With `once`, a message that many jobs give rise to is shown only the first time.
         """
         self._once, self._said = once, set[str]()
-        self.console: Console = _Console(
-            stderr=stderr, highlight=False, force_interactive=False if prefix else None
-        )
-        self._errors = _Console(stderr=True, highlight=False)
+        self.console = _console(stderr, interactive=False if prefix else None)
+        self._errors = _console(stderr=True)
         self._prefix = prefix
 
     def notice(self, message: str, style: str = "") -> None:
@@ -68,8 +91,7 @@ class Terminal(RunListener):
 
     def _say(self, console: Console, message: str, style: str) -> None:
         if message not in self._said:
-            with contextlib.suppress(OSError):  # the terminal was closed, or the log's disk is full
-                console.print(literal(self._prefix + message, style), soft_wrap=True)
+            console.print(literal(self._prefix + message, style), soft_wrap=True)
         if self._once:
             self._said.add(message)
 

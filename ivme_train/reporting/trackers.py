@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from ivme_train.config import Config
+from ivme_train.config.run import Config
 from ivme_train.errors import InputError, import_extra
-from ivme_train.files import remove
-from ivme_train.runs.log import Record
+from ivme_train.events import Listener
+from ivme_train.runs.records import Record
 from ivme_train.training.listener import RunInfo
 
 
@@ -31,7 +31,8 @@ def scalars(record: Record) -> dict[str, float]:
 class TensorBoard:
     def __init__(self, run: RunInfo) -> None:
         folder = run.folder.path / "tensorboard"
-        remove(folder)
+        for replayed in folder.glob("events.out.tfevents.*"):
+            replayed.unlink()
         self._writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter(
             str(folder)
         )
@@ -51,7 +52,7 @@ class WeightsAndBiases:
             self._run = wandb.init(
                 name=run.folder.path.name,
                 dir=run.folder.path,
-                config=run.config.to_dict(),
+                config=run.spec.to_dict(),
                 settings=wandb.Settings(console="off"),
             )
         except wandb.Error as error:
@@ -71,9 +72,15 @@ def check_trackers(config: Config) -> None:
         import_extra(name, name)
 
 
-def open_trackers(run: RunInfo) -> list[Tracker]:
+def open_trackers(run: RunInfo, listener: Listener) -> list[Tracker]:
     kinds: dict[str, Callable[[RunInfo], Tracker]] = {
         "tensorboard": TensorBoard,
         "wandb": WeightsAndBiases,
     }
-    return [kinds[name](run) for name in dict.fromkeys(run.config.trackers or ())]
+    trackers = []
+    for name in dict.fromkeys(run.spec.trackers or ()):
+        try:
+            trackers.append(kinds[name](run))
+        except InputError as error:
+            listener.warning(f"{error} The run goes on, and a resume sends the whole log.")
+    return trackers

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ivme_train.config import Config
+from ivme_train.config.run import RunSpec
 from ivme_train.errors import InputError
-from ivme_train.files import atomic, link_or_copy
+from ivme_train.files import ABSENT, atomic, file_sha256, link_or_copy, read_json, sealed, unsealed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ WEIGHTS, OPTIMIZER, STATE = "model.safetensors", "optimizer.safetensors", "state
 
 
 class DamagedCheckpoint(Exception):
-    pass
+    """A file is missing or has changed. One that merely cannot be read now raises OSError."""
 
 
 @dataclass
@@ -40,33 +40,47 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Inputs:
+    """What a run learns from, known by content. Older checkpoints have only the fingerprint."""
+
+    fingerprint: str  # of the tokens
+    tokenizer_sha256: str | None = None
+    parent_sha256: str | None = None  # of init_from's weights
+
+    def parent_differs(self, other: Inputs) -> bool:
+        return len({self.parent_sha256, other.parent_sha256} - {None}) > 1
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    config: Config
+    spec: RunSpec
     progress: Progress
-    fingerprint: str
+    inputs: Inputs
     processes: int
     sha256: dict[str, str]
 
     @classmethod
     def open(cls, path: Path) -> Checkpoint:
         """Reads the state alone. `verify` checks the tensors."""
+        stored = read_json(path / STATE)
+        if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, but this ivme-train reads up to version "
+                f"{FORMAT_VERSION}. Upgrade ivme-train."
+            )
+        if not (state := unsealed(stored)):
+            raise DamagedCheckpoint(f"{STATE} is missing, or fails its checksum")
         try:
-            state = json.loads((path / STATE).read_bytes())
-            if state["format_version"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format version {state['format_version']}, but this ivme-train "
-                    f"reads up to version {FORMAT_VERSION}. Upgrade ivme-train."
-                )
-            if state.pop("checksum") != _checksum(state):
-                raise DamagedCheckpoint(f"{STATE} fails its checksum")
-            config, progress = Config.from_dict(state["config"]), Progress(**state["progress"])
+            spec, progress = RunSpec.from_dict(state["config"]), Progress(**state["progress"])
+            inputs = Inputs(**{f.name: state.get(f.name) for f in dataclasses.fields(Inputs)})  # type: ignore[arg-type]
             hashes = {name: state["sha256"][name] for name in (WEIGHTS, OPTIMIZER)}
-            return cls(path, config, progress, state["fingerprint"], state["processes"], hashes)
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"{STATE} is unreadable") from error
+            return cls(path, spec, progress, inputs, state["processes"], hashes)
+        except (InputError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path} is intact, but not as this ivme-train writes it ({error}). "
+                "Upgrade ivme-train."
+            ) from error
 
     @property
     def step(self) -> int:
@@ -75,10 +89,9 @@ class Checkpoint:
     def verify(self, names: tuple[str, ...] = (WEIGHTS, OPTIMIZER)) -> None:
         for name in names:
             try:
-                with (self.path / name).open("rb") as file:
-                    digest = hashlib.file_digest(file, "sha256").hexdigest()
-            except OSError as error:
-                raise DamagedCheckpoint(f"{name} is unreadable") from error
+                digest = file_sha256(self.path / name)
+            except ABSENT as error:
+                raise DamagedCheckpoint(f"{name} is missing") from error
             if digest != self.sha256[name]:
                 raise DamagedCheckpoint(f"{name} fails its checksum")
 
@@ -101,28 +114,20 @@ class Checkpoint:
                 del content
             self._write_state(partial)
 
-    def copy(self, path: Path, **changes: Any) -> Checkpoint:
-        copied = dataclasses.replace(self, path=path, **changes)
+    def copy(self, path: Path, **changes: Any) -> None:
         with atomic(path) as partial:
             partial.mkdir()
             for name in (WEIGHTS, OPTIMIZER):
-                if (self.path / name).exists():  # people delete the optimizer's file to save space
-                    link_or_copy(self.path / name, partial / name)
-            copied._write_state(partial)
-        return copied
+                link_or_copy(self.path / name, partial / name)
+            dataclasses.replace(self, **changes)._write_state(partial)
 
     def _write_state(self, folder: Path) -> None:
         state = {
             "format_version": FORMAT_VERSION,
             "progress": dataclasses.asdict(self.progress),
-            "fingerprint": self.fingerprint,
+            **dataclasses.asdict(self.inputs),
             "processes": self.processes,
             "sha256": self.sha256,
-            "config": self.config.to_dict(),
+            "config": self.spec.to_dict(),
         }
-        text = json.dumps(state | {"checksum": _checksum(state)}, indent=2, allow_nan=False)
-        (folder / STATE).write_bytes(text.encode())
-
-
-def _checksum(state: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(state).encode()).hexdigest()
+        (folder / STATE).write_bytes(json.dumps(sealed(state), indent=2, allow_nan=False).encode())

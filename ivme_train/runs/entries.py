@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ivme_train.config import FREE_KEYS, varying_keys
+from ivme_train.config.identity import role, varying_keys
+from ivme_train.config.roles import Role
 from ivme_train.errors import InputError
-from ivme_train.runs.folder import SWEEP_FILE, RunFolder, Summary, sweep_jobs
+from ivme_train.runs.claim import is_claimed
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.records import Summary
+from ivme_train.runs.sweep_index import cell, is_sweep, read_jobs
 
 
 @dataclass(frozen=True)
@@ -39,27 +43,26 @@ def read_entries(paths: Sequence[Path]) -> list[Entry]:
         if not found:
             raise InputError(f"There is no run or sweep in {path}. Check the path.")
         entries += found
-    if len(paths) == 1 and (paths[0] / SWEEP_FILE).exists():
+    if len(paths) == 1 and is_sweep(paths[0]):
         return entries
-    entries = list({e.folder.path: e for e in entries if e.folder.exists()}.values())
-    configs = [entry.folder.config() for entry in entries]
-    keys = [key for key in varying_keys(configs) if key not in FREE_KEYS]
+    distinct = {entry.folder.path: entry for entry in entries}.values()
+    described = [(entry, spec) for entry in distinct if (spec := entry.folder.saved_spec())]
+    if not described:
+        raise InputError(f"No run in {paths[0]} has begun, or has a config left. Check the path.")
+    keys = [key for key in varying_keys([spec for _, spec in described]) if role(key) != Role.FREE]
     return [
         dataclasses.replace(
-            entry, values={"run": entry.folder.path.name} | {k: _cell(flat.get(k)) for k in keys}
+            entry,
+            values={"run": entry.folder.path.name} | {k: cell(spec.flat.get(k)) for k in keys},
         )
-        for entry, flat in zip(entries, (config.flat() for config in configs), strict=True)
+        for entry, spec in described
     ]
 
 
-def _cell(value: Any) -> Any:
-    return ",".join(map(str, value)) if isinstance(value, tuple) else value
-
-
 def _find(path: Path, depth: int) -> Iterator[Entry]:
-    if (path / SWEEP_FILE).exists():
-        for job in {job["dir"]: job for job in sweep_jobs(path)}.values():
-            yield _entry(RunFolder(path / job["dir"]), job.get("values", {}), job["status"])
+    if is_sweep(path):
+        for job in {job.dir: job for job in read_jobs(path)}.values():
+            yield _entry(RunFolder(path / job.dir), job.values, job.status)
     elif RunFolder(path).exists():
         yield _entry(RunFolder(path), {}, "stopped")
     elif depth:
@@ -71,8 +74,9 @@ def _entry(folder: RunFolder, values: dict[str, Any], listed_status: str) -> Ent
     summary = folder.summary()
     if "status" in summary and (listed_status != "failed" or summary["status"] == "done"):
         status = summary["status"]
-    elif folder.is_live():
+    elif is_claimed(folder.path):
         status = "running"
     else:
-        status = "stopped" if folder.exists() and listed_status != "failed" else listed_status
+        begun = "stopped" if folder.exists() else "pending"
+        status = listed_status if listed_status == "failed" else begun
     return Entry(folder, values, str(status), summary)

@@ -2,149 +2,95 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import json
 import os
 import re
-import secrets
-import shutil
-import time
+import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-import filelock
 import yaml
-from tokenizers import Tokenizer
 
-from ivme_train.config import Config
-from ivme_train.data import hub
-from ivme_train.data.tokenizer import load_tokenizer
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.data.tokenizer import tokenizer_sha256
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.files import PARTIAL, atomic, discard, remove_partials, write_json, write_text
-from ivme_train.runs.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, DamagedCheckpoint
+from ivme_train.files import ABSENT, discard, read_json, write_json, write_text
+from ivme_train.runs.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint, DamagedCheckpoint
 from ivme_train.runs.log import Log
+from ivme_train.runs.moving import relocated
+from ivme_train.runs.records import Summary, is_summary
+from ivme_train.runtime.launch import program
 
-Summary = dict[str, Any]
-LOCK = ".lock"
-SWEEP_FILE = "sweep.json"
-
-
-def output_path(out: str | None) -> Path:
-    if out is None:
-        out = f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
-    return user_path(out)
-
-
-def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path that exists as typed wins over reading ~ as the home folder."""
-    return Path(os.path.abspath(path if os.path.lexists(path) else os.path.expanduser(path)))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
-def refuse_foreign(path: Path, kind: str) -> None:
-    """Raises unless the folder is new, or holds only what a killed start leaves behind."""
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file. Give out= a new or empty folder.")
-    for entry in path.glob("*"):
-        unused = entry.name == "checkpoints" and entry.is_dir() and not any(entry.iterdir())
-        if not (unused or entry.name in (LOCK, ".DS_Store") or entry.name.endswith(PARTIAL)):
-            raise InputError(
-                f"{path} holds other files ({entry.name}) and is not a {kind}. "
-                "Give out= a new or empty folder."
-            )
-
-
-@contextlib.contextmanager
-def claim(path: Path) -> Iterator[None]:
-    """Holds the folder for this process. The system frees the lock when the process dies."""
-    is_new = not path.exists()
-    lock = filelock.FileLock(path / LOCK)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0.5)  # a report may be probing the lock
-    except filelock.Timeout:
-        raise InputError(
-            f"{path} is in use by another process. Stop that one, or choose another out=."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {path}: {error.strerror}. Fix that, or choose another out=."
-        ) from error
-    try:
-        remove_partials(path)
-        remove_partials(path / "checkpoints")
-        yield
-    finally:
-        never_used = is_new and {entry.name for entry in path.glob("*")} <= {LOCK}
-        lock.release()
-        if never_used:
-            shutil.rmtree(path, ignore_errors=True)
+CONFIG, TOKENIZER, LOG, SUMMARY = "config.yaml", "tokenizer.json", "metrics.jsonl", "summary.json"
+_YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.log = Log(path / "metrics.jsonl")
+        self.log = Log(path / LOG)
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> RunFolder:
+        return cls(Path(spec.out))
 
     def exists(self) -> bool:
-        return (self.path / "config.yaml").is_file() and (self.path / "checkpoints").is_dir()
+        """Any one file may have been lost."""
+        signs = [(self.path / name).exists() for name in (CONFIG, TOKENIZER, LOG)]
+        if (self.path / "checkpoints").is_dir():
+            return signs[0] or any(self.path.glob(f"checkpoints/step-*/{STATE}"))
+        return all(signs)
 
-    def is_live(self) -> bool:
-        if not (self.path / LOCK).exists():
-            return False
+    @property
+    def resume_command(self) -> str:
+        return f"{program()} resume {shlex.quote(str(self.path))}"
+
+    def written_spec(self) -> RunSpec | None:
+        """That of config.yaml, unless it is missing or damaged."""
         try:
-            with filelock.FileLock(self.path / LOCK, timeout=0):
-                return False
-        except OSError as error:
-            return isinstance(error, filelock.Timeout)
+            values = yaml.load((self.path / CONFIG).read_bytes(), _YAML_LOADER)
+            return relocated(RunSpec.from_dict(values), self.path)
+        except (*ABSENT, yaml.YAMLError, InputError):
+            return None
 
-    def config(self) -> Config:
-        if not self.exists():
+    def saved_spec(self) -> RunSpec | None:
+        """Every checkpoint repeats config.yaml."""
+        spec = self.written_spec() if self.exists() else None
+        return spec or next((found.spec for found in self.checkpoints(Listener())), None)
+
+    def spec(self) -> RunSpec:
+        if spec := self.saved_spec():
+            return spec
+        if self.exists():
             raise InputError(
-                f"{self.path} is not a run: it needs config.yaml and checkpoints/. Check the path."
+                f"{self.path / CONFIG} is damaged, and there is no checkpoint to restore it from. "
+                "Repeat the command that began the run."
             )
-        try:
-            config = Config.from_dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
-        except (yaml.YAMLError, InputError) as error:
-            list(self.checkpoints(Listener()))  # names a newer format, if that is the cause
-            raise InputError(
-                f"{self.path / 'config.yaml'} is not a run's config: {error}"
-            ) from error
+        raise InputError(
+            f"{self.path} is not a run: it needs {CONFIG} and checkpoints/. Check the path."
+        )
 
-        def anchored(paths: tuple[str, ...] | None) -> tuple[str, ...] | None:
-            """A relative path means text that travels with the run."""
-            return paths and tuple(
-                path if path.startswith(hub.PREFIX) else str(self.path / path) for path in paths
-            )
-
-        paths = {"path": anchored(config.data.path), "val_path": anchored(config.data.val_path)}
-        data = dataclasses.replace(config.data, **paths)  # type: ignore[arg-type]
-        return dataclasses.replace(config, data=data, out=str(self.path))
-
-    def write_config(self, config: Config) -> None:
+    def write_spec(self, spec: RunSpec) -> None:
         (self.path / "checkpoints").mkdir(exist_ok=True)
-        write_text(self.path / "config.yaml", config_yaml(config))
+        write_text(self.path / CONFIG, config_yaml(spec))
 
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str(self.path / "tokenizer.json"))
+    def read_tokenizer(self, sha256: str | None) -> str | None:
+        """The text of tokenizer.json, unless it is missing, damaged or has another hash."""
+        try:
+            text = (self.path / TOKENIZER).read_text("utf-8-sig")
+            actual = tokenizer_sha256(text)
+        except (*ABSENT, ValueError):
+            return None
+        return text if sha256 in (None, actual) else None
 
     def summary(self) -> Summary:
-        """Empty while the run is live, and after a kill."""
-        return read_json(self.path / "summary.json")
+        """Empty while the run is live, after a kill, and if it is damaged."""
+        summary = read_json(self.path / SUMMARY)
+        return summary if is_summary(summary) else {}
 
     def write_summary(self, summary: Summary) -> None:
-        write_json(self.path / "summary.json", summary)
+        write_json(self.path / SUMMARY, summary)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}"
@@ -160,60 +106,40 @@ class RunFolder:
         """Newest first, from step `latest` back. Damaged ones are reported and passed over."""
         for step in self.checkpoint_steps():
             if latest is None or step <= latest:
+                path = self.checkpoint_path(step)
                 try:
-                    checkpoint = Checkpoint.open(self.checkpoint_path(step))
+                    checkpoint = Checkpoint.open(path)
                     checkpoint.verify(verify)
                 except DamagedCheckpoint as damage:
-                    path = self.checkpoint_path(step)
                     listener.warning(f"Passing over the damaged checkpoint {path}: {damage}.")
                 else:
-                    yield checkpoint
+                    yield dataclasses.replace(
+                        checkpoint, spec=relocated(checkpoint.spec, self.path)
+                    )
 
     def newest_with_weights(self, listener: Listener) -> Checkpoint | None:
         return next(self.checkpoints(listener, (WEIGHTS,)), None)
 
-    def newest_weights(self, listener: Listener) -> Checkpoint:
-        self.config()
-        if checkpoint := self.newest_with_weights(listener):
-            return checkpoint
-        raise InputError(f"{self.path} has no usable checkpoint. Train or resume it first.")
-
     def newest_whole(self, listener: Listener, latest: int | None = None) -> Checkpoint | None:
         return next(self.checkpoints(listener, (WEIGHTS, OPTIMIZER), latest), None)
 
-    def discard_checkpoints(self, steps: Collection[int]) -> None:
-        for step in sorted(steps, reverse=True):
-            discard(self.checkpoint_path(step))
+    def is_finished(self) -> bool:
+        """Divergence is a result too. A score whose model is gone is not."""
+        summary = self.summary()
+        if summary.get("status") != "done":
+            return summary.get("status") == "diverged"
+        newest = self.newest_with_weights(Listener())
+        return newest is not None and newest.step == summary["steps"]
 
-    def archive(self, final: Checkpoint) -> Path:
-        """Keeps a model and its log as a run of its own."""
-        target = self.path / "earlier" / f"{final.step}-steps-{final.sha256[WEIGHTS][:8]}"
-        if target.exists():
-            return target
-        target.parent.mkdir(exist_ok=True)
-        remove_partials(target.parent)
-        with atomic(target) as partial:
-            (partial / "checkpoints").mkdir(parents=True)
-            for name in ("config.yaml", "tokenizer.json", "metrics.jsonl", "summary.json"):
-                if (self.path / name).exists():
-                    shutil.copyfile(self.path / name, partial / name)
-            final.copy(RunFolder(partial).checkpoint_path(final.step))
-        return target
+    def prune(self, steps: Collection[int]) -> None:
+        """Removes superseded checkpoints, except one in which someone has put a file."""
+        for path in map(self.checkpoint_path, sorted(steps, reverse=True)):
+            if set(os.listdir(path)) <= {WEIGHTS, OPTIMIZER, STATE, ".DS_Store"}:
+                discard(path)
+
+    def earlier_runs(self) -> list[RunFolder]:
+        return [RunFolder(path) for path in sorted(self.path.glob("earlier/[!.]*"))]
 
 
 def config_yaml(config: Config) -> str:
     return yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)
-
-
-def sweep_jobs(path: Path) -> list[dict[str, Any]]:
-    """The jobs in a sweep's sweep.json whose folders lie inside the sweep.
-
-    A job that was extended since then stands for the model that the sweep trained, in earlier/.
-    """
-    index = read_json(path / SWEEP_FILE)
-    jobs = index.get("jobs", []) if "steps_requested" in index else []
-    for job in jobs:
-        for earlier in (path / job["dir"]).glob("earlier/*"):
-            if earlier.name.endswith(f"-{str(job.get('weights_sha256'))[:8]}"):
-                job["dir"] += f"/earlier/{earlier.name}"
-    return [job for job in jobs if (path / job["dir"]).resolve().is_relative_to(path.resolve())]

@@ -6,11 +6,9 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from ivme_train.files import atomic
-
-Record = dict[str, Any]
+from ivme_train.runs.records import Record, is_record
 
 
 def is_due(step: int, every: int | None) -> bool:
@@ -35,6 +33,10 @@ class Log:
 
         return spaced(training), spaced(validation)
 
+    def is_damaged(self) -> bool:
+        """A last line that a kill cut short is no damage."""
+        return any(line.endswith(b"\n") and not any(_records([line])) for line in self._lines())
+
     def _lines(self) -> Iterator[bytes]:
         if self.path.is_file():
             with self.path.open("rb", buffering=2**20) as file:
@@ -54,13 +56,13 @@ class Log:
 
 
 def _records(lines: Iterable[bytes]) -> Iterator[Record]:
-    """Passes over a line that a kill or a running writer left incomplete."""
+    """Passes over a line that is damaged, or that a kill or a running writer left incomplete."""
     for line in lines:
         try:
-            record = json.loads(line)
-        except ValueError:
+            record = json.loads(line, parse_constant=lambda _: None)
+        except (ValueError, RecursionError):
             continue
-        if isinstance(record, dict) and isinstance(record.get("step"), int):
+        if is_record(record):
             yield record
 
 

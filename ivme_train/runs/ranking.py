@@ -11,8 +11,10 @@ from typing import Any
 
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
+from ivme_train.files import user_path
 from ivme_train.runs.entries import Entry, read_entries
-from ivme_train.runs.folder import RunFolder, sweep_jobs, user_path
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.sweep_index import is_sweep
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def rank(entries: list[Entry]) -> list[Row]:
 
 def run_or_best_job(path: str | os.PathLike[str], listener: Listener) -> RunFolder:
     folder = user_path(path)
-    if not sweep_jobs(folder):
+    if not is_sweep(folder):
         return RunFolder(folder)
     best = rank(read_entries([folder]))[0].entries[0]
     if best.val_bpb is None:

@@ -1,1 +1,1 @@
-"""The loop, and all that starts, saves and ends a run."""
+"""The loop, one step of it, validation and health."""

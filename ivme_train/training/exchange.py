@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import cost
-from ivme_train.training.world import World
+from ivme_train.runtime.world import World
 
 
 def _views(flat: Tensor, like: list[nn.Parameter]) -> list[Tensor]:

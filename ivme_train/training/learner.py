@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ivme_train.config import Config
+from ivme_train.config.run import RunSpec
 from ivme_train.data.batches import Batches
 from ivme_train.data.prepare import Dataset
 from ivme_train.data.tokenizer import end_id
 from ivme_train.model.transformer import Transformer
 from ivme_train.optim import statistics
 from ivme_train.optim.groups import split_parameters
-from ivme_train.optim.hybrid import HybridOptimizer, peak_rate
+from ivme_train.optim.hybrid import HybridOptimizer
+from ivme_train.runtime.devices import DTYPES
+from ivme_train.runtime.world import World
 from ivme_train.training.exchange import MuonShards
 from ivme_train.training.passes import Passes
-from ivme_train.training.runtime import DTYPES
 from ivme_train.training.validation import bits_per_byte
-from ivme_train.training.world import World
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,21 @@ class StepResult:
 
 
 class Learner:
-    def __init__(self, model: Transformer, config: Config, data: Dataset, world: World) -> None:
-        self.model, self.config, self.data, self.world = model, config, data, world
+    def __init__(self, model: Transformer, spec: RunSpec, data: Dataset, world: World) -> None:
+        self.model, self.spec, self.data, self.world = model, spec, data, world
         self.device = model.head.device
-        self.groups = split_parameters(model, config.optim.groups)
+        self.groups = split_parameters(model, spec.optim.groups)
         for group in self.groups:
             for parameter in group.parameters.values():
                 parameter.requires_grad_(group.rule.optimizer != "frozen")
         self.shards = MuonShards(self.groups, world)
-        dtype = DTYPES[config.precision]
-        self.optimizer = HybridOptimizer(self.groups, config, dtype, self.shards.elsewhere)
-        self.passes = Passes(model, config, world)
-        self._batches = Batches(data.train, config.window, config.batch_size, config.seed)
+        dtype = DTYPES[spec.precision]
+        self.optimizer = HybridOptimizer(
+            self.groups, spec.optim, spec.peak_rates, dtype, self.shards.elsewhere
+        )
+        self.passes = Passes(model, spec, world)
+        self._batches = Batches(data.tokens("train"), spec.seq_len, spec.batch_size, spec.seed)
+        self._end_id = end_id(data.tokenizer)
         self._reader = ThreadPoolExecutor(1)
         self._read_ahead: dict[int, Future[Tensor]] = {}
 
@@ -62,7 +65,7 @@ class Learner:
 
         # A bad step is skipped, not zeroed: Muon would still take a full step along its momentum.
         skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
-        limit = self.config.grad_clip or math.inf
+        limit = self.spec.grad_clip or math.inf
         clipped = not skipped and grad_norm > limit
         meter = statistics.UpdateMeter(self.groups, self.device) if measure or skipped else None
         if clipped:
@@ -71,14 +74,15 @@ class Learner:
         if not skipped:
             self.optimizer.step(multiplier, meter.errors if meter else None)
             self.shards.share_weights()
-        rates = [peak_rate(group, self.config) * multiplier for group in self.groups]
+        rates = [self.spec.peak_rates[group.name] * multiplier for group in self.groups]
         groups = meter.read(rates, group_norms, self.world.sum) if meter else None
         return StepResult(loss, grad_norm, skipped, clipped, groups, votes)
 
     def validate(self) -> dict[str, float | None]:
-        nats = self.passes.total_nats(self.data.val, end_id(self.data.tokenizer))
+        tokens = self.data.tokens("val")
+        nats = self.passes.total_nats(tokens, self._end_id)
         return {
-            "val_loss": statistics.finite(nats / len(self.data.val)),
+            "val_loss": statistics.finite(nats / len(tokens)),
             "val_bpb": statistics.finite(bits_per_byte(nats, self.data.facts["val_bytes"])),
         }
 
@@ -93,7 +97,7 @@ class Learner:
 
     def _windows(self, step: int) -> Tensor:
         def read(step: int) -> Tensor:
-            share = self.world.share(self.config.batch_size)
+            share = self.world.share(self.spec.batch_size)
             return torch.from_numpy(self._batches.rows(step, share))
 
         windows = self._read_ahead[step].result() if step in self._read_ahead else read(step)

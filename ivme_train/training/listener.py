@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ivme_train.config import Config
+from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
 from ivme_train.runs.checkpoint import Progress
-from ivme_train.runs.folder import RunFolder, Summary
-from ivme_train.runs.log import Record
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.records import Record, Summary
 
 if TYPE_CHECKING:
     from ivme_train.data.prepare import Dataset
@@ -18,12 +18,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunInfo:
-    config: Config
-    folder: RunFolder
+    spec: RunSpec
     groups: list[Group]
     data: Dataset
     hardware: dict[str, Any]
     start_step: int
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder.of(self.spec)
 
 
 class RunListener(Listener):

@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from ivme_train.optim.schedule import Schedule
 from ivme_train.optim.statistics import finite
 from ivme_train.runs.checkpoint import Progress
-from ivme_train.runs.log import Record, is_due
+from ivme_train.runs.history import schedule_of
+from ivme_train.runs.log import is_due
+from ivme_train.runs.records import Record
+from ivme_train.runtime.signals import StopRequest
 from ivme_train.training import health
 from ivme_train.training.learner import Learner
 from ivme_train.training.recorder import Recorder
-from ivme_train.training.signals import StopRequest
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,14 @@ class Ending:
 def train_steps(
     learner: Learner, progress: Progress, recorder: Recorder, stop: StopRequest
 ) -> Ending:
-    config = learner.config
-    schedule, vocab_size = Schedule.from_config(config), config.model.vocab_size
-    tokens_per_step = config.batch_size * config.window
+    spec = learner.spec
+    schedule, vocab_size = schedule_of(spec), spec.model.vocab_size
     first_step = progress.step + 1
     steps_since_log, seconds_since_log = 0, 0.0
 
-    for step in range(first_step, config.steps + 1):
-        is_last = step == config.steps
-        logged = step == 1 or is_last or is_due(step, config.log_every)
+    for step in range(first_step, spec.steps + 1):
+        is_last = step == spec.steps
+        logged = step == 1 or is_last or is_due(step, spec.log_every)
 
         started = time.perf_counter()
         votes = [float(stop.signal), float(recorder.wants_timed_save())]
@@ -56,7 +56,7 @@ def train_steps(
                 "phase": schedule.phase(step - 1),
                 "loss": finite(result.loss),
                 "grad_norm": finite(result.grad_norm),
-                "tokens_per_s": steps_since_log * tokens_per_step / seconds_since_log,
+                "tokens_per_s": steps_since_log * spec.step_tokens / seconds_since_log,
                 "groups": result.groups,
             }
             recorder.log(record | ({"skipped": True} if result.skipped else {}))
@@ -65,7 +65,7 @@ def train_steps(
         if health.has_diverged(progress):
             return Ending("diverged")
 
-        if is_due(step, config.eval_every) and not is_last:
+        if is_due(step, spec.eval_every) and not is_last:
             recorder.log({"step": step} | learner.validate())
         if must_stop or must_save or recorder.saves_at(step):
             recorder.save(learner, progress)
@@ -74,7 +74,7 @@ def train_steps(
 
     validation: Record = learner.validate()
     recorder.log({"step": progress.step} | validation)
-    epochs = config.steps * tokens_per_step / len(learner.data.train)
+    epochs = spec.steps * spec.step_tokens / learner.data.facts["train_tokens"]
     if health.ended_badly(validation["val_loss"], progress, vocab_size, epochs):
         return Ending("diverged")
     return Ending("done", validation)

@@ -12,15 +12,15 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor, nn
 
-from ivme_train.config import Config
-from ivme_train.data.prepare import Tokens
-from ivme_train.hardware import map_on_cores
+from ivme_train.config.run import RunSpec
+from ivme_train.data.tokens import Tokens
 from ivme_train.model.loss import NextTokenLoss
 from ivme_train.model.transformer import Transformer
+from ivme_train.runtime.cores import map_on_cores
+from ivme_train.runtime.devices import DTYPES
+from ivme_train.runtime.world import World
 from ivme_train.training.exchange import GradientExchange
-from ivme_train.training.runtime import DTYPES
 from ivme_train.training.validation import ScoredWindows
-from ivme_train.training.world import World
 
 # Each lane needs its own gradients and its turn with Python's lock, so many lanes do not pay.
 MAX_LANES = 4
@@ -28,18 +28,18 @@ MAX_LANES = 4
 CPU_PASS_ELEMENTS = 2**18
 
 
-def plan_passes(config: Config, sequences: int, processes: int) -> tuple[int, int]:
+def plan_passes(spec: RunSpec, sequences: int, processes: int) -> tuple[int, int]:
     """How many lanes run side by side, and the sequences in each of their passes.
 
     On a CPU, a lane is a share of the threads that works through passes of its own.
     """
-    at_once = min(config.micro_batch_size or sequences, sequences)
-    if config.device != "cpu":
+    at_once = min(spec.micro_batch_size or sequences, sequences)
+    if spec.device != "cpu":
         return 1, at_once
-    threads = config.threads or 1
+    threads = spec.threads
     most = MAX_LANES if processes == 1 else 1
     lanes = max(n for n in range(1, min(most, at_once) + 1) if threads % n == sequences % n == 0)
-    fits = CPU_PASS_ELEMENTS * (threads // lanes) // (config.window * config.model.width)
+    fits = CPU_PASS_ELEMENTS * (threads // lanes) // (spec.seq_len * spec.model.width)
     limit = max(1, min(at_once // lanes, fits))
     # Equal passes need only one compiled shape.
     even = max(n for n in range(1, limit + 1) if sequences // lanes % n == 0)
@@ -54,24 +54,24 @@ def _compiled_loss(dtype: torch.dtype, threads: int, _shapes: Hashable) -> NextT
 
 
 class Passes:
-    def __init__(self, model: Transformer, config: Config, world: World) -> None:
-        self._config, self._world, self._device = config, world, model.head.device
-        lanes, self._rows = plan_passes(config, len(world.share(config.batch_size)), world.size)
+    def __init__(self, model: Transformer, spec: RunSpec, world: World) -> None:
+        self._spec, self._world, self._device = spec, world, model.head.device
+        lanes, self._rows = plan_passes(spec, len(world.share(spec.batch_size)), world.size)
         self._lanes = [model, *(_with_own_gradients(model) for _ in range(lanes - 1))]
         self._exchange = GradientExchange(model) if world.size > 1 else None
-        dtype = DTYPES[config.precision]
+        dtype = DTYPES[spec.precision]
         frozen = tuple(not parameter.requires_grad for parameter in model.parameters())
-        sizes = (config.model, config.window, config.batch_size, world.size, lanes, self._rows)
-        shapes = (*sizes, frozen, self._device, config.deterministic)
+        sizes = (spec.model, spec.seq_len, spec.batch_size, world.size, lanes, self._rows)
+        shapes = (*sizes, frozen, self._device, spec.deterministic)
         self._loss = (
-            _compiled_loss(dtype, (config.threads or 1) // lanes, shapes)
-            if config.compile
+            _compiled_loss(dtype, spec.threads // lanes, shapes)
+            if spec.compile
             else NextTokenLoss(dtype, compiled=False)
         )
 
     def backward(self, windows: Tensor) -> Tensor:
         """Leaves the batch's mean gradient on the model. Returns this rank's part of the loss."""
-        tokens = self._config.batch_size * self._config.window
+        tokens = self._spec.step_tokens
         passes = windows.split(self._rows)
 
         def run(model: Transformer, index: int) -> Tensor:
@@ -95,11 +95,10 @@ class Passes:
 
     def total_nats(self, tokens: Tokens, end_id: int) -> float:
         """The loss summed over every one of `tokens`."""
-        window = self._config.window
+        window = self._spec.seq_len
         share = self._world.share(-(-len(tokens) // window))
-        own = tokens[share.start * window : share.stop * window]
-        before = int(tokens[share.start * window - 1]) if share.start else end_id
-        batches = ScoredWindows(own, before, window, self._rows, self._device)
+        span = range(share.start * window, min(share.stop * window, len(tokens)))
+        batches = ScoredWindows(tokens, span, end_id, window, self._rows, self._device)
         losses = self._on_lanes(
             lambda model, index: self._loss.score(model, *batches[index]),
             len(batches),

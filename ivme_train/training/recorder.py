@@ -5,28 +5,30 @@ from __future__ import annotations
 import time
 from collections.abc import Collection
 
-from ivme_train.config import Config
-from ivme_train.optim.schedule import Schedule
-from ivme_train.runs.checkpoint import Checkpoint, Progress
+from ivme_train.config.run import RunSpec
+from ivme_train.runs.checkpoint import Checkpoint, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.log import Record, is_due
+from ivme_train.runs.history import schedule_of
+from ivme_train.runs.log import is_due
+from ivme_train.runs.records import Record
+from ivme_train.runtime.world import World
 from ivme_train.training.learner import Learner
 from ivme_train.training.listener import RunListener
-from ivme_train.training.world import World
 
 
 class Recorder:
     def __init__(
         self,
-        config: Config,
-        folder: RunFolder,
+        spec: RunSpec,
+        inputs: Inputs,
         world: World,
         listener: RunListener,
         branch_points: Collection[int],
     ) -> None:
         self.listener = listener
-        self._config, self._folder, self._world = config, folder, world
-        self._always_kept = {Schedule.from_config(config).decay_start, config.steps, *branch_points}
+        self._spec, self._inputs, self._world = spec, inputs, world
+        self._folder = RunFolder.of(spec)
+        self._always_kept = {schedule_of(spec).decay_start, spec.steps, *branch_points}
         self._last_saved = time.monotonic()
 
     def log(self, record: Record) -> None:
@@ -35,10 +37,10 @@ class Recorder:
             self.listener.logged(record)
 
     def saves_at(self, step: int) -> bool:
-        return step in self._always_kept or is_due(step, self._config.save_every)
+        return step in self._always_kept or is_due(step, self._spec.save_every)
 
     def wants_timed_save(self) -> bool:
-        minutes = self._config.save_minutes
+        minutes = self._spec.save_minutes
         return bool(minutes and time.monotonic() - self._last_saved >= 60 * minutes)
 
     def save(self, learner: Learner, progress: Progress) -> None:
@@ -46,14 +48,11 @@ class Recorder:
 
         def write() -> None:
             self._folder.log.sync()  # a checkpoint must never be ahead of the log
-            path, fingerprint = (
-                self._folder.checkpoint_path(progress.step),
-                learner.data.facts["fingerprint"],
-            )
-            checkpoint = Checkpoint(path, self._config, progress, fingerprint, self._world.size, {})
+            path = self._folder.checkpoint_path(progress.step)
+            checkpoint = Checkpoint(path, self._spec, progress, self._inputs, self._world.size, {})
             checkpoint.save(learner.model.state_dict(), optimizer)
-            older = self._folder.checkpoint_steps()[self._config.keep_checkpoints :]
-            self._folder.discard_checkpoints(set(older) - self._always_kept)
+            older = self._folder.checkpoint_steps()[self._spec.keep_checkpoints :]
+            self._folder.prune(set(older) - self._always_kept)
 
         self._world.from_leader(write)
         self._last_saved = time.monotonic()

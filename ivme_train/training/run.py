@@ -1,110 +1,81 @@
-"""One run from its config to its summary."""
+"""Trains a spec from a given state, and ends with a summary however it goes."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import signal
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from ivme_train.config import Config
-from ivme_train.data.prepare import prepare
-from ivme_train.data.tokenizer import from_json
-from ivme_train.errors import InputError, IvmeError
-from ivme_train.model.transformer import empty_model, model_from_weights
-from ivme_train.optim.groups import split_parameters
-from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Progress
-from ivme_train.runs.folder import RunFolder, Summary, claim, output_path, refuse_foreign
-from ivme_train.training import health, runtime
-from ivme_train.training.failures import disk_error, explained
-from ivme_train.training.history import latest_usable_step, resume_command
+from ivme_train.config.run import RunSpec
+from ivme_train.data.prepare import Dataset
+from ivme_train.model.transformer import model_from_weights
+from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Inputs, Progress
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.records import Summary
+from ivme_train.runtime import devices
+from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
+from ivme_train.runtime.world import World
+from ivme_train.training import health
+from ivme_train.training.failures import explained
 from ivme_train.training.learner import Learner
 from ivme_train.training.listener import RunInfo, RunListener
 from ivme_train.training.loop import Ending, train_steps
-from ivme_train.training.options import Options
 from ivme_train.training.recorder import Recorder
-from ivme_train.training.signals import StopRequest
-from ivme_train.training.start import Start, find_start, settle
-from ivme_train.training.world import World, join_world
 
 
-def run(config: Config, listener: RunListener, options: Options) -> Summary:
-    with contextlib.ExitStack() as held:
-        world = held.enter_context(join_world(config.device))
+@dataclass
+class State:
+    """`train` takes the tensors out, so that they are not held twice."""
 
-        def open_folder() -> Start | Summary:
-            folder = RunFolder(output_path(config.out))
-            if not folder.exists():
-                refuse_foreign(folder.path, "run")
-            held.enter_context(claim(folder.path))
-            located = dataclasses.replace(config, out=str(folder.path))
-            try:
-                start = find_start(located, folder, options, world.size, listener)
-            except (OSError, RuntimeError, MemoryError) as error:
-                raise explained(error, located, folder) from error.__cause__
-            if isinstance(start, Start):
-                return start
-            listener.notice("This run is done already. A larger steps= extends it:")
-            listener.notice(f"  {resume_command(folder)} steps={2 * config.steps}")
-            return start | {"out": str(folder.path)}
-
-        start = world.from_leader(open_folder)
-        if not isinstance(start, Start):
-            return start
-        try:
-            return _train(start, world, listener, options)
-        except InputError as error:
-            if world.is_leader:
-                raise
-            # Only the leader reports bad input, and it may not have met this.
-            raise IvmeError(f"Rank {world.rank}: {error}") from error
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
+    progress: Progress
 
 
-def preview(config: Config, listener: RunListener, options: Options) -> RunInfo:
-    """The settings and data of a real start, with nothing written but the token cache."""
-    folder = RunFolder(output_path(config.out))
-    config, tokenizer, saved = settle(config, folder, options, listener)
-    if saved:
-        usable = folder.newest_whole(listener, latest_usable_step(saved, config))
-        listener.notice(f"The run would go on from step {usable.step if usable else 0:,}.")
-    groups = split_parameters(empty_model(config.model), config.optim.groups)
-    data, hardware = prepare(config, listener, tokenizer), runtime.describe_hardware(config, 1)
-    return RunInfo(config, folder, groups, data, hardware, 0)
+@dataclass(frozen=True)
+class Controls:
+    branch_points: frozenset[int] = frozenset()  # steps that later jobs start from
+    stop_signals: Sequence[str] = STOP_SIGNALS
+    stop_from_outside: Callable[[], int] = lambda: 0  # a signal that reached the sweep, or 0
 
 
-def _train(start: Start, world: World, listener: RunListener, options: Options) -> Summary:
-    config, progress = start.config, start.progress
-    folder = RunFolder(Path(str(config.out)))
-    data = prepare(config, listener, from_json(start.tokenizer_json, "The run's tokenizer"))
-    if data.facts["fingerprint"] != start.fingerprint:
-        raise InputError("The text here differs from rank 0's. Copy the same files here.")
-
+def train(
+    spec: RunSpec,
+    state: State,
+    data: Dataset,
+    inputs: Inputs,
+    world: World,
+    listener: RunListener,
+    controls: Controls,
+) -> Summary:
+    progress = state.progress
     with (
-        runtime.applied(config) as device,
-        StopRequest(options.stop_signals, options.stop_from_outside) as stop,
+        devices.applied(spec) as device,
+        StopRequest(controls.stop_signals, controls.stop_from_outside) as stop,
     ):
-        hardware = runtime.describe_hardware(config, world.size)
+        hardware = devices.describe_hardware(spec, world.size)
         summary: Summary = {
             "status": "failed",
-            "params": sum(weight.numel() for weight in start.weights.values()),
+            "params": sum(weight.numel() for weight in state.weights.values()),
             "val_loss": None,
             "val_bpb": None,
             "weights_sha256": None,
-            "out": config.out,
+            "out": spec.out,
             "data": data.facts,
-            "versions": runtime.versions(),
+            "versions": devices.versions(),
             "hardware": hardware,
         }
         try:
-            model = model_from_weights(config.model, start.weights).to(device)
-            learner = Learner(model, config, data, world)
-            learner.optimizer.load_tensors(start.optimizer)
-            start.weights, start.optimizer = {}, {}
+            model = model_from_weights(spec.model, state.weights).to(device)
+            learner = Learner(model, spec, data, world)
+            learner.optimizer.load_tensors(state.optimizer)
+            state.weights, state.optimizer = {}, {}
             progress.first_weight_rms = progress.first_weight_rms or learner.weight_rms()
-            listener.started(RunInfo(config, folder, learner.groups, data, hardware, progress.step))
-            recorder = Recorder(config, folder, world, listener, options.branch_points)
+            listener.started(RunInfo(spec, learner.groups, data, hardware, progress.step))
+            recorder = Recorder(spec, inputs, world, listener, controls.branch_points)
             summary |= _outcome(train_steps(learner, progress, recorder, stop), learner, progress)
         except KeyboardInterrupt:
             summary["status"] = "stopped"
@@ -112,15 +83,15 @@ def _train(start: Start, world: World, listener: RunListener, options: Options) 
         except Exception as error:
             # Ctrl-C also reaches the C++ compiler, whose death then looks like a failure.
             if not (stop.signal and isinstance(error, torch._dynamo.exc.TorchDynamoException)):
-                failure = explained(error, config, folder)
+                failure = explained(error, RunFolder.of(spec), spec)
                 summary["error"] = str(failure)
                 raise failure from error.__cause__
             summary["status"] = "stopped"
         finally:
-            summary |= _totals(config, progress)
+            summary |= _totals(spec, progress)
             if stop.signal:
                 summary["signal"] = signal.Signals(stop.signal).name
-            _close(summary, folder, world, listener)
+            _close(summary, RunFolder.of(spec), world, listener)
     return summary
 
 
@@ -128,17 +99,17 @@ def _outcome(ending: Ending, learner: Learner, progress: Progress) -> Summary:
     outcome: Summary = {"status": ending.status} | (ending.validation or {})
     if ending.status == "diverged":
         group, finding = health.blame(progress, learner.weight_rms())
-        key = learner.config.rate_key(learner.config.optim.groups[group])
+        key = learner.spec.rate_key(learner.spec.optim.groups[group])
         outcome["diverged_group"] = group
         outcome["error"] = (
             f"The run diverged by step {progress.step:,}. {finding} "
-            f"Lower {key} (now {getattr(learner.config, key):g}) or raise warmup."
+            f"Lower {key} (now {getattr(learner.spec, key):g}) or raise warmup."
         )
     return outcome
 
 
-def _totals(config: Config, progress: Progress) -> Summary:
-    timed_tokens = progress.timed_steps * config.batch_size * config.window
+def _totals(spec: RunSpec, progress: Progress) -> Summary:
+    timed_tokens = progress.timed_steps * spec.step_tokens
     return {
         "steps": progress.step,
         "tokens_per_s": timed_tokens / progress.timed_seconds if timed_tokens else None,
@@ -158,6 +129,6 @@ def _close(summary: Summary, folder: RunFolder, world: World, listener: RunListe
             folder.write_summary(summary)
     except OSError as error:
         if summary["status"] != "failed":  # otherwise the first failure is the one to report
-            raise disk_error(error, folder) from error
+            raise explained(error, folder) from error
     finally:
         listener.ended(summary)

@@ -13,26 +13,30 @@ from unittest import mock
 
 import torch
 
-from ivme_train.cli.compose import Composer, single_config
-from ivme_train.config import Config
+from ivme_train.cli.hydra_edge import Composer
+from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
-from ivme_train.hardware import fastest_dtype
-from ivme_train.training.runtime import resolve_runtime
+from ivme_train.planning.resolve import resolve
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.claim import output_path
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runtime.cores import fastest_dtype
 
 Row = dict[str, Any]
 COMMAND = [sys.executable, "-m", "ivme_train"]
 CPU_STEP_TOKENS = 4096
 
 
-def configured(*overrides: str) -> Config:
-    return resolve_runtime(single_config(Composer().compose(overrides, sweeping=False)), Listener())
+def configured(*overrides: str) -> RunSpec:
+    config = Composer().config(overrides)
+    return resolve(config, RunFolder(output_path(config.out)), Sources(), Listener()).spec
 
 
-def timed_config(*overrides: str) -> Config:
+def timed_config(*overrides: str) -> RunSpec:
     """With a batch that suits the device, and its data prepared in another process."""
     config = configured(*overrides)
     if config.device == "cpu":
-        overrides = (f"batch_size={CPU_STEP_TOKENS // config.window}", *overrides)
+        overrides = (f"batch_size={CPU_STEP_TOKENS // config.seq_len}", *overrides)
     run_command("prepare", *overrides)
     return configured(*overrides)
 
@@ -78,3 +82,9 @@ def peak_megabytes(device: str) -> int:
 
 def megabytes(max_rss: int) -> float:
     return max_rss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def without_out(overrides: list[str]) -> tuple[list[str], str | None]:
+    """For a benchmark that makes many runs, and keeps them in out= if that is given."""
+    outs = [override for override in overrides if override.startswith("out=")]
+    return [o for o in overrides if o not in outs], outs[-1].removeprefix("out=") if outs else None

@@ -28,7 +28,9 @@ REPORT_PEAK = (
 
 def measure(arguments: Namespace) -> list[Row]:
     config, size = configured(*arguments.overrides), (arguments.size or 100) * 10**6
-    tokenizer = prepare(config, Listener()).tokenizer
+    tokenizer = prepare(
+        config.data, config.tokenizer, config.model.vocab_size, Listener()
+    ).tokenizer
     texts = [piece.text for piece, _ in SplitText(config.data, Listener()).pieces(lambda _: None)]
     records = [text[i : i + 2000] for text in texts for i in range(0, len(text), 2000)]
     one_line = [" ".join(text.split()) + " " for text in texts]

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from benchmarks.common import Row, configured, peer_muon_step
 from benchmarks.turns import Pause, take_turns
 from ivme_train import Muon, zeropower_via_newtonschulz5
-from ivme_train.config import Config
+from ivme_train.config.run import RunSpec
 from ivme_train.model.transformer import empty_model
 from ivme_train.optim.newton_schulz import A, B, C
-from ivme_train.training.runtime import applied
+from ivme_train.runtime.devices import applied
 
 
 def measure(arguments: Namespace) -> list[Row]:
@@ -49,16 +49,16 @@ def _row(name: str, arguments: Namespace) -> Row:
     return row
 
 
-def _ours(config: Config, after_step: Pause) -> None:
+def _ours(config: RunSpec, after_step: Pause) -> None:
     _step_for_ever(lambda weights: Muon(weights).step, config, after_step)
 
 
-def _peer(config: Config, after_step: Pause) -> None:
+def _peer(config: RunSpec, after_step: Pause) -> None:
     _step_for_ever(peer_muon_step, config, after_step)
 
 
 def _step_for_ever(
-    make_step: Callable[[list[nn.Parameter]], Pause], config: Config, after_step: Pause
+    make_step: Callable[[list[nn.Parameter]], Pause], config: RunSpec, after_step: Pause
 ) -> None:
     shapes = [p.shape for p in empty_model(config.model).blocks.parameters() if p.ndim == 2]
     with applied(config) as device:

@@ -15,11 +15,10 @@ from statistics import median
 from rich.console import Console
 
 from benchmarks.common import COMMAND, Row, peak_megabytes, seconds, timed_config
-from ivme_train.config import Config
+from ivme_train.config.run import RunSpec
+from ivme_train.planning.engine import Options, execute
 from ivme_train.reporting.display import REFRESHES_PER_SECOND, Display
 from ivme_train.runs.checkpoint import Progress
-from ivme_train.training.options import Options
-from ivme_train.training.run import run
 
 SAVE_EVERY = 15  # so the step that follows a save is not a logged one
 BUSY_STEPS = 10
@@ -37,7 +36,7 @@ def _row(name: str, arguments: Namespace) -> Row:
         config = timed_config(*overrides, f"out={scratch}/run")
         watch = _Watch(config, steps)
         with contextlib.suppress(KeyboardInterrupt):
-            run(config, watch, Options())
+            execute(config, watch, Options())
         start = _first_step_seconds(
             *overrides, f"batch_size={config.batch_size}", f"out={scratch}/2"
         )
@@ -67,7 +66,7 @@ def _row(name: str, arguments: Namespace) -> Row:
 class _Watch(Display):
     """The live display. After `steps` another program takes a core, and soon the run is ended."""
 
-    def __init__(self, config: Config, steps: int) -> None:
+    def __init__(self, config: RunSpec, steps: int) -> None:
         super().__init__()
         self.console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True)
         self._device, self._steps = config.device, steps

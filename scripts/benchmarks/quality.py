@@ -28,11 +28,12 @@ def measure(arguments: Namespace) -> list[Row]:
     full = arguments.size or 1500
     overrides = [o for o in arguments.overrides if not o.startswith("out=")]
     overrides += [f"model={arguments.models}"] if arguments.models else []
-    config = configured(*overrides, *arguments.overrides)
+    config = configured(*overrides)
+    kept = next((o[4:] for o in arguments.overrides if o.startswith("out=")), None)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for name, (recipe, shares) in RECIPES.items():
-            out = Path(config.out or scratch, name).absolute()
+            out = Path(kept or scratch, name).absolute()
             lengths = ",".join(str(round(full * share)) for share in shares)
             run_command(
                 "-m", *recipe, *overrides, f"steps={lengths}", "eval_every=null", f"out={out}"
@@ -42,13 +43,13 @@ def measure(arguments: Namespace) -> list[Row]:
                 rows.append(
                     {
                         "run": f"{name} {steps}",
-                        "tokens": steps * config.batch_size * config.window,
+                        "tokens": steps * config.batch_size * config.seq_len,
                         "seconds": entry.summary["train_seconds"],
                         "val_bpb": entry.val_bpb,
                     }
                 )
-    if config.out:
-        _plot(rows, Path(config.out, "quality.svg"))
+    if kept:
+        _plot(rows, Path(kept, "quality.svg"))
     return rows
 
 

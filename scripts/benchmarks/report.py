@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.common import Row, run_command
 from benchmarks.kills import SMALL
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.log import Record
+from ivme_train.runs.records import Record
 
 RECORDS = 10_000
 

@@ -11,9 +11,9 @@ from benchmarks.common import Row, configured, seconds
 from ivme_train.model.transformer import new_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.optim.hybrid import HybridOptimizer
+from ivme_train.runtime.devices import DTYPES, applied
+from ivme_train.runtime.world import World
 from ivme_train.training.exchange import MuonShards
-from ivme_train.training.runtime import DTYPES, applied
-from ivme_train.training.world import World
 
 RANKS = (1, 2, 4, 8)
 
@@ -27,7 +27,9 @@ def measure(arguments: Namespace) -> list[Row]:
         groups, dtype = split_parameters(model, config.optim.groups), DTYPES[config.precision]
         worlds = [World(rank, size) for size in RANKS for rank in range(size)]
         optimizers = {
-            world: HybridOptimizer(groups, config, dtype, MuonShards(groups, world).elsewhere)
+            world: HybridOptimizer(
+                groups, config.optim, config.peak_rates, dtype, MuonShards(groups, world).elsewhere
+            )
             for world in worlds
         }
         rounds = [

@@ -10,14 +10,13 @@ import torch
 
 from benchmarks.common import Row, peer_muon_step, seconds, timed_config
 from benchmarks.turns import Pause, take_turns
-from ivme_train.config import Config
-from ivme_train.model.flops import flops_per_token
-from ivme_train.model.llama import to_llama_config
+from ivme_train.config.run import RunSpec
+from ivme_train.interop.llama import to_llama_config
+from ivme_train.model.size import flops_per_token
+from ivme_train.planning.engine import Options, execute
 from ivme_train.reporting.display import Display
 from ivme_train.runs.checkpoint import Progress
-from ivme_train.training.options import Options
-from ivme_train.training.run import run
-from ivme_train.training.runtime import DTYPES, applied
+from ivme_train.runtime.devices import DTYPES, applied
 
 
 def measure(arguments: Namespace) -> list[Row]:
@@ -27,12 +26,12 @@ def measure(arguments: Namespace) -> list[Row]:
 def _row(name: str, arguments: Namespace) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         config = timed_config(f"model={name}", "steps=1e6", f"out={folder}", *arguments.overrides)
-        flops = flops_per_token(config.model, config.window, causal=True)
+        flops = flops_per_token(config.model, config.seq_len, causal=True)
         # A turn spans one logged step, except where steps are too slow for that.
         turn = config.log_every if config.device != "cpu" or flops < 5e7 else 2
         timings = take_turns(_ours, _peer, config, turn, arguments.size or 10)
-    ours, peer = (config.batch_size * config.window / timing.step_seconds for timing in timings)
-    torch.set_num_threads(config.threads or 1)
+    ours, peer = (config.batch_size * config.seq_len / timing.step_seconds for timing in timings)
+    torch.set_num_threads(config.threads)
     product_rate = _product_rate(config.device, DTYPES[config.precision])
     return {
         "model": name,
@@ -48,16 +47,16 @@ def _row(name: str, arguments: Namespace) -> Row:
     }
 
 
-def _ours(config: Config, after_step: Pause) -> None:
+def _ours(config: RunSpec, after_step: Pause) -> None:
     class Timed(Display):
         def stepped(self, progress: Progress, loss: float) -> None:
             super().stepped(progress, loss)
             after_step()
 
-    run(config, Timed(), Options())
+    execute(config, Timed(), Options())
 
 
-def _peer(config: Config, after_step: Pause) -> None:
+def _peer(config: RunSpec, after_step: Pause) -> None:
     """It gets our allocator settings and fused AdamW too. XSA, which it lacks, is left out."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -72,7 +71,7 @@ def _peer(config: Config, after_step: Pause) -> None:
         compiled = torch.compile(model, dynamic=False)
         while True:
             ids = torch.randint(
-                config.model.vocab_size, (config.batch_size, config.window), device=device
+                config.model.vocab_size, (config.batch_size, config.seq_len), device=device
             )
             with torch.autocast(config.device, torch.bfloat16, enabled=config.precision == "bf16"):
                 loss = compiled(input_ids=ids, labels=ids).loss

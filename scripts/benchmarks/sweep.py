@@ -7,7 +7,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from benchmarks.common import Row, run_command
-from ivme_train.runs.folder import SWEEP_FILE, read_json
+from ivme_train.files import read_json
+from ivme_train.runs.sweep_index import SWEEP_FILE
 
 
 def measure(arguments: Namespace) -> list[Row]:

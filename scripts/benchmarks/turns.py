@@ -17,10 +17,10 @@ import torch
 
 from benchmarks.common import peak_megabytes
 from ivme_train.cli.main import OPENMP_SETTINGS
-from ivme_train.config import Config
+from ivme_train.config.run import RunSpec
 
 Pause = Callable[[], None]
-Work = Callable[[Config, Pause], None]  # takes steps for ever, and calls Pause after each
+Work = Callable[[RunSpec, Pause], None]  # takes steps for ever, and calls Pause after each
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Timing:
     peak_mb: int
 
 
-def take_turns(ours: Work, peer: Work, config: Config, turn: int, rounds: int) -> list[Timing]:
+def take_turns(ours: Work, peer: Work, config: RunSpec, turn: int, rounds: int) -> list[Timing]:
     """The median over `rounds` turns of `turn` steps, for ours and for the peer."""
     sides = [_Side(ours, config, turn, OPENMP_SETTINGS), _Side(peer, config, turn, {})]
     results = [[side.take_turn() for side in sides] for _ in range(rounds)]
@@ -43,7 +43,7 @@ def take_turns(ours: Work, peer: Work, config: Config, turn: int, rounds: int) -
 
 
 class _Side:
-    def __init__(self, work: Work, config: Config, turn: int, environment: dict[str, str]) -> None:
+    def __init__(self, work: Work, config: RunSpec, turn: int, environment: dict[str, str]) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(work, config, turn, far_end))
@@ -61,7 +61,7 @@ class _Side:
         return result
 
 
-def _serve(work: Work, config: Config, turn: int, pipe: Connection) -> None:
+def _serve(work: Work, config: RunSpec, turn: int, pipe: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     steps, started = 0, 0.0
 

@@ -1,0 +1,44 @@
+"""Training and loading from Python."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ivme_train.errors import InputError
+from ivme_train.events import Listener
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from ivme_train.model.transformer import Transformer
+    from ivme_train.runs.records import Summary
+
+
+def train(overrides: Sequence[str] = ()) -> Summary:
+    """Runs one training, as `ivme-train KEY=VALUE ...` does, and returns its summary.
+
+    Bad input raises InputError and a failure raises IvmeError. A run that diverged or was stopped
+    returns, with that status.
+    """
+    from ivme_train.cli.hydra_edge import Composer
+    from ivme_train.cli.training import run_and_show
+
+    if isinstance(overrides, str):
+        raise InputError(f"train takes a list of overrides, such as {overrides.split()}.")
+    return run_and_show(Composer().config(overrides))
+
+
+class _Warnings(Listener):
+    def warning(self, message: str) -> None:
+        warnings.warn(message, stacklevel=5)
+
+
+def load(run: str | os.PathLike[str], device: str = "cpu") -> tuple[Transformer, Tokenizer]:
+    """A run's newest model, or a sweep's best. `model(ids)` gives logits."""
+    from ivme_train.runs.trained import open_trained
+
+    trained = open_trained(run, _Warnings(), device)
+    return trained.model, trained.tokenizer

@@ -1,0 +1,287 @@
+"""All that touches Hydra: composing configs, expanding sweeps and running its launchers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import yaml
+from hydra import version
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobRuntime, setup_globals
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from ivme_train.cli.overrides import for_hydra, quoted
+from ivme_train.config.ignored import key_of, refuse_ignored
+from ivme_train.config.run import Config, flatten
+from ivme_train.errors import InputError, IvmeError, suggest
+from ivme_train.files import user_path
+from ivme_train.runtime.launch import available_cores
+
+if TYPE_CHECKING:
+    from ivme_train.planning.task import Launch, Task
+
+BUILT_IN = Path(str(files("ivme_train.conf")))
+LAUNCHER_EXTRAS = {"joblib": "parallel", "submitit": "slurm"}
+MAX_JOBS = 10_000
+
+
+@contextlib.contextmanager
+def _hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except OverrideParseException as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"Cannot read {error.override}: {cause}. Put quotes inside the shell's around a value "
+            "with special characters."
+        ) from error
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        extra = LAUNCHER_EXTRAS.get(option.partition("_")[0])
+        if group == "hydra/launcher" and extra:
+            advice = f"Install its extra from the project's folder: pip install '.[{extra}]'"
+        else:
+            advice = suggest(option, error.options) if error.options else "Check --config-dir."
+        raise InputError(f"There is no {group or 'config'} named {option}. {advice}") from error
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        cause = f"{error} {error.__cause__ or ''}".partition("\n    full_key")[0].strip()
+        if ambiguous := re.search(r"Ambiguous value for argument '(.*)'", cause):
+            cause = f"{ambiguous[1]} has several values. Add -m to sweep over them."
+        elif rule := re.search(r"Could not override 'optim\.groups\.([^.']+)", cause):
+            cause = (
+                f"Cannot change optim.groups.{rule[1]}: there is no such group or setting yet. The "
+                "built-in groups are embedding, attention, mlp and norms. A leading + adds one."
+            )
+        raise InputError(cause) from error
+
+
+class Composer:
+    """Keeps clear of Hydra's global instance, so it also works inside another Hydra program."""
+
+    def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
+        version.setbase("1.3")
+        setup_globals()
+        JobRuntime().set("name", "ivme-train")
+        search_path = create_config_search_path("pkg://ivme_train.conf")
+        if config_dir is not None:
+            search_path.prepend(
+                "user", f"file://{_checked(user_path(config_dir))}", SearchPathQuery("schema")
+            )
+        self.loader = ConfigLoaderImpl(search_path)
+        self.name = config_name or "config"
+        self.groups = [group for group in self.loader.list_groups("") if group != "__pycache__"]
+
+    def compose(self, arguments: Sequence[str], sweeping: bool = False) -> Composed:
+        overrides = [for_hydra(argument, self.groups, sweeping) for argument in arguments]
+        mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
+        with _hydra_errors():
+            return Composed(self, self.loader.load_configuration(self.name, overrides, mode))
+
+    def config(self, arguments: Sequence[str]) -> Config:
+        return self.compose(arguments).config()
+
+
+def _checked(folder: Path) -> Path:
+    """A copy of a built-in file, from any release, is harmless. One that was edited is not."""
+    if not folder.is_dir():
+        raise InputError(f"--config-dir {folder} is not a folder. Check the path.")
+    for built_in in BUILT_IN.rglob("*.yaml"):
+        if (twin := folder / built_in.relative_to(BUILT_IN)).exists():
+            with _hydra_errors():
+                theirs, ours = (flatten(yaml.safe_load(p.read_bytes())) for p in (twin, built_in))
+            if any(
+                ours.get(key, ...) != value for key, value in theirs.items() if key != "_target_"
+            ):
+                raise InputError(
+                    f"{twin} has a built-in file's name and would be ignored. Rename it."
+                )
+    return folder
+
+
+@dataclass(frozen=True)
+class Composed:
+    composer: Composer
+    tree: DictConfig
+
+    @property
+    def overrides(self) -> list[str]:
+        """As they were given: reading them one by one would resolve their interpolations."""
+        return cast(list[str], OmegaConf.to_container(self.tree.hydra.overrides.task))
+
+    @property
+    def asks_for_a_sweep(self) -> bool:
+        return bool(self.tree.hydra.mode == RunMode.MULTIRUN)
+
+    @property
+    def axes_in_file(self) -> list[str]:
+        axes = self.tree.hydra.sweeper.get("params") or {}
+        return [f"{key}={values}" for key, values in axes.items()]
+
+    def config(self) -> Config:
+        config = _typed(self.tree)
+        refuse_ignored(config, self.overrides)
+        return config
+
+    def jobs(self) -> Iterator[tuple[list[str], dict[str, Any], Config]]:
+        """Each job's overrides, swept values and config, in Hydra's own order."""
+        loader = self.composer.loader
+        parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
+        with _hydra_errors():
+            axes = list(map(parse, [*self.axes_in_file, *self.overrides]))
+            _refuse_unless_countable({axis.get_key_element(): axis for axis in axes}.values())
+            (combinations,) = BasicSweeper.split_arguments(axes, None)
+        columns = list(zip(*combinations, strict=True))
+        swept = [i for i, column in enumerate(columns) if len(set(column)) > 1]
+        # Composing is slow, so jobs that differ only in plain values take turns with one tree.
+        keys = [key_of(column[0]) for column in columns]
+        plain = [i for i in swept if self._is_plain(columns[i], [*keys[:i], *keys[i + 1 :]])]
+        trees: dict[tuple[str, ...], DictConfig] = {}
+        for overrides in map(list, combinations):
+            try:
+                with _hydra_errors():
+                    shape = tuple(overrides[i] for i in swept if i not in plain)
+                    if shape not in trees:
+                        trees[shape] = loader.load_sweep_config(self.tree, overrides)
+                    for i in plain:
+                        OmegaConf.update(trees[shape], keys[i], parse(overrides[i]).value())
+                    values = {keys[i]: _shown(parse(overrides[i])) for i in swept}
+                yield overrides, values, _typed(trees[shape])
+            except InputError as error:
+                where = " ".join(overrides[i] for i in swept)
+                raise InputError(f"In the job {where}: {error}" if where else str(error)) from error
+
+    def _is_plain(self, column: Sequence[str], other_keys: list[str]) -> bool:
+        key = key_of(column[0])
+        is_overlaid = any(
+            k not in self.composer.groups and f"{key}.".startswith(f"{k}.") for k in other_keys
+        )
+        is_group = key.partition("@")[0] in self.composer.groups
+        return not (is_overlaid or is_group or any(o[0] == "~" or "={" in o for o in column))
+
+
+def _typed(tree: DictConfig) -> Config:
+    with _hydra_errors():
+        values = {key: tree[key] for key in tree if key != "hydra"}
+        return Config.from_dict({key: _resolved(value) for key, value in values.items()})
+
+
+def _resolved(value: Any) -> Any:
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _shown(override: Override) -> Any:
+    value: Any = override.value()
+    return override.get_value_element_as_str() if isinstance(value, list | dict) else value
+
+
+def _refuse_unless_countable(axes: Iterable[Override]) -> None:
+    sizes = []
+    for axis in filter(Override.is_sweep_override, axes):
+        if not axis.is_discrete_sweep():
+            raise InputError(f"{axis.input_line} is not a list of values. Use A,B or range().")
+        if axis.key_or_group in ("out", "dry_run"):
+            raise InputError(f"{axis.key_or_group} belongs to the whole sweep. Give it one value.")
+        sizes.append(sum(1 for _ in itertools.islice(axis.sweep_iterator(), MAX_JOBS + 1)))
+        if not sizes[-1]:
+            raise InputError(f"{axis.input_line} has no values. A range stops before its end.")
+    if math.prod(sizes) > MAX_JOBS:
+        raise InputError(f"This sweep has more than {MAX_JOBS:,} jobs. Sweep fewer values.")
+
+
+def changed(saved: Config, arguments: Sequence[str]) -> Config:
+    """Only what is typed here passes through OmegaConf, so ${...} in a saved config stays text."""
+    overrides, typed_now = [for_hydra(argument, ()) for argument in arguments], OmegaConf.create()
+    with _hydra_errors():
+        for override in OverridesParser.create().parse_overrides(overrides):
+            key = override.key_or_group
+            if key == "out" or key.startswith("hydra") or override.is_sweep_override():
+                raise InputError(
+                    f"resume continues one run in its own folder. Remove {override.input_line}."
+                )
+            OmegaConf.update(typed_now, key, override.value())
+        config = Config.from_dict(_merged(saved.to_dict(), _resolved(typed_now)))
+    refuse_ignored(config, overrides)
+    return config
+
+
+def _merged(base: object, changes: object) -> object:
+    if isinstance(base, dict) and isinstance(changes, dict):
+        return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    return changes
+
+
+class TrunkSweeper:
+    """Launches a wave at a time, so that branches find their trunk trained."""
+
+    def __init__(self, composed: Composed, jobs: int) -> None:
+        import torch
+
+        self._composed, launcher = composed, composed.tree.hydra.launcher
+        self.shares_trunks = composed.tree.hydra.sweeper._target_.endswith(".TrunkSweeper")
+        self.kind: Launch = "here"
+        self.workers = 1
+        if "submitit" in launcher._target_:
+            self.kind, self.workers = "submitit", min(jobs, launcher.get("array_parallelism", jobs))
+        elif "joblib" in launcher._target_:
+            gpus = torch.cuda.device_count() if composed.tree.device != "cpu" else 0
+            everything = gpus or available_cores()
+            wanted = launcher.n_jobs if launcher.n_jobs > 0 else everything + 1 + launcher.n_jobs
+            launcher.n_jobs = max(1, min(jobs, wanted))
+            self.kind, self.workers = "joblib", launcher.n_jobs
+
+    def launch(self, task: Task) -> list[str | None]:
+        tree = self._composed.tree
+        # Launchers compose each job again. Hydra must make no folders of its own.
+        for key, value in (("dir", str(task.sweep)), ("subdir", ".")):
+            tree.hydra.overrides.hydra.append(f"hydra.sweep.{key}={quoted(value)}")
+            with open_dict(tree):
+                tree.hydra.sweep[key] = value.replace("${", r"\${")
+        callbacks, plugins = Callbacks(tree), Plugins.instance()
+        make = plugins.instantiate_launcher if self.shares_trunks else plugins.instantiate_sweeper
+        with _hydra_errors():
+            plugin: Any = make(
+                hydra_context=HydraContext(self._composed.composer.loader, callbacks),
+                task_function=functools.partial(_call, task),
+                config=tree,
+            )
+        callbacks.on_multirun_start(config=tree, config_name=tree.hydra.job.config_name)
+        returns: list[JobReturn] = []
+        try:
+            if self.shares_trunks:
+                for wave in itertools.takewhile(lambda _: not task.must_stop(), task.waves):
+                    # A saved sweep's overrides are someone else's text, and are not composed.
+                    lines = [[] if work.request.dir else work.request.overrides for work in wave]
+                    returns += plugin.launch(lines, len(returns))
+            else:
+                returns += itertools.chain(*plugin.sweep(self._composed.overrides))
+        except Exception as error:
+            if not task.must_stop():
+                raise IvmeError(
+                    f"The launcher failed: {error}\nFinish the rest with: {task.resume_command}"
+                ) from error
+        callbacks.on_multirun_end(config=tree, config_name=tree.hydra.job.config_name)
+        return [job.return_value for job in returns]
+
+
+def _call(task: Task, _composed: DictConfig) -> str | None:
+    return task.run(HydraConfig.get().job.num)

@@ -1,0 +1,108 @@
+"""The commands that run a sweep: -m, and resume on a sweep's folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+import signal
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from ivme_train.cli.hydra_edge import Composed, Composer, TrunkSweeper, changed
+from ivme_train.cli.overrides import as_typed_again
+from ivme_train.config.identity import THE_RUN, differences, listed
+from ivme_train.config.ignored import ignored_overrides, key_of
+from ivme_train.config.run import Config
+from ivme_train.errors import InputError
+from ivme_train.planning.jobs import Request
+from ivme_train.planning.sweep import run_sweep
+from ivme_train.reporting.sweeps import SweepTerminal
+from ivme_train.reporting.trackers import check_trackers
+from ivme_train.runs.claim import output_path
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.sweep_index import Listed, read_jobs
+from ivme_train.runtime.launch import process_count
+from ivme_train.runtime.signals import exit_code
+
+
+def sweep_command(composer: Composer, arguments: Namespace) -> int:
+    flags = [f"--config-dir={arguments.config_dir}"] if arguments.config_dir else []
+    if arguments.config_name:  # which may itself describe a sweep
+        flags += [f"--config-name={arguments.config_name}", "hydra.mode=RUN"]
+        flags += ["hydra.sweeper.params=null"]
+    _refuse_torchrun(f"-m hydra/launcher=joblib {shlex.join(arguments.overrides)}")
+    composed, terminal = composer.compose(arguments.overrides, sweeping=True), _terminal(flags)
+    requests = [Request(*job) for job in composed.jobs()]
+    for request in requests:
+        for sentence in ignored_overrides(request.config, request.overrides):
+            terminal.warning(f"In some jobs, {sentence}")
+    first = requests[0].config
+    return _run(output_path(first.out), requests, composed, terminal, first.dry_run)
+
+
+def resume_sweep(path: Path, arguments: Sequence[str]) -> int:
+    """The launcher comes from the command line alone: a saved one could name any code to run."""
+    _refuse_torchrun(f"resume {shlex.quote(str(path))} hydra/launcher=joblib")
+    launching = [a for a in arguments if key_of(a).startswith(("hydra/launcher", "hydra.launcher"))]
+    changes = [argument for argument in arguments if argument not in launching]
+    jobs, requests = list({job.dir: job for job in read_jobs(path)}.values()), []
+    for job in jobs:
+        if not RunFolder(path / job.dir).is_finished():
+            saved = _saved_config(path, job, jobs)
+            requests.append(Request(job.overrides, job.values, changed(saved, changes), job.dir))
+            if other := differences(saved, requests[-1].config, *THE_RUN):
+                raise InputError(
+                    f"resume finishes a sweep as it was asked for, without:{listed(other)}\n"
+                    "Add jobs with -m and the same out=, or resume one job's folder."
+                )
+    terminal = _terminal([])
+    if not requests:
+        terminal.notice("Every job of this sweep is finished already.")
+        if reshaping := [change for change in changes if key_of(change) != "dry_run"]:
+            raise InputError(f"{reshaping[0]} has no effect. Resume one job's folder instead.")
+    dry_run = any(change.lower() == "dry_run=true" for change in changes)
+    return _run(path, requests, Composer().compose(launching, sweeping=True), terminal, dry_run)
+
+
+def _saved_config(path: Path, job: Listed, jobs: list[Listed]) -> Config:
+    if config := job.settings(path):
+        return config.reopened() if RunFolder(path / job.dir).exists() else config
+    # An older sweep.json has only the overrides of a job that has not begun.
+    sibling = next(filter(None, (other.settings(path) for other in jobs)), None)
+    if not sibling or any("${" in o or key_of(o).startswith("hydra") for o in job.overrides):
+        raise InputError(
+            f"The settings of the job {job.dir} were not saved. Repeat the sweep's -m command "
+            f"with out={shlex.quote(str(path))}."
+        )
+    if job.values.keys() <= sibling.flat.keys():
+        return changed(sibling, [o for o in job.overrides if key_of(o) in job.values])
+    config = next(Composer().compose(job.overrides, sweeping=True).jobs())[2]
+    same_text = not any(key.partition(".")[0] == "data" for key in job.values)
+    return dataclasses.replace(config, data=sibling.data) if same_text else config
+
+
+def _refuse_torchrun(instead: str) -> None:
+    if process_count() > 1:
+        raise InputError(
+            "A sweep does not run under torchrun. To give each job a device of its own, use: "
+            f"ivme-train {instead}"
+        )
+
+
+def _terminal(flags: Sequence[str]) -> SweepTerminal:
+    return SweepTerminal(
+        lambda overrides: shlex.join(["ivme-train", *flags, *map(as_typed_again, overrides)])
+    )
+
+
+def _run(
+    path: Path, requests: list[Request], composed: Composed, terminal: SweepTerminal, dry_run: bool
+) -> int:
+    for config in {request.config.trackers: request.config for request in requests}.values():
+        check_trackers(config)
+    outcome = run_sweep(path, requests, TrunkSweeper(composed, len(requests)), terminal, dry_run)
+    if outcome.unfinished and outcome.stopped_by:
+        terminal.notice(f"Stopped. Finish the rest with: {RunFolder(path).resume_command}")
+        return exit_code(signal.Signals(outcome.stopped_by).name)
+    return int(outcome.unfinished > 0)

@@ -1,0 +1,63 @@
+"""When two configs are the same run. All of it follows from the role that each field declares."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ivme_train.config.checks import bare, field_types, is_section
+from ivme_train.config.roles import Role
+from ivme_train.config.run import Config
+
+Differences = dict[str, tuple[Any, Any]]
+THE_RUN = (Role.DEFINES, Role.RATES)
+
+
+@functools.cache
+def _declared(key: str) -> tuple[Role, Any]:
+    """A key's role, and the value that it has in a saved run which lacks it."""
+    section, role, default = Config, Role.DEFINES, dataclasses.MISSING
+    for name in key.split("."):
+        if not is_section(section):  # inside the split rules
+            return role, dataclasses.MISSING
+        kind, default = field_types(section)[name], getattr(section, name, dataclasses.MISSING)
+        role = next((r for r in getattr(kind, "__metadata__", ()) if isinstance(r, Role)), role)
+        section = bare(kind)
+    return role, default
+
+
+def role(key: str) -> Role:
+    return _declared(key)[0]
+
+
+def settings(config: Config, *roles: Role, also: Collection[str] = ()) -> dict[str, Any]:
+    """Leaves out a key at its default, so that adding a key changes no run's identity."""
+    return {
+        key: value
+        for key, value in config.flat.items()
+        if (role(key) in roles or key in also) and value != _declared(key)[1]
+    }
+
+
+def digest(config: Config, also: Collection[str] = (), roles: Sequence[Role] = THE_RUN) -> str:
+    """Names the run. `also` adds keys that are not part of its identity."""
+    text = json.dumps(settings(config, *roles, also=also))
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
+
+
+def differences(old: Config, new: Config, *roles: Role) -> Differences:
+    pairs = {key: (old.flat.get(key), new.flat.get(key)) for key in old.flat | new.flat}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and role(key) in roles}
+
+
+def varying_keys(configs: Sequence[Config]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config.flat)
+    return [key for key in keys if len({config.flat.get(key) for config in configs}) > 1]
+
+
+def listed(changes: Differences) -> str:
+    return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())

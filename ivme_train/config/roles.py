@@ -1,0 +1,13 @@
+"""What a setting means for a run's identity. Each field declares it once, in its annotation."""
+
+from __future__ import annotations
+
+import enum
+
+
+class Role(enum.Enum):
+    DEFINES = "changes what is learned, and is the role of a field that declares none"
+    RATES = "reaches the weights only through each step's rate"
+    RUNTIME = "changes the rounding, not the mathematics"
+    LOCATION = "says where the text is, which is known by its fingerprint and so may move"
+    FREE = "never changes the weights"

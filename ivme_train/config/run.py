@@ -1,0 +1,143 @@
+"""What was asked for, and what runs. planning/resolve.py turns the first into the second."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from ivme_train.config.checks import (
+    Count,
+    Flag,
+    Fraction,
+    Index,
+    NonNegative,
+    Positive,
+    Section,
+    Several,
+    Text,
+    check,
+)
+from ivme_train.config.roles import Role
+from ivme_train.config.sections import (
+    DataConfig,
+    GroupRule,
+    ModelConfig,
+    OptimConfig,
+    ScheduleConfig,
+    TokenizerConfig,
+)
+from ivme_train.errors import InputError
+
+Device = Literal["cpu", "cuda", "mps"]
+Precision = Literal["fp32", "bf16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Section):
+    """What was asked for. It may leave choices open, as `auto` or null."""
+
+    lr: Positive
+    adamw_lr: Positive | None
+    steps: Annotated[Count, Role.RATES]
+    warmup: Annotated[Index | None, Role.RATES]
+    decay_frac: Annotated[Fraction, Role.RATES]
+    batch_size: Count
+    micro_batch_size: Annotated[Count | None, Role.RUNTIME]
+    seq_len: Count | None
+    grad_clip: Positive | None
+    seed: Index
+    init_from: Text | None
+    device: Annotated[Literal["auto", Device], Role.RUNTIME]
+    precision: Annotated[Literal["auto", Precision], Role.RUNTIME]
+    compile: Annotated[Literal["auto"] | Flag, Role.RUNTIME]
+    threads: Annotated[Count | None, Role.RUNTIME]
+    deterministic: Annotated[Flag, Role.RUNTIME]
+    out: Annotated[Text | None, Role.FREE]
+    dry_run: Annotated[Flag, Role.FREE]
+    log_every: Annotated[Count, Role.FREE]
+    eval_every: Annotated[Index | None, Role.FREE]
+    save_every: Annotated[Index | None, Role.FREE]
+    save_minutes: Annotated[NonNegative | None, Role.FREE]
+    keep_checkpoints: Annotated[Count, Role.FREE]
+    trackers: Annotated[Several[Literal["tensorboard", "wandb"]] | None, Role.FREE]
+    model: ModelConfig
+    optim: OptimConfig
+    schedule: Annotated[ScheduleConfig, Role.RATES]
+    data: DataConfig
+    tokenizer: TokenizerConfig
+
+    def __post_init__(self) -> None:
+        if (self.warmup or 0) > self.steps:
+            raise InputError(
+                f"warmup={self.warmup} is longer than steps={self.steps}. Lower warmup."
+            )
+        if self.optim.main == "adamw" and self.optim.uses("muon"):
+            raise InputError(
+                "A group uses Muon, which has no rate under optim=adamw. "
+                "Start from optim=muon_hybrid or optim=muon_tuned."
+            )
+        if self.optim.main == "muon" and self.adamw_lr is None:
+            raise InputError("adamw_lr must be a number above 0 beside Muon, not null.")
+
+    def rate_key(self, rule: GroupRule) -> str:
+        """The setting that gives a group its peak rate."""
+        return "adamw_lr" if rule.optimizer == "adamw" and self.optim.main == "muon" else "lr"
+
+    @classmethod
+    def from_dict(cls, values: Any) -> Self:
+        parsed: Self = check(cls, values)
+        return parsed
+
+    @classmethod
+    def of(cls, other: Config, **changes: Any) -> Self:
+        """The settings of a config or a spec as this type, with some changed."""
+        return cls(**{f.name: getattr(other, f.name) for f in dataclasses.fields(cls)} | changes)
+
+    def reopened(self) -> Config:
+        """For a resume, which may be on another machine."""
+        return Config.of(self, device="auto", precision="auto", compile="auto", threads=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @functools.cached_property
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key. The order of the split rules is a setting too."""
+        return flatten(self.to_dict()) | {"optim.groups": tuple(self.optim.groups)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec(Config):
+    """What runs, and what config.yaml holds: a config that leaves nothing open."""
+
+    warmup: Index
+    seq_len: Count
+    device: Device
+    precision: Precision
+    compile: Flag
+    threads: Count
+    out: Text
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.seq_len
+
+    @property
+    def peak_rates(self) -> dict[str, float]:
+        """By the name of the group."""
+        return {
+            name: getattr(self, self.rate_key(rule)) * rule.lr_scale * (rule.optimizer != "frozen")
+            for name, rule in self.optim.groups.items()
+        }
+
+
+def flatten(values: Any, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items() if isinstance(values, dict) else ():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
+    return flat

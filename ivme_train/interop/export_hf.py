@@ -1,0 +1,98 @@
+"""A folder that stock transformers loads as Llama, or as Qwen3 if the model has QK-norm."""
+
+from __future__ import annotations
+
+from pathlib import Path, PurePath
+
+import yaml
+from safetensors.torch import save
+
+from ivme_train.data import hub
+from ivme_train.data.tokenizer import end_id
+from ivme_train.files import write_json, write_text
+from ivme_train.interop.llama import architecture, llama_name, to_llama_config
+from ivme_train.runs.trained import Trained
+
+RECIPE_KEYS = (
+    "lr",
+    "adamw_lr",
+    "steps",
+    "warmup",
+    "decay_frac",
+    "batch_size",
+    "seq_len",
+    "grad_clip",
+    "seed",
+    "precision",
+    "model",
+    "optim",
+    "schedule",
+)
+
+
+def write_hf(trained: Trained, folder: Path) -> None:
+    config, end = trained.model.config, end_id(trained.tokenizer)
+    special_ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+    end_token = trained.tokenizer.id_to_token(end)
+    folder.mkdir()
+    weights = {llama_name(name): weight for name, weight in trained.model.state_dict().items()}
+    (folder / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
+    write_json(
+        folder / "config.json", to_llama_config(config) | special_ids | {"torch_dtype": "float32"}
+    )
+    write_json(folder / "generation_config.json", special_ids | {"pad_token_id": end})
+    write_text(folder / "tokenizer.json", trained.tokenizer.to_str())
+    write_json(
+        folder / "tokenizer_config.json",
+        {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": config.context,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "split_special_tokens": True,
+        }
+        | dict.fromkeys(["bos_token", "eos_token", "pad_token"], end_token),
+    )
+    write_text(folder / "README.md", _model_card(trained))
+
+
+def _public_name(path: str) -> str:
+    """A card gets published, so it does not give away the layout of the author's disk."""
+    return (
+        path
+        if path.startswith(hub.PREFIX) or not PurePath(path).is_absolute()
+        else PurePath(path).name
+    )
+
+
+def _model_card(trained: Trained) -> str:
+    spec, summary = trained.checkpoint.spec, trained.folder.summary()
+    settings = spec.to_dict()
+    recipe = {key: settings[key] for key in RECIPE_KEYS} | {
+        "data": [_public_name(path) for path in spec.data.path or ["Python's standard library"]],
+        "init_from": spec.init_from and _public_name(spec.init_from),
+    }
+    results = {
+        "Parameters": f"{sum(p.numel() for p in trained.model.parameters()):,}",
+        "Steps": f"{trained.checkpoint.step:,}",
+        "Tokens seen": f"{trained.checkpoint.step * spec.step_tokens:,}",
+    }
+    if summary.get("status") == "done" and summary["steps"] == trained.checkpoint.step:
+        results["Validation loss (nats per token)"] = f"{summary['val_loss']:.4f}"
+        results["Validation bits per byte"] = f"{summary['val_bpb']:.4f}"
+    # An indented block, unlike a fenced one, cannot be closed by the text inside it.
+    recipe_lines = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).splitlines()
+    return "\n".join(
+        [
+            "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n",
+            "# An İvme language model\n",
+            "A base model trained with ivme-train. It continues text, and has had no",
+            "instruction or safety tuning. It needs no remote code, and loads as a stock",
+            f"{architecture(spec.model).capitalize()}.\n",
+            "## Results\n\n| | |\n|---|---|",
+            *(f"| {name} | {value} |" for name, value in results.items()),
+            "\n## Recipe\n",
+            *(f"    {line}" for line in recipe_lines),
+            "",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""From what was asked for to finished runs: resolving, the engine, and sweeps on top of it."""

@@ -1,0 +1,85 @@
+"""A sweep's jobs: each resolved and checked, and given its folder, before any trains."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ivme_train.config.identity import THE_RUN, digest, role, settings, varying_keys
+from ivme_train.config.roles import Role
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.planning.resolve import Resolved
+from ivme_train.runs.checkpoint import Inputs
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.sweep_index import Listed
+
+
+@dataclass(frozen=True)
+class Request:
+    overrides: list[str]
+    values: dict[str, Any]  # of the keys that are swept
+    config: Config
+    dir: str | None = None  # of a job that the sweep has already
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.values.items()) or "job"
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    run: Resolved
+
+    @property
+    def spec(self) -> RunSpec:
+        return self.run.spec
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder.of(self.spec)
+
+    @property
+    def config(self) -> Config:
+        """Settled, but for the runtime: that is up to the machine which runs the job."""
+        return Config.of(self.spec, **settings(self.request.config, Role.RUNTIME))
+
+    def family(self) -> Hashable:
+        """Equal for jobs that may share their first steps."""
+        roles = (Role.DEFINES, Role.LOCATION, Role.RUNTIME, Role.FREE)
+        return tuple((settings(self.spec, *roles) | {"out": None}).items())
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A job that an earlier command put in the sweep's folder."""
+
+    listed: Listed
+    config: Config
+    inputs: Inputs | None  # None if it has not been trained
+
+
+def swept_keys(jobs: Sequence[Job], earlier: Sequence[Earlier]) -> set[str]:
+    named = {key for old in earlier for key in old.listed.values} | set(jobs[0].request.values)
+    return named | set(varying_keys([job.config for job in jobs])) - {"out"}
+
+
+def with_folders(jobs: list[Job], earlier: Sequence[Earlier], sweep: Path) -> list[Job]:
+    """A job gets the folder that has its settings, or a new one named by their digest."""
+    keys = swept_keys(jobs, earlier) & set(jobs[0].spec.flat)
+    apart = {key for key in keys if role(key) not in THE_RUN}
+    dirs = {old.listed.dir.partition("/")[0][-8:]: old.listed.dir for old in earlier}
+    dirs |= {digest(old.config, apart): old.listed.dir for old in earlier}
+    placed = []
+    for job in jobs:
+        values, ending = job.request.values.items(), digest(job.config, apart)
+        words = "-".join(f"{key.rpartition('.')[2]}_{str(value)[-24:]}" for key, value in values)
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "_", words)[:80] or "job"
+        folder = sweep / (job.request.dir or dirs.setdefault(ending, f"{name}-{ending}"))
+        spec = RunSpec.of(job.spec, out=str(folder))
+        placed.append(Job(job.request, dataclasses.replace(job.run, spec=spec)))
+    return placed

@@ -1,0 +1,173 @@
+"""From what was asked for to what runs. It reads files, and writes only to the token cache."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.config.sections import GroupRule, ModelConfig
+from ivme_train.data.prepare import Dataset
+from ivme_train.data.sources import absolute
+from ivme_train.data.tokenizer import tokenizer_sha256
+from ivme_train.errors import InputError
+from ivme_train.events import Listener
+from ivme_train.files import user_path
+from ivme_train.model.size import parameter_count
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.checkpoint import Checkpoint, Inputs
+from ivme_train.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from ivme_train.interop.pretrained import Pretrained
+
+# What a run is planned with, until it reaches the machine that trains it.
+UNKNOWN_MACHINE = {"device": "cpu", "precision": "fp32", "compile": False, "threads": 1}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A spec, and the way to its inputs. They are opened only if they are needed."""
+
+    spec: RunSpec
+    sources: Sources
+    listener: Listener
+    tokenizer_json: str | None  # None if it has yet to be trained
+    parent_sha256: str | None  # of the weights that the run began with, if that settles it
+    on_this_machine: bool = True
+
+    def data(self, reading: bool = False) -> Dataset:
+        data = self.sources.dataset(self.spec, self.tokenizer_json, self.listener, reading)
+        if data.facts["train_tokens"] <= self.spec.seq_len:
+            raise InputError(
+                f"The training text has {data.facts['train_tokens']:,} tokens, but one window "
+                f"needs {self.spec.seq_len + 1:,}. Give data.path more text, or lower seq_len."
+            )
+        return data
+
+    def parent(self) -> Pretrained | None:
+        name = self.spec.init_from
+        return self.sources.parent(name, self.listener, self.parent_sha256) if name else None
+
+    def inputs(self) -> Inputs:
+        data, parent = self.data(), self.sources.opened_parent(self.spec.init_from)
+        return Inputs(
+            data.facts["fingerprint"],
+            tokenizer_sha256(data.tokenizer_json),
+            parent.sha256 if parent else self.parent_sha256,
+        )
+
+
+def resolve(
+    config: Config,
+    folder: RunFolder,
+    sources: Sources,
+    listener: Listener,
+    resuming: bool = False,
+    on_this_machine: bool = True,
+) -> Resolved:
+    """Settles every open choice. What the folder's run has settled already stays as it is."""
+    saved, begun = folder.saved_spec(), next(folder.checkpoints(Listener()), None)
+    config = _anchored(config, folder)
+    if saved and not (resuming or config.micro_batch_size):  # in a resume, that null was typed
+        config = Config.of(config, micro_batch_size=saved.micro_batch_size)
+    if begun and config.init_from and not resuming:
+        with contextlib.suppress(InputError):  # a run that has begun needs its parent no more
+            sources.parent(config.init_from, listener)
+    model, tokenizer_json = _model_and_tokenizer(config, folder, begun, sources, listener)
+    runtime = (
+        _on_this_machine(config, model, saved, listener) if on_this_machine else UNKNOWN_MACHINE
+    )
+    if config.seq_len and config.seq_len > model.context:
+        fix = "" if config.init_from else f", or add model.context={config.seq_len}"
+        raise InputError(
+            f"seq_len={config.seq_len} is more than the model's context of {model.context}. "
+            f"Lower it{fix}."
+        )
+    default_warmup = min(config.schedule.default_warmup, config.steps // 5)
+    spec = RunSpec.of(
+        config,
+        model=model,
+        seq_len=config.seq_len or model.context,
+        warmup=default_warmup if config.warmup is None else config.warmup,
+        **runtime,
+    )
+    parent_sha256 = begun.inputs.parent_sha256 if begun else None
+    return Resolved(spec, sources, listener, tokenizer_json, parent_sha256, on_this_machine)
+
+
+def _anchored(config: Config, folder: RunFolder) -> Config:
+    """With paths that work from any folder."""
+
+    def paths(patterns: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return patterns and tuple(map(absolute, patterns))
+
+    def local(name: str | None) -> str | None:
+        return (
+            str(user_path(name)) if name and name != "bytes" and user_path(name).exists() else name
+        )
+
+    data = config.data
+    return Config.of(
+        config,
+        out=str(folder.path),
+        init_from=local(config.init_from),
+        data=dataclasses.replace(data, path=paths(data.path), val_path=paths(data.val_path)),
+        tokenizer=dataclasses.replace(config.tokenizer, name=local(config.tokenizer.name)),
+    )
+
+
+def _model_and_tokenizer(
+    config: Config,
+    folder: RunFolder,
+    begun: Checkpoint | None,
+    sources: Sources,
+    listener: Listener,
+) -> tuple[ModelConfig, str | None]:
+    model, names = config.model, (config.init_from, config.tokenizer.name)
+    # The run's own copy comes first, because what it was made from may be gone.
+    own = begun and folder.read_tokenizer(begun.inputs.tokenizer_sha256)
+    if begun and own and names == (begun.spec.init_from, begun.spec.tokenizer.name):
+        if config.init_from:
+            return begun.spec.model, own
+        size = (begun.spec.model if config.tokenizer.name else model).vocab_size
+        return dataclasses.replace(model, vocab_size=size), own
+    if config.init_from:
+        parent = sources.parent(config.init_from, listener)
+        return parent.model, parent.tokenizer_json
+    if config.tokenizer.name:
+        tokenizer_json, size = sources.tokenizer(config.tokenizer.name)
+        return dataclasses.replace(model, vocab_size=size), tokenizer_json
+    return model, None
+
+
+def _on_this_machine(
+    config: Config, model: ModelConfig, saved: RunSpec | None, listener: Listener
+) -> dict[str, Any]:
+    """The runtime. It alone needs torch, which preparing the data should not wait for."""
+    from ivme_train.runtime.devices import choose_runtime
+    from ivme_train.runtime.memory import total_bytes
+
+    runtime = choose_runtime(config, listener, saved)
+    count, available = parameter_count(model), total_bytes(runtime.device)
+    # At the least: fp32 weights and, unless they are frozen, their gradients and one momentum.
+    needed = count * (4 if config.optim.uses("frozen") else 12)
+    if needed > available:
+        raise InputError(
+            f"A model of {count:,} parameters needs over {needed // 10**9:,} GB of memory to "
+            f"train, and there are {available / 1e9:,.0f} GB ({runtime.device}). Lower "
+            "model.width, model.layers or model.vocab_size."
+        )
+    check_rules(model, tuple(config.optim.groups.items()))
+    return dataclasses.asdict(runtime)
+
+
+@functools.lru_cache(maxsize=256)
+def check_rules(model: ModelConfig, rules: tuple[tuple[str, GroupRule], ...]) -> None:
+    from ivme_train.model.transformer import empty_model
+    from ivme_train.optim.groups import split_parameters
+
+    split_parameters(empty_model(model), dict(rules))

@@ -1,0 +1,217 @@
+"""A sweep from start to end: lock, check, plan, launch, record. It shows nothing itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ivme_train.config.identity import digest
+from ivme_train.config.roles import Role
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.data.prepare import Dataset
+from ivme_train.errors import InputError
+from ivme_train.events import Listener
+from ivme_train.files import remove_partials
+from ivme_train.planning import ledger
+from ivme_train.planning.jobs import Earlier, Job, Request, with_folders
+from ivme_train.planning.resolve import check_rules, resolve
+from ivme_train.planning.sources import Sources
+from ivme_train.planning.task import (
+    STOP_FILE,
+    Launch,
+    Task,
+    Watcher,
+    Work,
+    ask_to_stop,
+    stop_signal,
+)
+from ivme_train.planning.trunks import Assignment, plan
+from ivme_train.runs.claim import claim, refuse_foreign
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.history import schedule_of
+from ivme_train.runs.log import is_due
+from ivme_train.runs.sweep_index import is_sweep
+from ivme_train.runtime.launch import available_cores
+from ivme_train.runtime.signals import StopRequest
+
+
+class Launcher(Protocol):
+    kind: Launch
+    workers: int
+    shares_trunks: bool
+
+    def launch(self, task: Task) -> list[str | None]:
+        """Calls the task for each work, a wave at a time, and returns what the calls did."""
+
+
+class SweepListener(Listener):
+    def watcher(self) -> Watcher:
+        """What makes each job's listener, in whichever process runs the job."""
+        raise NotImplementedError
+
+    def prepared(self, data: Dataset, longest: RunSpec) -> None:
+        pass
+
+    def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
+        pass
+
+    def concluded(self, path: Path) -> None:
+        """The folder is still locked."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    unfinished: int = 0
+    stopped_by: int = 0  # a signal
+
+
+def run_sweep(
+    path: Path, requests: list[Request], launcher: Launcher, listener: SweepListener, dry_run: bool
+) -> Outcome:
+    if not is_sweep(path):
+        refuse_foreign(path, "sweep")
+    with contextlib.nullcontext() if dry_run else claim(path):
+        sources = Sources()
+        jobs = _checked_jobs(path, requests, sources, launcher, listener)
+        distinct = {job.folder.path: job for job in jobs}
+        finished = {at: job for at, job in distinct.items() if job.folder.is_finished()}
+        if changes := ledger.rounded_differently(list(finished.values())):
+            listener.warning(
+                f"Finished jobs are kept as they were trained ({changes}). "
+                "To train them again, choose another out=."
+            )
+        if launcher.shares_trunks:
+            to_run = [job for at, job in distinct.items() if at not in finished]
+            waves = plan([((j.family(), j.spec.warmup), schedule_of(j.spec)) for j in to_run])
+        else:
+            to_run, waves = jobs, [[Assignment(index) for index in range(len(jobs))]]
+        listener.planned(to_run, waves, len(finished) * launcher.shares_trunks)
+        if dry_run:
+            return Outcome()
+
+        works = _works(path, to_run, waves, launcher)
+        task = Task(
+            path, works, sources, listener.watcher(), launcher.kind, launcher.workers, os.getpid()
+        )
+        stopped_by = _launch(task, jobs, launcher, listener)
+        unfinished = sum(not job.folder.is_finished() for job in to_run)
+        if not unfinished:
+            _remove_branch_points(list(distinct.values()))
+        listener.concluded(path)
+        return Outcome(unfinished, stopped_by)
+
+
+def _checked_jobs(
+    path: Path,
+    requests: list[Request],
+    sources: Sources,
+    launcher: Launcher,
+    listener: SweepListener,
+) -> list[Job]:
+    earlier, jobs = ledger.read_earlier(path), []
+    with listener.task("Checking the jobs", len(requests)) as advance:
+        for request in requests:
+            try:
+                jobs.append(_resolved(path, request, earlier, sources, launcher, listener))
+            except InputError as error:
+                where = f"In the job {request.label}: " if request.values else ""
+                raise InputError(f"{where}{error}") from error
+            advance(1)
+    if not jobs:
+        return []
+    jobs = with_folders(jobs, earlier, path)
+    if not requests[0].dir:
+        ledger.refuse_other_settings(path, jobs, earlier)
+    by_data = defaultdict(list)
+    for job in jobs:
+        by_data[job.run.data().folder].append(job)
+    for members in by_data.values():
+        longest = max(members, key=lambda job: job.spec.steps * job.spec.step_tokens)
+        listener.prepared(longest.run.data(), longest.spec)
+    ledger.refuse_other_inputs(path, jobs, earlier)
+    return jobs
+
+
+def _resolved(
+    path: Path,
+    request: Request,
+    earlier: Sequence[Earlier],
+    sources: Sources,
+    launcher: Launcher,
+    listener: Listener,
+) -> Job:
+    config, folder = request.config, RunFolder(path / (request.dir or "not-placed-yet"))
+    if launcher.kind == "joblib" and not (config.threads or folder.exists()):
+        config = Config.of(config, threads=max(1, available_cores() // launcher.workers))
+    if request.dir and config.init_from and not folder.checkpoint_steps():
+        same = (old.inputs for old in earlier if old.config.init_from == config.init_from)
+        pinned = next((inputs.parent_sha256 for inputs in same if inputs), None)
+        sources.parent(config.init_from, listener, pinned)
+    here = launcher.kind != "submitit"
+    run = resolve(config, folder, sources, listener, bool(request.dir), here)
+    check_rules(run.spec.model, tuple(run.spec.optim.groups.items()))  # also for another machine
+    return Job(request, run)
+
+
+def _works(
+    path: Path, jobs: list[Job], waves: list[list[Assignment]], launcher: Launcher
+) -> list[list[Work]]:
+    relatives = defaultdict(list)
+    for old in ledger.read_earlier(path) if launcher.shares_trunks else ():
+        if old.inputs:
+            relatives[digest(old.config, roles=[Role.DEFINES])].append(path / old.listed.dir)
+    steps_left = sum(jobs[a.job].spec.steps - a.start for wave in waves for a in wave)
+
+    def work(assignment: Assignment) -> Work:
+        nonlocal steps_left
+        job = jobs[assignment.job]
+        steps_left -= job.spec.steps - assignment.start
+        ancestors = [jobs[ancestor.job].folder.path for ancestor in assignment.ancestors]
+        config, kin = job.config, relatives[digest(job.spec, roles=[Role.DEFINES])]
+        if launcher.kind == "joblib":
+            config = Config.of(config, threads=job.spec.threads)
+        return Work(
+            job.request,
+            config,
+            (*ancestors, *(path for path in kin if path != job.folder.path)),
+            frozenset(assignment.branch_points),
+            steps_left,
+        )
+
+    return [[work(assignment) for assignment in wave] for wave in waves]
+
+
+def _launch(task: Task, jobs: list[Job], launcher: Launcher, listener: Listener) -> int:
+    """Returns the signal that stopped the sweep, if one did."""
+    path, errors = task.sweep, dict[Path, str]()
+    remove_partials(path)
+    (path / STOP_FILE).unlink(missing_ok=True)
+    ledger.write_index(path, jobs, errors, listener)
+    try:
+        with StopRequest(on_signal=functools.partial(ask_to_stop, path)):
+            results = zip(task.works, launcher.launch(task), strict=False)
+            errors = {Path(str(work.config.out)): error for work, error in results if error}
+    finally:
+        stopped_by = stop_signal(path)
+        ledger.write_index(path, jobs, errors, listener)
+    for leftover in [path / STOP_FILE, *path.glob(".slot-*")]:
+        leftover.unlink(missing_ok=True)
+    return stopped_by
+
+
+def _remove_branch_points(jobs: list[Job]) -> None:
+    for job in jobs:
+        older, decay_start = job.folder.checkpoint_steps()[1:], schedule_of(job.spec).decay_start
+        job.folder.prune(
+            [
+                step
+                for step in older
+                if step != decay_start and not is_due(step, job.spec.save_every)
+            ]
+        )

@@ -1,0 +1,151 @@
+"""What a launcher runs for each job: in this process, a joblib worker or a Slurm job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import filelock
+import torch
+
+from ivme_train.config.run import Config
+from ivme_train.errors import IvmeError
+from ivme_train.planning.engine import Options, execute
+from ivme_train.planning.jobs import Request
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.records import Summary
+from ivme_train.runtime.signals import STOP_SIGNALS
+from ivme_train.training.listener import RunListener
+from ivme_train.training.run import Controls
+
+STOP_FILE = ".stop"
+Launch = Literal["here", "joblib", "submitit"]
+
+
+@dataclass(frozen=True)
+class Work:
+    request: Request
+    config: Config
+    donors: tuple[Path, ...]
+    branch_points: frozenset[int]
+    steps_after: int
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a job stands in its sweep."""
+
+    label: str
+    number: int
+    jobs: int
+    steps_after: int  # that each worker has left when this job ends
+    in_worker: bool
+
+
+class JobListener(RunListener):
+    def job_ended(self, summary: Summary) -> None:
+        """Also for a job that failed before it started."""
+
+
+Watcher = Callable[[Place], JobListener]
+
+
+def ask_to_stop(sweep: Path, number: int) -> None:
+    """A file reaches every job, wherever it runs."""
+    (sweep / STOP_FILE).write_bytes(b"%d" % number)
+
+
+def stop_signal(sweep: Path) -> int:
+    try:
+        return int((sweep / STOP_FILE).read_bytes())
+    except (OSError, ValueError):
+        return 0
+
+
+@contextlib.contextmanager
+def own_slot(sweep: Path, slots: int) -> Iterator[int]:
+    """A number below `slots` that no other running job holds."""
+    while True:
+        for slot in range(slots):
+            lock = filelock.FileLock(sweep / f".slot-{slot}")
+            try:
+                lock.acquire(timeout=0.05)
+            except filelock.Timeout:
+                continue
+            try:
+                yield slot
+            finally:
+                lock.release()
+            return
+
+
+@dataclass(frozen=True)
+class Task:
+    sweep: Path
+    waves: list[list[Work]]
+    sources: Sources
+    watcher: Watcher
+    launch: Launch
+    workers: int
+    sweeper_pid: int
+
+    @property
+    def works(self) -> list[Work]:
+        return [work for wave in self.waves for work in wave]
+
+    @property
+    def resume_command(self) -> str:
+        return RunFolder(self.sweep).resume_command
+
+    def run(self, number: int) -> str | None:
+        """Returns what went wrong, if anything did."""
+        work, in_worker = self.works[number], os.getpid() != self.sweeper_pid
+        if self.must_stop():
+            return None
+        if in_worker and self.launch == "joblib":  # the stop file does Ctrl-C's work here
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        steps_after = work.steps_after // self.workers
+        listener = self.watcher(
+            Place(work.request.label, number, len(self.works), steps_after, in_worker)
+        )
+        # submitit ignores SIGTERM, and turns the SIGUSR2 that Slurm sends next into a requeue.
+        signals = ("SIGUSR2",) if self.launch == "submitit" else STOP_SIGNALS
+        controls = Controls(work.branch_points, signals, self.must_stop)
+        donors = [RunFolder(path) for path in work.donors]
+        try:
+            with self._own_gpu():
+                options = Options(bool(work.request.dir), donors, self.sources, controls)
+                summary = execute(work.config, listener, options)
+        except Exception as error:
+            if not isinstance(error, IvmeError):
+                traceback.print_exc()
+            message = str(error) or type(error).__name__
+            listener.job_ended({"status": "failed", "error": message})
+            return message
+
+        listener.job_ended(summary)
+        if summary.get("signal") == "SIGUSR2":
+            signal.raise_signal(signal.SIGUSR2)
+        elif summary.get("signal"):
+            ask_to_stop(self.sweep, signal.Signals[summary["signal"]])
+        return None
+
+    def must_stop(self) -> int:
+        orphaned = self.launch == "joblib" and self.sweeper_pid not in (os.getpid(), os.getppid())
+        return signal.SIGTERM if orphaned else stop_signal(self.sweep)
+
+    @contextlib.contextmanager
+    def _own_gpu(self) -> Iterator[None]:
+        if self.launch != "joblib" or torch.cuda.device_count() < 2:
+            yield
+            return
+        with own_slot(self.sweep, self.workers) as slot:
+            torch.cuda.set_device(slot % torch.cuda.device_count())
+            yield

@@ -1,0 +1,61 @@
+"""Which job trains which steps. A pure function of the jobs' rates.
+
+Jobs of one family are the same run until their rates part, so their paths form a tree. Each
+stretch of the tree is trained by one job, which leaves a checkpoint wherever another branches off.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from ivme_train.optim.schedule import Schedule
+
+
+@dataclass
+class Assignment:
+    job: int
+    parent: Assignment | None = None
+    start: int = 0  # the steps that it takes from its parent
+    branch_points: set[int] = field(default_factory=set)
+
+    @property
+    def ancestors(self) -> list[Assignment]:
+        line = [self]
+        while parent := line[-1].parent:
+            line.append(parent)
+        return line[1:]
+
+    def trainer_of(self, step: int) -> Assignment:
+        """The job that computes this step of this job's path."""
+        return next(job for job in [self, *self.ancestors] if job.start < step)
+
+
+def plan(jobs: Sequence[tuple[Hashable, Schedule]]) -> list[list[Assignment]]:
+    """Takes each job's family and schedule. Returns waves: a job needs only earlier waves."""
+    families = defaultdict(list)
+    for index, (family, _) in enumerate(jobs):
+        families[family].append(index)
+    waves, order = defaultdict(list), functools.cmp_to_key(_trunk_first)
+    for members in families.values():
+        previous = None
+        for index in sorted(members, key=lambda index: order(jobs[index][1])):
+            assignment, schedule = Assignment(index), jobs[index][1]
+            # In this order, no earlier job shares more with a job than the one just before it.
+            if previous and (shared := schedule.shared_steps(jobs[previous.job][1])):
+                assignment.parent, assignment.start = previous.trainer_of(shared), shared
+                for step in {shared, min(shared, schedule.decay_start)} - {0}:
+                    previous.trainer_of(step).branch_points.add(step)
+            waves[len(assignment.ancestors)].append(assignment)
+            previous = assignment
+    return [waves[depth] for depth in sorted(waves)]
+
+
+def _trunk_first(one: Schedule, other: Schedule) -> int:
+    """Sorts the higher rate first, and a schedule before any that continues it."""
+    step = one.shared_steps(other)
+    if step == min(one.steps, other.steps):
+        return one.steps - other.steps
+    return -1 if one.multiplier(step) > other.multiplier(step) else 1

@@ -1,0 +1,49 @@
+"""What two runs have in common.
+
+One rule covers resuming, extending and branching. A checkpoint at step n serves any run that has
+the same settings, the same inputs and the same rates up to step n.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ivme_train.config.identity import differences
+from ivme_train.config.roles import Role
+from ivme_train.config.run import RunSpec
+from ivme_train.optim.schedule import Schedule
+from ivme_train.runs.checkpoint import Checkpoint
+from ivme_train.runs.log import Log, is_due
+from ivme_train.runs.records import Record, is_validation
+
+
+def schedule_of(spec: RunSpec) -> Schedule:
+    return Schedule.from_options(spec.schedule, spec.steps, spec.warmup, spec.decay_frac)
+
+
+def latest_usable_step(old: RunSpec, new: RunSpec) -> int:
+    """For two runs that differ at most in their rates."""
+    shared = schedule_of(old).shared_steps(schedule_of(new))
+    # A run's last step is always logged, which a longer run may not have done.
+    return shared - (shared == new.steps < old.steps)
+
+
+def rounding_changes(checkpoint: Checkpoint, spec: RunSpec, processes: int) -> str:
+    changed = differences(checkpoint.spec, spec, Role.RUNTIME)
+    if processes != checkpoint.processes:
+        changed["processes"] = (checkpoint.processes, processes)
+    return ", ".join(f"{key} {old} -> {new}" for key, (old, new) in changed.items())
+
+
+def carried_records(log: Log, checkpoint: Checkpoint, new: RunSpec) -> Iterator[Record]:
+    """The log up to the checkpoint, as `new` would have written it."""
+    old, step, schedule = checkpoint.spec, checkpoint.step, schedule_of(new)
+    for record in log:
+        at, validates = record["step"], is_validation(record)
+        if at > step or (validates and at == new.steps):  # the loop ends by validating
+            continue
+        if at == old.steps != new.steps:  # perhaps logged only for being the last
+            every = new.eval_every if validates else new.log_every
+            if not (is_due(at, every) or record.get("skipped") or (at == 1 and not validates)):
+                continue
+        yield record if validates else record | {"phase": schedule.phase(at - 1)}

@@ -1,0 +1,47 @@
+"""Finds a saved run's inputs again, after the folder that holds them and the run has moved."""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from ivme_train.config.run import Config
+from ivme_train.data import hub
+
+C = TypeVar("C", bound=Config)
+
+
+def relocated(saved: C, folder: Path) -> C:
+    """A path that is gone is looked for where it would be, had it moved with the run."""
+    run = folder.parent.parent if folder.parent.name == "earlier" else folder
+
+    def followed(path: str) -> str:
+        if not os.path.isabs(path) or saved.out in (None, str(run)) or _is_there(path):
+            return path
+        for spelled in (str, glob.escape):  # a pattern's folders are saved escaped
+            way = os.path.relpath(path, spelled(str(saved.out)))
+            if _is_there(moved := os.path.normpath(os.path.join(spelled(str(run)), way))):
+                return moved
+        return path
+
+    def texts(paths: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        """A relative path means text that travels inside the run."""
+        return paths and tuple(
+            path if path.startswith(hub.PREFIX) else followed(str(folder / path)) for path in paths
+        )
+
+    data, name = saved.data, saved.tokenizer.name
+    return dataclasses.replace(
+        saved,
+        out=str(folder),
+        init_from=saved.init_from and followed(saved.init_from),
+        data=dataclasses.replace(data, path=texts(data.path), val_path=texts(data.val_path)),
+        tokenizer=dataclasses.replace(saved.tokenizer, name=name and followed(name)),
+    )
+
+
+def _is_there(path: str) -> bool:
+    return os.path.lexists(path) or any(glob.iglob(path, recursive=True))

@@ -1,0 +1,57 @@
+"""Opens a trained model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from ivme_train.data.tokenizer import from_json, vocab_size
+from ivme_train.errors import InputError
+from ivme_train.events import Listener
+from ivme_train.model.transformer import Transformer, model_from_weights
+from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
+from ivme_train.runs.folder import TOKENIZER, RunFolder
+from ivme_train.runs.ranking import run_or_best_job
+from ivme_train.runtime.devices import choose_device
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: RunFolder
+    checkpoint: Checkpoint
+    model: Transformer
+    tokenizer: Tokenizer
+
+
+def find_weights(run: str | os.PathLike[str], listener: Listener) -> tuple[RunFolder, Checkpoint]:
+    folder = run_or_best_job(run, listener)
+    steps, checkpoint = folder.spec().steps, folder.newest_with_weights(listener)
+    if not checkpoint:
+        raise InputError(f"{folder.path} has no usable checkpoint. Run: {folder.resume_command}")
+    if checkpoint.step < steps:
+        listener.warning(f"These weights are from step {checkpoint.step:,} of {steps:,}.")
+    return folder, checkpoint
+
+
+def own_tokenizer(folder: RunFolder, checkpoint: Checkpoint) -> Tokenizer:
+    text = folder.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
+    tokenizer = from_json(text, str(folder.path / TOKENIZER)) if text else None
+    if not tokenizer or vocab_size(tokenizer) > checkpoint.spec.model.vocab_size:
+        raise InputError(
+            f"{folder.path / TOKENIZER} is missing, or is not the one that the model was trained "
+            f"with. Restore it, or make it again with: {folder.resume_command}"
+        )
+    return tokenizer
+
+
+def open_trained(run: str | os.PathLike[str], listener: Listener, device: str = "cpu") -> Trained:
+    folder, checkpoint = find_weights(run, listener)
+    spec, shape = checkpoint.spec, checkpoint.spec.model
+    if not spec.init_from:  # positions past seq_len were never trained
+        shape = dataclasses.replace(shape, context=spec.seq_len)
+    tokenizer = own_tokenizer(folder, checkpoint)
+    model = model_from_weights(shape, checkpoint.tensors(WEIGHTS))
+    return Trained(folder, checkpoint, model.to(choose_device(device)).eval(), tokenizer)

@@ -1,0 +1,152 @@
+"""Settles `auto` for device, precision, compiler and threads, and sets the process up."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ivme_train.config.run import Config, Device, Precision, RunSpec
+from ivme_train.errors import InputError
+from ivme_train.events import Listener
+from ivme_train.runtime.cores import fastest_dtype
+from ivme_train.runtime.launch import available_cores, local_process_count, process_count
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: Device
+    precision: Precision
+    compile: bool
+    threads: int
+
+
+def available_devices() -> list[str]:
+    """Best first."""
+    mps = torch.backends.mps.is_available() and process_count() == 1
+    return ["cuda"] * torch.cuda.is_available() + ["mps"] * mps + ["cpu"]
+
+
+def choose_device(name: str) -> torch.device:
+    devices = available_devices()
+    if name not in ("auto", *devices):
+        raise InputError(f"device={name} is not available here. Use device={devices[0]}.")
+    device = torch.device(devices[0] if name == "auto" else name)
+    if device.type == "cuda" and process_count() > 1:
+        if local_process_count() > torch.cuda.device_count():
+            raise InputError("There are more processes than GPUs here. Lower --nproc-per-node.")
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    return device
+
+
+@functools.cache
+def missing_compiler(device: str) -> str | None:
+    """What torch.compile lacks on this device, if anything."""
+    if device == "mps":
+        return "compile support on MPS"
+    if device == "cuda" and not importlib.util.find_spec("triton"):
+        return "Triton"
+    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    try:
+        subprocess.run(
+            [os.environ.get("CXX", default), "--version"], capture_output=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return "C++ compiler"
+    return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python.h"
+
+
+def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = None) -> Runtime:
+    """What was left open follows the saved run, as far as this machine allows."""
+    if saved and saved.device in available_devices() and config.device in ("auto", saved.device):
+        compiled = saved.compile and not missing_compiler(saved.device)
+        config = Config.of(
+            config,
+            device=saved.device,
+            precision=saved.precision if config.precision == "auto" else config.precision,
+            compile=compiled if config.compile == "auto" else config.compile,
+            threads=config.threads or saved.threads,
+        )
+    if (config.threads or 1) > (cores := available_cores()):
+        listener.warning(
+            f"threads={config.threads} is more than the cores available, which is slow. "
+            f"threads={cores} is faster, and rounds differently."
+        )
+    device = choose_device(config.device)
+    native_bf16 = fastest_dtype(device) == torch.bfloat16
+    if config.precision == "bf16" and not native_bf16:
+        listener.warning("This hardware emulates bf16, which is slow. precision=fp32 is faster.")
+    missing = config.compile and missing_compiler(device.type)
+    if missing and config.compile is True:
+        raise InputError(
+            f"compile=true, but there is no {missing}. Install it, or use compile=false."
+        )
+    if missing:
+        listener.notice(f"Found no {missing}, so the model runs in eager mode, which is slower.")
+    precision: Any = config.precision
+    chosen: Any = device.type
+    return Runtime(
+        device=chosen,
+        precision=("bf16" if native_bf16 else "fp32") if precision == "auto" else precision,
+        compile=bool(config.compile) and not missing,
+        threads=config.threads or available_cores(),
+    )
+
+
+@contextlib.contextmanager
+def applied(spec: RunSpec) -> Iterator[torch.device]:
+    """Sets torch up for a run, and gives the caller its own settings back afterwards."""
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(spec.threads)
+    if spec.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if spec.deterministic != deterministic:
+        torch.use_deterministic_algorithms(spec.deterministic)
+    _keep_freed_memory()
+    try:
+        yield choose_device(spec.device)
+    finally:
+        torch.set_num_threads(threads)
+        if spec.deterministic != deterministic:
+            torch.use_deterministic_algorithms(deterministic)
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc returns each large tensor to the system, and faults it in again next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(trim_threshold, 2**30)
+        libc.mallopt(top_pad, 2**26)  # or the heaps of other threads are unmapped when empty
+
+
+def describe_hardware(spec: RunSpec, processes: int) -> dict[str, Any]:
+    if spec.device == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+        name = capabilities.get("cpu_name") or platform.machine()
+    choices = {key: getattr(spec, key) for key in ("device", "precision", "compile", "threads")}
+    return {"name": name, "system": platform.system(), "processes": processes} | choices
+
+
+def versions() -> dict[str, str]:
+    packages = ("ivme-train", "torch", "tokenizers", "numpy")
+    installed = {name: importlib.metadata.version(name) for name in packages}
+    return installed | {"python": platform.python_version()}

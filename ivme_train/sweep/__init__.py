@@ -1,1 +1,0 @@
-"""Sweeps that train each shared prefix once."""
