@@ -14,6 +14,7 @@ batch_size: 16 # sequences per step, over all processes
 micro_batch_size: null # most sequences in memory at once; null is all that one process gets
 seq_len: null # tokens per sequence; null is the model's context
 grad_clip: 1.0 # limit on the global gradient norm; null turns it off
+softmax_samples: null # tokens scored in a step besides its targets; null is all of them
 seed: 0 # for the first weights and the order of the data
 init_from: null # a run, or a Hugging Face Llama name or folder, to start from
 

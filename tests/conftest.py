@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def environment(tmp_path_factory):
     os.environ["IVME_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
     os.environ["COLUMNS"] = "80"
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         os.environ.pop(name, None)

@@ -65,13 +65,19 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
+EVERY_OPTION = ["model.layers=3", "model.pattern=mca", "model.activation=relu2", "model.mixing=4"]
+EVERY_OPTION += ["model.ngrams=3", "model.ngram_rows=97", "model.qk_norm=true", "model.xsa=true"]
+EVERY_OPTION += ["model.tie_embeddings=false"]
+EVERY_LEVER = [*EVERY_OPTION, "softmax_samples=16", "model.dropout=0.1"]
+
+
 def loud_model(*overrides):
     """Weights large enough that a wrong layout changes the logits visibly."""
     config = config_of(*SMALL, "model.heads=4", "model.init_std=0.3", *overrides).model
     model = new_model(config, seed=1)
     generator = torch.Generator().manual_seed(2)
     for parameter in model.parameters():
-        if parameter.ndim == 1:
+        if parameter.ndim == 1 or not parameter.any():
             parameter.data.uniform_(0.5, 1.5, generator=generator)
     return model
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    EVERY_LEVER,
     checkpoint_steps,
     config_of,
     exit_code,
@@ -88,7 +89,7 @@ def assert_follows(run, reference):
 
 
 def test_any_process_count_follows_one_process_and_resumes_any_other(cli, small):
-    options = [*small, "micro_batch_size=1", "optim.groups.norms.optimizer=frozen"]
+    options = [*small, *EVERY_LEVER, "micro_batch_size=1", "optim.groups.norms.optimizer=frozen"]
     assert "".join(on_ranks(2, *options, "out=run")).count("Run folder") == 1
     shutil.copytree("run", "on_one")
     on_ranks(3, "resume", "run", "steps=30")
@@ -109,7 +110,7 @@ def test_two_nodes_and_more_ranks_than_matrices(cli, small):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_a_killed_rank_and_a_signalled_one_end_in_the_same_bits(small):
-    options = [*small, "steps=120", "save_every=10"]
+    options = [*small, *EVERY_LEVER, "steps=120", "save_every=10"]
     on_ranks(2, *options, "out=unbroken")
     process = torchrun(2, *options, "out=run", flags=["--max-restarts=2"])
     wait_for(lambda: logged_lines("run") > 15)

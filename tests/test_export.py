@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import die_at_sync, exit_code, snapshot, spawn, summary
+from helpers import EVERY_LEVER, die_at_sync, exit_code, snapshot, spawn, summary
 from tokenizers import Tokenizer
 
 import ivme_train
@@ -16,7 +16,7 @@ from ivme_train.inference.sampling import Sampling, stream_text
 from ivme_train.interop import export_hf
 from ivme_train.interop.export import MANIFEST
 from ivme_train.interop.pretrained import open_pretrained
-from ivme_train.model import transformer
+from ivme_train.model import layers, transformer
 
 TEXTS = [
     "The cat didn't sit on the mat, and then 42 dogs ran.",
@@ -28,6 +28,7 @@ OPTIONS = [
     [],
     ["model.tie_embeddings=false", "model.kv_heads=2"],
     ["recipe=fast", "model.kv_heads=1"],
+    ["recipe=fast", "model.pattern=ca", "model.tie_embeddings=false"],
 ]
 IDS = torch.arange(1, 33)[None]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,11 +39,12 @@ needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="n
 def test_transformers_loads_the_same_model(cli, small, options, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    cli(*small, *LOUD, *options, "out=run")
+    plan = cli(*small, *LOUD, *options, "out=run").out
     cli("export", "run", "--format", "hf", "--out", "hf")
     ours, tokenizer = ivme_train.load("run")
     theirs = AutoModelForCausalLM.from_pretrained("hf")
-    assert type(theirs).__name__ == ("Qwen3" if ours.config.qk_norm else "Llama") + "ForCausalLM"
+    stock = "Lfm2" if "c" in ours.config.pattern else "Qwen3" if ours.config.qk_norm else "Llama"
+    assert type(theirs).__name__ == f"{stock}ForCausalLM" and f"stock {stock}), and gguf" in plan
     torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
     for text in [*TEXTS, "a <|endoftext|> b"]:
         assert AutoTokenizer.from_pretrained("hf")(text).input_ids == tokenizer.encode(text).ids
@@ -50,13 +52,12 @@ def test_transformers_loads_the_same_model(cli, small, options, monkeypatch):
     assert (
         f"{summary('run')['val_bpb']:.4f}" in card and "decay_frac" in card and "/tmp" not in card
     )
-    torch.testing.assert_close(open_pretrained("hf", Listener()).weights(), ours.state_dict())
+    if stock != "Lfm2":
+        torch.testing.assert_close(open_pretrained("hf", Listener()).weights(), ours.state_dict())
 
-    real = (
-        transformer.rotate
-    )  # the test's power: the other RoPE layout is far outside the tolerance
+    real = layers.rotate  # the test's power: the other RoPE layout is far outside the tolerance
     monkeypatch.setattr(
-        transformer,
+        layers,
         "rotate",
         lambda x, rope: real(torch.cat([x[..., ::2], x[..., 1::2]], -1), rope),
     )
@@ -103,11 +104,27 @@ def test_llama_cpp_loads_a_tokenizer_without_merges(cli, small):
     assert llama_cpp_ids(TEXTS[1]) == ivme_train.load("run")[1].encode(TEXTS[1]).ids
 
 
-@pytest.mark.parametrize("kind", ["hf", "gguf"])
-def test_xsa_is_refused_by_name(cli, small, kind):
-    cli(*small, "model.xsa=true", "out=run")
-    assert "XSA" in cli("export", "run", "--format", kind, "--out", "new", code=2).err
-    assert not Path("new").exists()
+@pytest.mark.parametrize("options", [["model.xsa=true", "model.kv_heads=2"], EVERY_LEVER])
+def test_other_options_leave_with_their_own_code(cli, small, options):
+    from transformers import AutoModelForCausalLM
+
+    assert "No gguf" in cli(*small, *LOUD, *options, "out=run").out
+    assert "XSA" in cli("export", "run", "--format", "gguf", "--out", "new", code=2).err
+    cli("export", "run", "--format", "hf", "--out", "hf")
+    assert "ivme_train" not in Path("hf/modeling_ivme.py").read_text() and not Path("new").exists()
+    ours = ivme_train.load("run")[0]
+    theirs = AutoModelForCausalLM.from_pretrained("hf", trust_remote_code=True)
+    torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
+
+    prompts = torch.tensor([[5, 6, 7, 8], [0, 0, 9, 3]])  # the second is padded on the left
+    settings = {"max_new_tokens": 9, "min_new_tokens": 9, "attention_mask": prompts > 0}
+    made = theirs.generate(prompts, **settings, output_logits=True, return_dict_in_generate=True)
+    assert made[-1].get_seq_length() == 12
+    for row, padding in enumerate([0, 2]):
+        expected = ours(made.sequences[row : row + 1, padding:-1])[0, -9:]
+        torch.testing.assert_close(torch.stack(made.logits)[:, row], expected, atol=1e-4, rtol=0)
+    beams = [theirs.generate(prompts, **settings, num_beams=3, use_cache=c) for c in (True, False)]
+    assert torch.equal(*beams)
 
 
 def test_an_export_overwrites_only_when_told_and_never_half(cli, trained, monkeypatch):

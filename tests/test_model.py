@@ -3,20 +3,36 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import config_of, loud_model
+from helpers import EVERY_OPTION, config_of, loud_model
 
-from ivme_train.interop.llama import llama_name, to_llama_config
+from ivme_train.interop.llama import llama_name, stock_weights, to_llama_config
 from ivme_train.model import loss as loss_module
 from ivme_train.model.attention import BlockedAttention
+from ivme_train.model.cache import Cache
+from ivme_train.model.dropout import draw_noise, drop
 from ivme_train.model.loss import PADDING, NextTokenLoss
-from ivme_train.model.transformer import KVCache, empty_model
+from ivme_train.model.shortlist import draw_shortlist
+from ivme_train.model.size import parameter_count
+from ivme_train.model.stock import stock_class
+from ivme_train.model.transformer import empty_model
 
 IDS = torch.randint(320, (3, 31), generator=torch.Generator().manual_seed(0))
-OPTIONS = [
+LLAMAS = [
     [],
     ["model.tie_embeddings=false"],
     ["model.kv_heads=2"],
     ["model.qk_norm=true", "model.kv_heads=1"],
+]
+OPTIONS = [
+    *LLAMAS,
+    ["model.xsa=true", "model.kv_heads=2"],
+    ["model.pattern=ca", "model.layers=3"],
+    ["model.pattern=c"],
+    ["model.pattern=ma"],
+    ["model.activation=relu2"],
+    ["model.mixing=4"],
+    ["model.ngrams=4", "model.ngram_rows=1000"],
+    EVERY_OPTION,
 ]
 
 
@@ -32,7 +48,7 @@ def test_preset_sizes(preset, size):
     assert count(f"model={preset}", "recipe=fast") == pytest.approx(size, rel=0.001)
 
 
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", LLAMAS)
 def test_logits_loss_and_gradients_match_transformers(options, monkeypatch):
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -55,15 +71,72 @@ def test_logits_loss_and_gradients_match_transformers(options, monkeypatch):
         ).norm() < 1e-4 * parameter.grad.norm()
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, ["model.xsa=true", "model.kv_heads=2"]])
+@pytest.mark.parametrize("options", OPTIONS)
 def test_causality_and_the_cache(options):
     model, changed = loud_model(*options), IDS.clone()
     changed[:, 20] = (changed[:, 20] + 1) % 320
     assert torch.equal(model(IDS)[:, :20], model(changed)[:, :20])
     assert not torch.allclose(model(IDS)[:, 21:], model(changed)[:, 21:])
-    caches = [KVCache() for _ in model.blocks]
-    parts = [model(part, caches) for part in IDS.split([10, 1, 20], dim=1)]
+    cache = Cache()
+    parts = [model(part, cache) for part in IDS.split([1, 9, 1, 20], dim=1)]
     torch.testing.assert_close(torch.cat(parts, 1), model(IDS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_the_count_needs_no_model_and_only_known_shapes_pass_as_stock(options):
+    config = loud_model(*options).config
+    assert parameter_count(config) == sum(p.numel() for p in empty_model(config).parameters())
+    assert bool(stock_class(config)) == (options in LLAMAS)
+
+
+def test_a_convolution_layer_is_lfm2s():
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    ours = loud_model("model.pattern=ca", "model.layers=3", "model.qk_norm=true")
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_llama_config(ours.config)))
+    theirs.load_state_dict(stock_weights(ours.config, ours.state_dict()), strict=False)
+    torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
+
+
+def test_a_table_row_follows_from_the_last_tokens_alone():
+    tables = loud_model("model.ngrams=3", "model.ngram_rows=5003").ngrams
+    rows = tables(torch.tensor([[1, 2, 3, 9, 1, 2, 3, 2, 3, 3, 2, 1]]), None)[0]
+    assert torch.equal(rows[2], rows[6]) and len(rows.unique(dim=0)) == 11
+    bigram = (4 * 1_000_003 + 3) * 48_271 % (2**31 - 1) % 5003
+    trigram = ((4 * 1_000_003 + 3) * 1_000_003 + 2) * 48_271 % (2**31 - 1) % 5003
+    torch.testing.assert_close(rows[2], tables.weight[bigram] + tables.weight[5003 + trigram])
+
+
+def test_the_sampled_loss_follows_its_formula_and_estimates_the_full_one():
+    model, inputs, targets = loud_model().double(), IDS[:, :-1], IDS[:, 1:]
+    loss, logits = NextTokenLoss(torch.float64, compiled=False), model(inputs).flatten(0, 1)
+    shortlists = [draw_shortlist(targets, 320, 20, seed=0, step=step) for step in range(400)]
+    ids, offsets, places = shortlists[0]
+    assert len(set(ids.tolist())) == len(ids) == 128 and torch.equal(ids[places[targets]], targets)
+    expected = F.cross_entropy(logits[:, ids] + offsets, places[targets].flatten(), reduction="sum")
+    actual = loss(model, inputs, targets, shortlist=shortlists[0])
+    gradients = [torch.autograd.grad(value, model.parameters()) for value in (actual, expected)]
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+    weight = sum(torch.zeros(320).index_add(0, s.ids, s.offsets.exp()) for s in shortlists) / 400
+    assert weight.tolist() == pytest.approx([1] * 320, abs=0.3)
+    assert torch.equal(draw_shortlist(targets, 320, 999, 0, 0).ids.sort()[0], torch.arange(320))
+
+
+def test_dropout_drops_its_share_anew_for_each_step_row_and_site():
+    config, ones = (
+        loud_model("model.dropout=0.25", "model.width=128").config,
+        torch.ones(4, 64, 128),
+    )
+
+    def dropped(step, rows=range(4), site=0):
+        return drop(ones[: len(rows)], draw_noise(config, 64, 0, step, rows), site)
+
+    mask = dropped(1) == 0
+    assert mask.float().mean() == pytest.approx(0.25, abs=0.01) == 1 - 1 / dropped(1).max()
+    assert torch.equal(dropped(1)[2:], dropped(1, range(2, 4)))
+    for other in (dropped(2) == 0, dropped(1, site=1) == 0, *(mask.roll(1, d) for d in range(3))):
+        assert (mask & other).float().mean() == pytest.approx(0.25**2, abs=0.01)
 
 
 def test_xsa_subtracts_the_component_along_the_own_value():

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from helpers import (
+    EVERY_LEVER,
     checkpoint_steps,
     die_at_sync,
     exit_code,
@@ -28,7 +29,7 @@ from ivme_train.training.passes import Passes
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["recipe=fast", "decay_frac=0.2"], ["optim=adamw", "precision=bf16"]]
+    "options", [EVERY_LEVER, ["recipe=fast", "decay_frac=0.2"], ["optim=adamw", "precision=bf16"]]
 )
 def test_many_interruptions_equal_an_unbroken_run(cli, small, options):
     options = [

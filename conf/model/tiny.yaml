@@ -3,7 +3,7 @@ layers: 4 # transformer blocks
 width: 128 # of the residual stream
 heads: 4 # query heads
 kv_heads: null # key and value heads; null is as many as heads
-ffn: 384 # hidden width of SwiGLU
+ffn: 384 # hidden width of the MLP
 vocab_size: 4096 # of the trained BPE; a given tokenizer decides it instead
 context: 256 # longest sequence
 rope_theta: 10000 # base of the rotary frequencies
@@ -12,3 +12,9 @@ tie_embeddings: true # the output head is the embedding table
 qk_norm: false # RMSNorm on each head's queries and keys
 xsa: false # exclusive self-attention (arXiv:2603.09078)
 init_std: 0.02 # deviation of the first weights
+pattern: a # of the layers, repeated: a is attention, c a convolution, m an MLP alone
+activation: swiglu # or relu2, which has no gate matrix
+mixing: 0 # positions that are mixed after each pre-norm (Canon layers); 0 is off
+ngrams: 1 # the longest n-gram that has a table; 1 is no tables
+ngram_rows: 65536 # in each table
+dropout: 0.0 # share of the embedding and of each layer's output that training drops

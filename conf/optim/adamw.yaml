@@ -13,4 +13,6 @@ optim:
     embedding: { lr_scale: 5.0 }
     attention: { optimizer: adamw }
     mlp: { optimizer: adamw }
+    convolution: { optimizer: adamw }
+    taps: { lr_scale: 10.0 }
     norms: { lr_scale: 10.0, weight_decay: 0.0 }

@@ -70,7 +70,7 @@ def _hydra_errors() -> Iterator[None]:
         elif rule := re.search(r"Could not override 'optim\.groups\.([^.']+)", cause):
             cause = (
                 f"Cannot change optim.groups.{rule[1]}: there is no such group or setting yet. The "
-                "built-in groups are embedding, attention, mlp and norms. A leading + adds one."
+                "usual groups are embedding, attention, mlp and norms. A leading + adds one."
             )
         raise InputError(cause) from error
 

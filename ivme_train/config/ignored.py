@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ivme_train.config.run import Config
+from ivme_train.config.sections import ModelConfig
 from ivme_train.errors import InputError
 
 
@@ -12,16 +13,33 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def idle_groups(model: ModelConfig) -> set[str]:
+    """The built-in split rules for parts that this model lacks."""
+    present = {
+        "attention": "a" in model.pattern,
+        "convolution": "c" in model.pattern,
+        "taps": "c" in model.pattern or model.mixing,
+        "ngrams": model.has_tables,
+    }
+    return {name for name, there in present.items() if not there}
+
+
 def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
     """A sentence for each override that the chosen options would ignore."""
-    trained = [rule for rule in config.optim.groups.values() if rule.optimizer != "frozen"]
+    idle = set() if config.init_from else idle_groups(config.model)
+    rules = [rule for name, rule in config.optim.groups.items() if name not in idle]
+    trained = [rule for rule in rules if rule.optimizer != "frozen"]
+    optimizers = {rule.optimizer for rule in trained}
     rate_keys = set(map(config.rate_key, trained))
     wsd = config.schedule.name == "wsd"
     unused: dict[str, tuple[object, str]] = {
         "adamw_lr": ("adamw_lr" not in rate_keys, "every trained group takes its rate from lr"),
         "lr": ("lr" not in rate_keys, "every trained group takes its rate from adamw_lr"),
-        "optim.muon": (not config.optim.uses("muon"), "no group uses Muon"),
-        "optim.adamw": (not config.optim.uses("adamw"), "no group uses AdamW"),
+        "optim.muon": ("muon" not in optimizers, "no group uses Muon"),
+        "optim.adamw": ("adamw" not in optimizers, "no group uses AdamW"),
+        "optim.rowwise": ("rowwise" not in optimizers, "the model has no n-gram tables"),
+        "model.ngram_rows": (not config.model.has_tables, "model.ngrams=1 has no tables"),
+        **{f"optim.groups.{name}": (True, "the model has no such part") for name in idle},
         "decay_frac": (not wsd, "schedule=cosine decays over the whole run"),
         "schedule.decay_shape": (not wsd, "schedule=cosine has its own shape"),
         "model.vocab_size": (config.tokenizer.name, "the given tokenizer decides it"),
@@ -34,6 +52,8 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
     sentences = []
     for key in map(key_of, overrides):
         for prefix, (applies, reason) in unused.items():
+            if key == "model.dropout":  # which is no part of a parent's shape
+                break
             if applies and (key == prefix or key.startswith(f"{prefix}.")):
                 sentences.append(f"{key} has no effect: {reason}.")
     return sentences

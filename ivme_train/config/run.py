@@ -47,6 +47,7 @@ class Config(Section):
     micro_batch_size: Annotated[Count | None, Role.RUNTIME]
     seq_len: Count | None
     grad_clip: Positive | None
+    softmax_samples: Count | None = None
     seed: Index
     init_from: Text | None
     device: Annotated[Literal["auto", Device], Role.RUNTIME]
@@ -83,6 +84,8 @@ class Config(Section):
 
     def rate_key(self, rule: GroupRule) -> str:
         """The setting that gives a group its peak rate."""
+        if rule.optimizer == "rowwise":
+            return "optim.rowwise.lr"
         return "adamw_lr" if rule.optimizer == "adamw" and self.optim.main == "muon" else "lr"
 
     @classmethod
@@ -128,7 +131,7 @@ class RunSpec(Config):
     def peak_rates(self) -> dict[str, float]:
         """By the name of the group."""
         return {
-            name: getattr(self, self.rate_key(rule)) * rule.lr_scale * (rule.optimizer != "frozen")
+            name: self.flat[self.rate_key(rule)] * rule.lr_scale * (rule.optimizer != "frozen")
             for name, rule in self.optim.groups.items()
         }
 

@@ -46,8 +46,19 @@ class ModelConfig(Section):
     qk_norm: Flag
     xsa: Flag
     init_std: Positive
+    pattern: Text = "a"
+    activation: Literal["swiglu", "relu2"] = "swiglu"
+    mixing: Annotated[Index, Field(le=16), "a whole number from 0 to 16"] = 0
+    ngrams: Annotated[Count, Field(le=8), "a whole number from 1 to 8"] = 1
+    ngram_rows: Annotated[Count, Field(lt=2**31), "a whole number above 0, below 2^31"] = 65536
+    dropout: Annotated[Fraction, Field(le=0.9), "a number from 0 to 0.9"] = 0.0
 
     def __post_init__(self) -> None:
+        if set(self.pattern) - set("acm") or len(self.pattern) > self.layers:
+            raise InputError(
+                f"model.pattern={self.pattern} must have up to model.layers={self.layers} letters: "
+                "a for attention, c for a convolution, m for an MLP alone."
+            )
         if self.width % (2 * self.heads):
             raise InputError(
                 f"model.width={self.width} must be a multiple of twice model.heads={self.heads}, "
@@ -66,11 +77,20 @@ class ModelConfig(Section):
     def key_value_heads(self) -> int:
         return self.kv_heads or self.heads
 
+    @property
+    def layer_kinds(self) -> str:
+        """The pattern repeats, and ends with the last layer."""
+        return (self.pattern * -(-self.layers // len(self.pattern)))[-self.layers :]
+
+    @property
+    def has_tables(self) -> bool:
+        return self.ngrams > 1
+
 
 @dataclass(frozen=True)
 class GroupRule(Section):
     match: Several[Text]
-    optimizer: Literal["muon", "adamw", "frozen"]
+    optimizer: Literal["muon", "adamw", "rowwise", "frozen"]
     ndim: Count | None = None
     lr_scale: NonNegative = 1.0
     weight_decay: NonNegative | None = None
@@ -94,10 +114,17 @@ class AdamWConfig(Section):
 
 
 @dataclass(frozen=True)
+class RowwiseConfig(Section):
+    lr: Positive = 0.06
+    beta: Fraction = 0.99
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimConfig(Section):
     main: Literal["muon", "adamw"]
     muon: MuonConfig
     adamw: AdamWConfig
+    rowwise: RowwiseConfig = RowwiseConfig()
     groups: dict[str, GroupRule]
 
     def uses(self, optimizer: str) -> bool:

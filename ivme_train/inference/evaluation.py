@@ -38,7 +38,7 @@ def score_text(
         tokenizer_json = trained.tokenizer.to_str()
         data = prepare(spec.data, spec.tokenizer, spec.model.vocab_size, listener, tokenizer_json)
         refuse_other_inputs(trained.checkpoint, spec, Inputs(data.facts["fingerprint"]))
-        return _scores(trained, data.tokens("val"), data.facts["val_bytes"], listener)
+        return score_tokens(trained, data.tokens("val"), data.facts["val_bytes"], listener)
     corpus = Corpus(sources.list_files(paths, "--data"), dataclasses.replace(spec.data, **reading))
     text = Reading(corpus, "--data", listener)
     for note in text.skip_notes():
@@ -50,10 +50,10 @@ def score_text(
         if not facts["val_tokens"]:
             raise InputError("The tokenizer finds no tokens in --data. Give it other text.")
         tokens = Tokens(Path(folder, "val.bin"), facts["dtype"], facts["val_tokens"])
-        return _scores(trained, tokens, facts["val_bytes"], listener)
+        return score_tokens(trained, tokens, facts["val_bytes"], listener)
 
 
-def _scores(
+def score_tokens(
     trained: Trained, tokens: Tokens, text_bytes: int, listener: Listener
 ) -> dict[str, float]:
     model, window = trained.model, trained.checkpoint.spec.seq_len

@@ -14,7 +14,8 @@ from ivme_train.config.checks import Count, Index, NonNegative, Share, check, fi
 from ivme_train.data.corpus import clean
 from ivme_train.data.tokenizer import UNUSED_PREFIX, end_id
 from ivme_train.errors import InputError, IvmeError
-from ivme_train.model.transformer import KVCache, Transformer
+from ivme_train.model.cache import Cache
+from ivme_train.model.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,14 @@ def generate(
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
     context = model.config.context
     window = prompt[-context:]
-    caches: list[KVCache] = []
+    cache = Cache()
     for _ in range(sampling.length):
         if len(window) > context:
-            window, caches = window[-max(1, context // 2) :], []
-        if not (caches and cached):
-            caches = [KVCache() for _ in model.blocks]
-        unseen = torch.tensor([window[caches[0].length :]], device=model.head.device)
-        last = model.residual(unseen, model.head.dtype, caches=caches)[0, -1]
+            window, cache = window[-max(1, context // 2) :], Cache()
+        if not cached:
+            cache = Cache()
+        unseen = torch.tensor([window[cache.length :]], device=model.head.device)
+        last = model.residual(unseen, model.head.dtype, cache=cache)[0, -1]
         logits = F.linear(model.norm(last), model.head).cpu()
         if not logits.isfinite().all():
             raise IvmeError("The model's output is not finite: its run has diverged.")

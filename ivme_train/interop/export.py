@@ -16,9 +16,8 @@ from ivme_train.files import (
     sync,
     write_json,
 )
-from ivme_train.interop.export_gguf import is_our_gguf, write_gguf
+from ivme_train.interop.export_gguf import gguf_refusal, is_our_gguf, write_gguf
 from ivme_train.interop.export_hf import write_hf
-from ivme_train.interop.llama import architecture
 from ivme_train.runs.trained import Trained
 
 # The hashes that each file of a folder had when we wrote it.
@@ -33,7 +32,8 @@ _WITH_THE_CARD = re.compile(r"README\.md|model\.safetensors|tokenizer\.json|(\w+
 
 
 def export(trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool) -> None:
-    architecture(trained.checkpoint.spec.model)
+    if kind == "gguf" and (refusal := gguf_refusal(trained.model.config, trained.tokenizer)):
+        raise InputError(f"There is no GGUF of this model: {refusal} Use --format hf.")
     target = target.resolve()  # a link stays, and what it points at is written
     earlier = _earlier_export(kind, target)
     if earlier and not force:

@@ -14,9 +14,12 @@ from typing import Any
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from ivme_train.config.sections import ModelConfig
 from ivme_train.data.tokenizer import UNUSED_PREFIX, end_id
-from ivme_train.errors import InputError, import_extra
-from ivme_train.interop.llama import architecture, llama_name
+from ivme_train.errors import import_extra
+from ivme_train.interop.llama import stock_weights
+from ivme_train.model.size import CONVOLUTION_TAPS
+from ivme_train.model.stock import beyond_stock, stock_class
 from ivme_train.runs.trained import Trained
 
 # Each chain of pre-tokenizers that llama.cpp implements, and its name there.
@@ -35,10 +38,20 @@ def is_our_gguf(path: Path) -> bool:
         return bool(_OUR_HEADER.match(file.read(1024)))
 
 
+def gguf_refusal(config: ModelConfig, tokenizer: Tokenizer) -> str | None:
+    """Why llama.cpp could not run this model, if it could not."""
+    if options := beyond_stock(config):
+        named = ", ".join(f"{key}={value}".lower() for key, value in options.items())
+        return f"llama.cpp has no model with {named}{' (XSA)' * config.xsa}."
+    if not _pre_tokenizer(json.loads(tokenizer.to_str())):
+        return "llama.cpp needs a byte-level BPE that splits words as GPT-2 or SmolLM does."
+    return None
+
+
 def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     gguf = import_extra("gguf", "gguf")
     config = trained.model.config
-    kind = architecture(config)
+    kind = str(stock_class(config))
     writer = gguf.GGUFWriter(path, kind)
     writer.add_name(trained.folder.path.name.encode(errors="replace").decode())
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{dtype.upper()}"])
@@ -49,7 +62,11 @@ def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     writer.add_block_count(config.layers)
     writer.add_feed_forward_length(config.ffn)
     writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.key_value_heads)
+    if kind == "lfm2":  # a layer without key heads is a convolution
+        writer.add_head_count_kv([config.key_value_heads * (k == "a") for k in config.layer_kinds])
+        writer.add_shortconv_l_cache(CONVOLUTION_TAPS)
+    else:
+        writer.add_head_count_kv(config.key_value_heads)
     writer.add_key_length(config.head_dim)
     writer.add_value_length(config.head_dim)
     writer.add_rope_dimension_count(config.head_dim)
@@ -58,16 +75,15 @@ def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     _add_tokenizer(gguf, writer, trained.tokenizer, config.vocab_size)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], config.layers)
-    for name, weight in trained.model.state_dict().items():
-        if kind == "llama" and name.endswith(("attn.q.weight", "attn.k.weight")):
+    for name, weight in stock_weights(config, trained.model.state_dict()).items():
+        if kind == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = _with_adjacent_rope_pairs(weight, config.head_dim)
         fits_blocks = weight.size(-1) % Q8_BLOCK == 0
-        stored = "F32" if weight.ndim == 1 else dtype.upper() if fits_blocks else "F16"
+        stored = "F32" if weight.ndim != 2 else dtype.upper() if fits_blocks else "F16"
         quantization = gguf.GGMLQuantizationType[stored]
-        gguf_name = names.get_name(llama_name(name), try_suffixes=[".weight"])
-        writer.add_tensor(
-            gguf_name, gguf.quantize(weight.numpy(), quantization), raw_dtype=quantization
-        )
+        gguf_name = names.get_name(name, try_suffixes=[".weight"])
+        values = (weight.flatten(1) if weight.ndim == 3 else weight).numpy()
+        writer.add_tensor(gguf_name, gguf.quantize(values, quantization), raw_dtype=quantization)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -81,7 +97,7 @@ def _with_adjacent_rope_pairs(weight: Tensor, head_dim: int) -> Tensor:
     return weight.view(-1, 2, head_dim // 2, weight.size(1)).transpose(1, 2).reshape(weight.shape)
 
 
-def _pre_tokenizer(saved: dict[str, Any]) -> str:
+def _pre_tokenizer(saved: dict[str, Any]) -> str | None:
     outer = saved["pre_tokenizer"] or {"type": None}
     chain = outer.get("pretokenizers", [outer])
     name = PRE_TOKENIZERS.get(tuple(part["type"] for part in chain))
@@ -91,12 +107,8 @@ def _pre_tokenizer(saved: dict[str, Any]) -> str:
         and not part.get("add_prefix_space")
         for part in chain
     )
-    if not (name and is_standard) or saved["normalizer"] or saved["model"]["type"] != "BPE":
-        raise InputError(
-            "GGUF export needs a byte-level BPE that splits words as GPT-2 or SmolLM does, and "
-            "this run's tokenizer is not one. Use --format hf."
-        )
-    return name
+    is_plain_bpe = saved["model"]["type"] == "BPE" and not saved["normalizer"]
+    return name if is_standard and is_plain_bpe else None
 
 
 def _add_tokenizer(gguf: Any, writer: Any, tokenizer: Tokenizer, size: int) -> None:

@@ -1,4 +1,4 @@
-"""A folder that stock transformers loads as Llama, or as Qwen3 if the model has QK-norm."""
+"""A folder for transformers: a stock class where one fits, and otherwise our modelling file."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from safetensors.torch import save
 from ivme_train.data import hub
 from ivme_train.data.tokenizer import end_id
 from ivme_train.files import write_json, write_text
-from ivme_train.interop.llama import architecture, llama_name, to_llama_config
+from ivme_train.interop.llama import stock_weights, to_llama_config
+from ivme_train.model.stock import stock_class
 from ivme_train.runs.trained import Trained
 
+MODELLING_FILE = Path(__file__).with_name("modeling_ivme.py")
 RECIPE_KEYS = (
     "lr",
     "adamw_lr",
@@ -22,6 +24,7 @@ RECIPE_KEYS = (
     "batch_size",
     "seq_len",
     "grad_clip",
+    "softmax_samples",
     "seed",
     "precision",
     "model",
@@ -35,7 +38,11 @@ def write_hf(trained: Trained, folder: Path) -> None:
     special_ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
     end_token = trained.tokenizer.id_to_token(end)
     folder.mkdir()
-    weights = {llama_name(name): weight for name, weight in trained.model.state_dict().items()}
+    weights = trained.model.state_dict()
+    if stock_class(config):
+        weights = stock_weights(config, weights)
+    else:
+        (folder / MODELLING_FILE.name).write_bytes(MODELLING_FILE.read_bytes())
     (folder / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
     write_json(
         folder / "config.json", to_llama_config(config) | special_ids | {"torch_dtype": "float32"}
@@ -80,6 +87,9 @@ def _model_card(trained: Trained) -> str:
     if summary.get("status") == "done" and summary["steps"] == trained.checkpoint.step:
         results["Validation loss (nats per token)"] = f"{summary['val_loss']:.4f}"
         results["Validation bits per byte"] = f"{summary['val_bpb']:.4f}"
+    loading = f"Load it with `trust_remote_code=True`, which runs\n{MODELLING_FILE.name}."
+    if stock := stock_class(spec.model):
+        loading = f"It needs no remote code, and loads as a stock\n{stock.capitalize()}."
     # An indented block, unlike a fenced one, cannot be closed by the text inside it.
     recipe_lines = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).splitlines()
     return "\n".join(
@@ -87,8 +97,7 @@ def _model_card(trained: Trained) -> str:
             "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n",
             "# An İvme language model\n",
             "A base model trained with ivme-train. It continues text, and has had no",
-            "instruction or safety tuning. It needs no remote code, and loads as a stock",
-            f"{architecture(spec.model).capitalize()}.\n",
+            f"instruction or safety tuning. {loading}\n",
             "## Results\n\n| | |\n|---|---|",
             *(f"| {name} | {value} |" for name, value in results.items()),
             "\n## Recipe\n",

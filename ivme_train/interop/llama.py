@@ -1,12 +1,17 @@
-"""How this model maps onto transformers' Llama and Qwen3, in both directions."""
+"""How this model maps onto transformers' Llama and Qwen3 in both directions, and onto LFM2."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ivme_train.config.checks import check
 from ivme_train.config.sections import ModelConfig
 from ivme_train.errors import InputError
+from ivme_train.model.size import CONVOLUTION_TAPS
+from ivme_train.model.stock import stock_class
 
 _NAME_PARTS = {
     "embed": "model.embed_tokens",
@@ -17,6 +22,22 @@ _NAME_PARTS = {
     "attn": "self_attn",
     "out": "o_proj",
 } | {name: f"{name}_proj" for name in ("q", "k", "v", "gate", "up", "down")}
+_LFM2_NAME_PARTS = _NAME_PARTS | {
+    "norm": "model.embedding_norm",
+    "attn_norm": "operator_norm",
+    "conv_norm": "operator_norm",
+    "mlp_norm": "ffn_norm",
+    "q_norm": "q_layernorm",
+    "k_norm": "k_layernorm",
+    "out": "out_proj",
+    "in_gate": "in_proj",
+    "taps": "conv",
+    "mlp": "feed_forward",
+    "gate": "w1",
+    "down": "w2",
+    "up": "w3",
+}
+_OWN_OPTIONS = ("layer_kinds", "qk_norm", "xsa", "activation", "mixing", "ngrams", "ngram_rows")
 _CONFIG_KEYS = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -40,27 +61,49 @@ _THEIR_DEFAULTS = {
 _ONLY_SUPPORTED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 
 
-def llama_name(name: str) -> str:
-    return ".".join(_NAME_PARTS.get(part, part) for part in name.split("."))
+def llama_name(name: str, parts: dict[str, str] = _NAME_PARTS) -> str:
+    return ".".join(parts.get(part, part) for part in name.split("."))
 
 
-def architecture(config: ModelConfig) -> str:
-    if config.xsa:
-        raise InputError(
-            "This model uses XSA (model.xsa=true), which no stock architecture can express. "
-            "Train with model.xsa=false to export. sample and eval work with XSA."
-        )
-    return "qwen3" if config.qk_norm else "llama"
+def stock_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    if stock_class(config) != "lfm2":
+        return {llama_name(name): weight for name, weight in weights.items()}
+    theirs = {}
+    for name, weight in weights.items():
+        if name.endswith(".in_gate.weight"):
+            parts = (name.replace("in_gate", part) for part in ("in_gate", "out_gate", "value"))
+            weight = torch.cat([weights[part] for part in parts])
+        elif name.endswith(".taps.weight"):
+            weight = weight.permute(2, 1, 0).contiguous()
+        elif name.endswith((".out_gate.weight", ".value.weight")):
+            continue
+        theirs[llama_name(name, _LFM2_NAME_PARTS)] = weight
+    return theirs
 
 
 def to_llama_config(config: ModelConfig) -> dict[str, Any]:
-    kind = architecture(config)
-    return (
+    """For a model without a stock class, these are the settings of modeling_ivme.py."""
+    kind = stock_class(config) or "ivme"
+    settings = (
         {"model_type": kind, "architectures": [f"{kind.capitalize()}ForCausalLM"]}
         | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_KEYS.items()}
         | {"num_key_value_heads": config.key_value_heads, "head_dim": config.head_dim}
-        | _ONLY_SUPPORTED
     )
+    if kind == "ivme":
+        classes = {"AutoConfig": "IvmeConfig", "AutoModelForCausalLM": "IvmeForCausalLM"}
+        settings["auto_map"] = {auto: f"modeling_ivme.{own}" for auto, own in classes.items()}
+        settings["rope_base"] = settings.pop("rope_theta")  # transformers would move that key
+        return settings | {name: getattr(config, name) for name in _OWN_OPTIONS}
+    if kind == "lfm2":
+        types = {"a": "full_attention", "c": "conv"}
+        return settings | {
+            "norm_eps": config.norm_eps,
+            "layer_types": [types[letter] for letter in config.layer_kinds],
+            "conv_L_cache": CONVOLUTION_TAPS,
+            "conv_bias": False,
+            "block_auto_adjust_ff_dim": False,
+        }
+    return settings | _ONLY_SUPPORTED
 
 
 def from_llama_config(settings: dict[str, Any], origin: str) -> ModelConfig:

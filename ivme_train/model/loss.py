@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ivme_train.model.transformer import Block, RMSNorm, Transformer
+from ivme_train.model.dropout import no_noise
+from ivme_train.model.layers import RMSNorm
+from ivme_train.model.shortlist import Shortlist
+from ivme_train.model.transformer import Block, Transformer
 
 PADDING = -1  # a target that is not scored
 CPU_CHUNK_TOKENS = 512
@@ -35,6 +40,17 @@ def chunk_loss(
     d_logits = d_logits.to(head.dtype)
     d_head += d_logits.T @ hidden
     return loss, d_logits @ head
+
+
+def _shortlist_chunk_loss(
+    offsets: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, d_head: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `chunk_loss`. It is never compiled, because the shortlist's length changes each step."""
+    d_logits = torch.addmm(offsets.to(head.dtype), hidden, head.T).softmax(-1, dtype=torch.float32)
+    chosen = d_logits.gather(-1, targets[:, None])
+    d_logits = d_logits.scatter_(-1, targets[:, None], chosen - 1).to(head.dtype)
+    d_head += d_logits.T @ hidden
+    return -chosen.clamp(min=1e-37).log().sum(), d_logits @ head
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -77,7 +93,7 @@ def _compiler_settings() -> Iterator[None]:
 class NextTokenLoss:
     """The loss in nats, summed over tokens.
 
-    One block is compiled rather than the whole model: all layers share it, so compiling is quick.
+    One block is compiled rather than the whole model: like layers share it, so compiling is quick.
     Shapes are static, so that the kernels never depend on what ran earlier in the process.
     """
 
@@ -96,17 +112,26 @@ class NextTokenLoss:
         self._chunk = kernel(chunk_loss)
 
     def __call__(
-        self, model: Transformer, inputs: Tensor, targets: Tensor, training: bool = True
+        self,
+        model: Transformer,
+        inputs: Tensor,
+        targets: Tensor,
+        training: bool = True,
+        shortlist: Shortlist | None = None,
+        noise: Tensor | None = None,
     ) -> Tensor:
+        head, targets, chunk = model.head, targets.flatten().clone(), self._chunk
+        if shortlist:
+            head, targets = F.embedding(shortlist.ids, head), shortlist.places[targets]
+            chunk = functools.partial(_shortlist_chunk_loss, shortlist.offsets)
         with _compiler_settings() if self.compiled else nullcontext():
-            x = model.residual(inputs, self.dtype, self._block)
+            x = model.residual(inputs, self.dtype, self._block, noise=noise)
             hidden = self._norm(model.norm, x, self.dtype)
-            loss: Tensor = _ChunkedCrossEntropy.apply(
-                hidden, model.head, targets.flatten().clone(), self._chunk, training
-            )
+            loss: Tensor = _ChunkedCrossEntropy.apply(hidden, head, targets, chunk, training)
         return loss
 
     def score(self, model: Transformer, inputs: Tensor, targets: Tensor) -> Tensor:
         """The loss without gradients. It reuses training's compiled block, to compile no other."""
+        noise = no_noise(model.config, inputs) if self.compiled and model.config.dropout else None
         with torch.set_grad_enabled(self.compiled):
-            return self(model, inputs, targets, training=False).detach()
+            return self(model, inputs, targets, training=False, noise=noise).detach()

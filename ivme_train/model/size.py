@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ivme_train.config.sections import ModelConfig
 
+CONVOLUTION_TAPS = 3
 # The makers' dense bf16 rates, in TFLOP/s. The first name that matches counts.
 GPU_PEAKS = {
     "H100 PCIe": 756,
@@ -19,15 +20,29 @@ GPU_PEAKS = {
 }
 
 
-def _block_matrices(config: ModelConfig) -> int:
-    kv_width = config.key_value_heads * config.head_dim
-    return config.width * (2 * config.width + 2 * kv_width + 3 * config.ffn)
+def _layers(config: ModelConfig, kind: str) -> int:
+    repeats, rest = divmod(config.layers, len(config.pattern))
+    return repeats * config.pattern.count(kind) + config.pattern[::-1][:rest].count(kind)
+
+
+def body_matrices(config: ModelConfig) -> int:
+    """The parameters in the blocks' matrices."""
+    attention = 2 * config.width + 2 * config.key_value_heads * config.head_dim
+    mlp = config.ffn * (3 if config.activation == "swiglu" else 2)
+    mixers = _layers(config, "a") * attention + _layers(config, "c") * 4 * config.width
+    return config.width * (mixers + config.layers * mlp)
+
+
+def table_parameters(config: ModelConfig) -> int:
+    return (config.ngrams - 1) * config.ngram_rows * config.width
 
 
 def parameter_count(config: ModelConfig) -> int:
-    gains = 2 * config.width + 2 * config.head_dim * config.qk_norm
-    embeddings = config.vocab_size * config.width * (2 - config.tie_embeddings)
-    return config.layers * (_block_matrices(config) + gains) + embeddings + config.width
+    norms = 2 * config.layers - _layers(config, "m")
+    vectors = 1 + norms * (1 + config.mixing) + _layers(config, "c") * CONVOLUTION_TAPS
+    vectors += config.vocab_size * (2 - config.tie_embeddings)
+    head_gains = _layers(config, "a") * 2 * config.head_dim * config.qk_norm
+    return body_matrices(config) + table_parameters(config) + vectors * config.width + head_gains
 
 
 def flops_per_token(config: ModelConfig, seq_len: int, causal: bool = False) -> int:
@@ -35,8 +50,8 @@ def flops_per_token(config: ModelConfig, seq_len: int, causal: bool = False) -> 
 
     By that convention attention counts in full, unless `causal` halves it.
     """
-    matrices = config.layers * _block_matrices(config) + config.width * config.vocab_size
-    return 6 * matrices + (6 if causal else 12) * config.layers * config.width * seq_len
+    attention = (6 if causal else 12) * _layers(config, "a") * config.width * seq_len
+    return 6 * (body_matrices(config) + config.width * config.vocab_size) + attention
 
 
 def peak_flops(hardware_name: str) -> float | None:

@@ -1,6 +1,6 @@
-"""The İvme transformer: pre-RMSNorm, RoPE, SwiGLU, no biases.
+"""The İvme transformer: pre-RMSNorm, RoPE, SwiGLU, no biases. Options add to it or swap parts.
 
-Shapes: B sequences, T positions, C width, H heads, D head dimension, V vocabulary.
+Shapes: B sequences, T positions, C width, D head dimension, V vocabulary.
 Weights and the residual stream are fp32. Matrix products run in the `dtype` that is passed in.
 """
 
@@ -13,107 +13,52 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ivme_train.config.sections import ModelConfig
-from ivme_train.model.attention import causal_attention
+from ivme_train.model.cache import Cache
+from ivme_train.model.dropout import drop
+from ivme_train.model.layers import MLP, Attention, GatedConvolution, RMSNorm, Taps
+from ivme_train.model.ngrams import NgramTables
 
 
-class KVCache:
-    """One layer's keys and values so far, for generation."""
+class MixingNorm(RMSNorm):
+    """A block's pre-norm. With mixing, it adds a learned sum of the last few positions.
 
-    def __init__(self) -> None:
-        self.keys: Tensor | None = None
-        self.values: Tensor | None = None
+    That is a Canon layer (Allen-Zhu, Physics of Language Models, part 4.1).
+    """
 
-    @property
-    def length(self) -> int:
-        return 0 if self.keys is None else self.keys.size(2)
-
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.keys is not None and self.values is not None:
-            k, v = torch.cat([self.keys, k], dim=2), torch.cat([self.values, v], dim=2)
-        self.keys, self.values = k, v
-        return k, v
-
-
-def project(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
-    """Applies several layers as one product. They stay separate matrices for Muon."""
-    weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
-    return torch.split(F.linear(x, weight), [layer.out_features for layer in layers], dim=-1)
-
-
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE, pairing dimension i with i + D/2 as transformers' Llama does."""
-    (first, second), (cos, sin) = x.chunk(2, dim=-1), rope
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-        self.eps = eps
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
-
-
-class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.head_dim, self.xsa = config.head_dim, config.xsa
-        self.heads_per_key = config.heads // config.key_value_heads
-        kv_width = config.key_value_heads * config.head_dim
-        self.q = nn.Linear(config.width, config.width, bias=False)
-        self.k = nn.Linear(config.width, kv_width, bias=False)
-        self.v = nn.Linear(config.width, kv_width, bias=False)
-        self.out = nn.Linear(config.width, config.width, bias=False)
-        norm = RMSNorm if config.qk_norm else nn.Identity
-        self.q_norm = norm(config.head_dim, config.norm_eps)
-        self.k_norm = norm(config.head_dim, config.norm_eps)
+        super().__init__(config.width, config.norm_eps)
+        self.taps = Taps(config.mixing, config.width, init_std=0) if config.mixing else None
 
-    def forward(self, x: Tensor, rope: Tensor, cache: KVCache | None) -> Tensor:
-        q, k, v = (
-            part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # [B, H, T, D]
-            for part in project(x, self.q, self.k, self.v)
-        )
-        q = rotate(self.q_norm(q), rope).to(x.dtype)
-        k = rotate(self.k_norm(k), rope).to(x.dtype)
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        if self.heads_per_key > 1:
-            k, v = (part.repeat_interleave(self.heads_per_key, dim=1) for part in (k, v))
-        y = causal_attention(q, k, v)
-        if self.xsa:  # arXiv:2603.09078: remove what the token's own value already says
-            own = F.normalize(v[:, :, -x.size(1) :].to(rope.dtype), dim=-1)
-            y = (y - (y * own).sum(-1, keepdim=True) * own).to(x.dtype)
-        return project(y.transpose(1, 2).flatten(2), self.out)[0]
-
-
-class SwiGLU(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.gate = nn.Linear(config.width, config.ffn, bias=False)
-        self.up = nn.Linear(config.width, config.ffn, bias=False)
-        self.down = nn.Linear(config.ffn, config.width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate, self.up)
-        return project(F.silu(gate) * up, self.down)[0]
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        x = super().forward(x)
+        return x if self.taps is None else x + self.taps(x, cache)
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    """Attention (a), a convolution (c) or neither (m), and then the MLP."""
+
+    def __init__(self, config: ModelConfig, kind: str) -> None:
         super().__init__()
-        self.attn_norm = RMSNorm(config.width, config.norm_eps)
-        self.attn = Attention(config)
-        self.mlp_norm = RMSNorm(config.width, config.norm_eps)
-        self.mlp = SwiGLU(config)
+        self.attn_norm = MixingNorm(config) if kind == "a" else None
+        self.attn = Attention(config) if kind == "a" else None
+        self.conv_norm = MixingNorm(config) if kind == "c" else None
+        self.conv = GatedConvolution(config) if kind == "c" else None
+        self.mlp_norm = MixingNorm(config)
+        self.mlp = MLP(config)
 
     def forward(
-        self, x: Tensor, rope: Tensor, dtype: torch.dtype, cache: KVCache | None = None
+        self,
+        x: Tensor,
+        rope: Tensor,
+        dtype: torch.dtype,
+        cache: Cache | None = None,
+        noise: Tensor | None = None,
     ) -> Tensor:
-        x = x + self.attn(self.attn_norm(x).to(dtype), rope, cache)
-        out: Tensor = x + self.mlp(self.mlp_norm(x).to(dtype))
-        return out
+        if self.attn and self.attn_norm:
+            x = x + drop(self.attn(self.attn_norm(x, cache).to(dtype), rope, cache), noise, 0)
+        if self.conv and self.conv_norm:
+            x = x + drop(self.conv(self.conv_norm(x, cache).to(dtype), cache), noise, 0)
+        return x + drop(self.mlp(self.mlp_norm(x, cache).to(dtype)), noise, 1)
 
 
 class Transformer(nn.Module):
@@ -125,7 +70,8 @@ class Transformer(nn.Module):
         self.embed = nn.Embedding.from_pretrained(
             torch.empty(config.vocab_size, config.width), freeze=False
         )
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.ngrams = NgramTables(config) if config.has_tables else None
+        self.blocks = nn.ModuleList(Block(config, kind) for kind in config.layer_kinds)
         self.norm = RMSNorm(config.width, config.norm_eps)
         self.lm_head = (
             None if config.tie_embeddings else nn.Linear(config.width, config.vocab_size, False)
@@ -137,9 +83,9 @@ class Transformer(nn.Module):
         weight: Tensor = (self.lm_head or self.embed).weight
         return weight
 
-    def forward(self, ids: Tensor, caches: list[KVCache] | None = None) -> Tensor:
+    def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
         """Token ids [B, T] to logits [B, T, V]."""
-        x = self.residual(ids, self.head.dtype, caches=caches)
+        x = self.residual(ids, self.head.dtype, cache=cache)
         return F.linear(self.norm(x), self.head)
 
     def residual(
@@ -147,13 +93,20 @@ class Transformer(nn.Module):
         ids: Tensor,
         dtype: torch.dtype,
         run_block: Callable[..., Tensor] = Block.forward,
-        caches: list[KVCache] | None = None,
+        cache: Cache | None = None,
+        noise: Tensor | None = None,
     ) -> Tensor:
-        """The residual stream after the last block, [B, T, C]."""
+        """The residual stream after the last block, [B, T, C]. `noise` is for dropout."""
         x: Tensor = self.embed(ids)
-        rope = self._rope(caches[0].length if caches else 0, x)
+        if self.ngrams:
+            x = x + self.ngrams(ids, cache)
+        x = drop(x, noise, -1)
+        rope = self._rope(cache.length if cache else 0, x)
         for layer, block in enumerate(self.blocks):
-            x = run_block(block, x, rope, dtype, caches[layer] if caches else None)
+            own = None if noise is None else noise[:, 2 * layer : 2 * layer + 2].contiguous()
+            x = run_block(block, x, rope, dtype, cache, own)
+        if cache:
+            cache.length += ids.size(1)
         return x
 
     def _rope(self, start: int, x: Tensor) -> Tensor:
@@ -179,11 +132,14 @@ def model_from_weights(config: ModelConfig, weights: dict[str, Tensor]) -> Trans
 
 
 def new_model(config: ModelConfig, seed: int) -> Transformer:
-    generator = torch.Generator().manual_seed(seed)
-    weights = {}
-    for name, parameter in empty_model(config).named_parameters():
-        if parameter.ndim == 1:
+    generator, model, weights = torch.Generator().manual_seed(seed), empty_model(config), {}
+    for name, parameter in model.named_parameters():
+        owner = model.get_submodule(name.removesuffix(".weight"))
+        if isinstance(owner, RMSNorm):
             weights[name] = torch.ones(parameter.shape)
+        elif isinstance(owner, NgramTables):
+            weights[name] = torch.zeros(parameter.shape)
         else:
-            weights[name] = torch.randn(parameter.shape, generator=generator) * config.init_std
+            deviation = owner.init_std if isinstance(owner, Taps) else config.init_std
+            weights[name] = torch.randn(parameter.shape, generator=generator) * deviation
     return model_from_weights(config, weights)

@@ -48,6 +48,11 @@ def split_parameters(model: nn.Module, rules: dict[str, GroupRule]) -> list[Grou
                 f"The rule optim.groups.{owners[name]} sends {name} to Muon, which takes only "
                 "matrices. Add ndim:2 to the rule, or give it optimizer adamw."
             )
+        if rules[owners[name]].optimizer == "rowwise" and parameter.ndim != 2:
+            raise InputError(
+                f"The rule optim.groups.{owners[name]} sends {name} to rowwise, which takes only "
+                "tables. Add ndim:2 to the rule, or give it optimizer adamw."
+            )
         members[owners[name]][name] = parameter
     groups = [Group(group, rules[group], held) for group, held in members.items() if held]
     if all(group.rule.optimizer == "frozen" for group in groups):

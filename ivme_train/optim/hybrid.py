@@ -13,6 +13,7 @@ from torch.optim import AdamW
 from ivme_train.config.sections import OptimConfig
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon
+from ivme_train.optim.rowwise import RowwiseAdagrad
 
 
 def build_optimizers(
@@ -73,12 +74,15 @@ class HybridOptimizer:
         muon, adamw = dataclasses.asdict(config.muon), dataclasses.asdict(config.adamw)
         self.muon = Muon(param_groups("muon"), **muon, dtype=dtype, check_finite=False)
         self.adamw = AdamW(param_groups("adamw"), **adamw, fused=True)
+        self.rowwise = RowwiseAdagrad(param_groups("rowwise"), config.rowwise.beta)
+        self._all = (self.muon, self.adamw, self.rowwise)
 
     def step(self, multiplier: float, errors: dict[Tensor, Tensor] | None = None) -> None:
-        for group in (*self.muon.param_groups, *self.adamw.param_groups):
+        for group in (group for optimizer in self._all for group in optimizer.param_groups):
             group["lr"] = group["peak_lr"] * multiplier
         self.muon.step(errors=errors)
         self.adamw.step()
+        self.rowwise.step()
 
     def tensors(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
         """One optimizer's state as "parameter/entry". The schedule sets the rates."""
@@ -91,7 +95,7 @@ class HybridOptimizer:
     def load_tensors(self, tensors: dict[str, Tensor]) -> None:
         holders = {
             self._names[parameter]: (optimizer, parameter)
-            for optimizer in (self.muon, self.adamw)
+            for optimizer in self._all
             for group in optimizer.param_groups
             for parameter in group["params"]
         }

@@ -1,4 +1,7 @@
-"""What each group is doing, measured from the real change in its weights."""
+"""What each group is doing, measured from the real change in its weights.
+
+For a table with a sparse gradient, all of it is about the rows that the step used.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +28,21 @@ def norm(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
     return total
 
 
+def dense_gradient(parameter: Tensor) -> Tensor | None:
+    """The gradient's numbers, which may be changed in place."""
+    gradient = parameter.grad
+    return gradient.values() if gradient is not None and gradient.is_sparse else gradient
+
+
+def _in_use(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    if gradient is not None and gradient.is_sparse:
+        return parameter.detach()[gradient.indices()[0]]
+    return parameter.detach()
+
+
 def gradient_norms(groups: list[Group], device: torch.device) -> Tensor:
-    return torch.stack([norm((p.grad for p in g.parameters.values()), device) for g in groups])
+    return torch.stack([norm(map(dense_gradient, g.parameters.values()), device) for g in groups])
 
 
 def weight_rms(groups: list[Group], device: torch.device) -> dict[str, float]:
@@ -38,7 +54,7 @@ class UpdateMeter:
 
     def __init__(self, groups: list[Group], device: torch.device) -> None:
         self._groups, self._device = groups, device
-        self._before = [[p.detach().clone() for p in g.parameters.values()] for g in groups]
+        self._before = [[_in_use(p).clone() for p in g.parameters.values()] for g in groups]
         self.errors: dict[Tensor, Tensor] = {}
 
     @torch.no_grad()
@@ -50,22 +66,23 @@ class UpdateMeter:
     ) -> dict[str, dict[str, Any]]:
         norms, errors = [], []
         for group, before in zip(self._groups, self._before, strict=True):
-            weights: list[Tensor] = list(group.parameters.values())
+            weights = list(map(_in_use, group.parameters.values()))
             torch._foreach_sub_(before, weights)
             norms.append(torch.stack([norm(weights, self._device), norm(before, self._device)]))
-            own = [self.errors[weight] for weight in weights if weight in self.errors]
+            own = [self.errors[p] for p in group.parameters.values() if p in self.errors]
             errors.append(torch.stack(own).sum() if own else torch.zeros((), device=self._device))
         table = torch.column_stack([torch.stack(norms), sum_over_ranks(torch.stack(errors))])
 
         statistics = {}
-        rows = zip(self._groups, rates, grad_norms, table.tolist(), strict=True)
-        for group, rate, grad_norm, (weight, update, error) in rows:
+        rows = zip(self._groups, self._before, rates, grad_norms, table.tolist(), strict=True)
+        for group, before, rate, grad_norm, (weight, update, error) in rows:
+            size = sum(tensor.numel() for tensor in before)
             statistics[group.name] = {
                 "optimizer": group.rule.optimizer,
                 "lr": rate,
                 "grad_norm": finite(grad_norm),
-                "weight_rms": finite(weight / math.sqrt(group.size)),
-                "update_rms": finite(update / math.sqrt(group.size)),
+                "weight_rms": finite(weight / math.sqrt(size)),
+                "update_rms": finite(update / math.sqrt(size)),
                 "update_ratio": finite(update / weight) if weight else None,
             }
             if group.rule.optimizer == "muon":

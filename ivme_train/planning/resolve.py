@@ -8,6 +8,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ivme_train.config.ignored import idle_groups
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.config.sections import GroupRule, ModelConfig
 from ivme_train.data.prepare import Dataset
@@ -78,9 +79,8 @@ def resolve(
         with contextlib.suppress(InputError):  # a run that has begun needs its parent no more
             sources.parent(config.init_from, listener)
     model, tokenizer_json = _model_and_tokenizer(config, folder, begun, sources, listener)
-    runtime = (
-        _on_this_machine(config, model, saved, listener) if on_this_machine else UNKNOWN_MACHINE
-    )
+    config = _with_model(config, model)
+    runtime = _on_this_machine(config, saved, listener) if on_this_machine else UNKNOWN_MACHINE
     if config.seq_len and config.seq_len > model.context:
         fix = "" if config.init_from else f", or add model.context={config.seq_len}"
         raise InputError(
@@ -90,7 +90,6 @@ def resolve(
     default_warmup = min(config.schedule.default_warmup, config.steps // 5)
     spec = RunSpec.of(
         config,
-        model=model,
         seq_len=config.seq_len or model.context,
         warmup=default_warmup if config.warmup is None else config.warmup,
         **runtime,
@@ -144,15 +143,23 @@ def _model_and_tokenizer(
     return model, None
 
 
-def _on_this_machine(
-    config: Config, model: ModelConfig, saved: RunSpec | None, listener: Listener
-) -> dict[str, Any]:
+def _with_model(config: Config, model: ModelConfig) -> Config:
+    """A rule that this model has no use for is no part of the run."""
+    rules = {name: r for name, r in config.optim.groups.items() if name not in idle_groups(model)}
+    return Config.of(
+        config,
+        model=dataclasses.replace(model, dropout=config.model.dropout),
+        optim=dataclasses.replace(config.optim, groups=rules),
+    )
+
+
+def _on_this_machine(config: Config, saved: RunSpec | None, listener: Listener) -> dict[str, Any]:
     """The runtime. It alone needs torch, which preparing the data should not wait for."""
     from ivme_train.runtime.devices import choose_runtime
     from ivme_train.runtime.memory import total_bytes
 
     runtime = choose_runtime(config, listener, saved)
-    count, available = parameter_count(model), total_bytes(runtime.device)
+    count, available = parameter_count(config.model), total_bytes(runtime.device)
     # At the least: fp32 weights and, unless they are frozen, their gradients and one momentum.
     needed = count * (4 if config.optim.uses("frozen") else 12)
     if needed > available:
@@ -161,7 +168,7 @@ def _on_this_machine(
             f"train, and there are {available / 1e9:,.0f} GB ({runtime.device}). Lower "
             "model.width, model.layers or model.vocab_size."
         )
-    check_rules(model, tuple(config.optim.groups.items()))
+    check_rules(config.model, tuple(config.optim.groups.items()))
     return dataclasses.asdict(runtime)
 
 

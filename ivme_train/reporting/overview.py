@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.prepare import Dataset
+from ivme_train.model.size import table_parameters
+from ivme_train.model.stock import stock_class
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.history import schedule_of
 from ivme_train.training.listener import RunInfo
@@ -45,13 +47,25 @@ def show_overview(terminal: Terminal, run: RunInfo) -> None:
         + (f", processes: {processes}" if processes > 1 else "")
     )
     show_schedule(terminal, spec)
+    show_exports(terminal, spec, run.data)
     table = plain_table(["group", "optimizer"], ["tensors", "parameters", "peak lr"])
     for group in run.groups:
         sizes = f"{len(group.parameters)}", f"{group.size:,}", f"{spec.peak_rates[group.name]:g}"
         table.add_row(literal(group.name), group.rule.optimizer, *sizes)
     tensors, size = sum(len(g.parameters) for g in run.groups), sum(g.size for g in run.groups)
     table.add_row("total", "", f"{tensors}", f"{size:,}", "", style="bold")
+    if tables := table_parameters(spec.model):
+        table.add_row("without tables", "", f"{tensors - 1}", f"{size - tables:,}", "")
     terminal.console.print("", table, "")
+
+
+def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
+    from ivme_train.interop.export_gguf import gguf_refusal
+
+    stock, refusal = stock_class(spec.model), gguf_refusal(spec.model, data.tokenizer)
+    hf = f"as a stock {stock.capitalize()}" if stock else "with its own modelling file"
+    gguf = f". No gguf: {refusal}" if refusal else ", and gguf"
+    terminal.notice(f"Exports: hf ({hf}){gguf}")
 
 
 def show_schedule(terminal: Terminal, spec: RunSpec) -> None:

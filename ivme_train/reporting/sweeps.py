@@ -18,7 +18,7 @@ from ivme_train.planning.trunks import Assignment
 from ivme_train.reporting.display import Display, validation_text
 from ivme_train.reporting.html import write_report
 from ivme_train.reporting.leaderboard import show_leaderboard, write_csv
-from ivme_train.reporting.overview import show_data
+from ivme_train.reporting.overview import show_data, show_exports
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.history import schedule_of
@@ -69,6 +69,8 @@ class SweepTerminal(Terminal, SweepListener):
                 self.notice(
                     f"Device: {spec.device}, {spec.precision}, {mode}, threads: {spec.threads}"
                 )
+            for job in {job.spec.model: job for job in jobs}.values():
+                show_exports(self, job.spec, job.run.data())
             self._show_plan(jobs, [assignment for wave in waves for assignment in wave])
             self._show_schedule_notes(jobs)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ivme_train.optim.groups import Group
@@ -20,6 +21,22 @@ def _views(flat: Tensor, like: list[nn.Parameter]) -> list[Tensor]:
     return [part.view_as(parameter) for part, parameter in zip(parts, like, strict=True)]
 
 
+def _sum_of_rows(gradient: Tensor) -> Tensor:
+    rows, values = gradient.indices()[0], gradient.values()
+    most = rows.new_tensor(len(rows))
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    # Ranks must send equal sizes. Zeros for a row that is listed already change nothing.
+    spare = int(most) - len(rows)
+    gathered = []
+    for own in (torch.cat([rows, rows[:1].expand(spare)]), F.pad(values, (0, 0, 0, spare))):
+        parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, own)
+        gathered.append(torch.cat(parts))
+    return torch.sparse_coo_tensor(
+        gathered[0][None], gathered[1], gradient.shape, check_invariants=False
+    )
+
+
 class GradientExchange:
     """Sums each block's gradients over the ranks while the backward pass goes on below it.
 
@@ -27,8 +44,11 @@ class GradientExchange:
     the sums, so a resumed run would not equal an unbroken one. These buckets never change.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, tables: list[nn.Parameter]) -> None:
+        """Of `tables`, whose gradients are sparse, only the rows that were used travel."""
+        self._tables = tables
         trained = [(n, p) for n, p in model.named_parameters() if p.requires_grad][::-1]
+        trained = [(n, p) for n, p in trained if all(p is not table for table in tables)]
         by_block = itertools.groupby(trained, key=lambda item: item[0].split(".")[:2])
         self._members = [[parameter for _, parameter in block] for _, block in by_block]
         self._buckets = [m[0].new_zeros(sum(p.numel() for p in m)) for m in self._members]
@@ -53,6 +73,8 @@ class GradientExchange:
         self._send()
         for work in self._sent:
             work.wait()
+        for table in self._tables:
+            table.grad = _sum_of_rows(cast(Tensor, table.grad).coalesce())
 
     def _ready(self, index: int, _parameter: Tensor) -> None:
         if self._waiting:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.batches import Batches
 from ivme_train.data.prepare import Dataset
 from ivme_train.data.tokenizer import end_id
 from ivme_train.model.transformer import Transformer
@@ -21,6 +19,7 @@ from ivme_train.optim.hybrid import HybridOptimizer
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
 from ivme_train.training.exchange import MuonShards
+from ivme_train.training.feed import Feed, to_device
 from ivme_train.training.passes import Passes
 from ivme_train.training.validation import bits_per_byte
 
@@ -43,21 +42,23 @@ class Learner:
         for group in self.groups:
             for parameter in group.parameters.values():
                 parameter.requires_grad_(group.rule.optimizer != "frozen")
+            if model.ngrams and "ngrams.weight" in group.parameters:
+                model.ngrams.sparse = group.rule.optimizer == "rowwise"
         self.shards = MuonShards(self.groups, world)
         dtype = DTYPES[spec.precision]
         self.optimizer = HybridOptimizer(
             self.groups, spec.optim, spec.peak_rates, dtype, self.shards.elsewhere
         )
         self.passes = Passes(model, spec, world)
-        self._batches = Batches(data.tokens("train"), spec.seq_len, spec.batch_size, spec.seed)
+        self._feed = Feed(data.tokens("train"), spec, world, self.device)
         self._end_id = end_id(data.tokenizer)
-        self._reader = ThreadPoolExecutor(1)
-        self._read_ahead: dict[int, Future[Tensor]] = {}
 
     def step(self, step: int, multiplier: float, measure: bool, votes: list[float]) -> StepResult:
         """One update. `votes` are summed over the ranks, on the same trip as the loss."""
-        own_loss = self.passes.backward(self._windows(step))
-        shared = self.world.sum(torch.cat([own_loss[None], self._to_device(torch.tensor(votes))]))
+        own_loss = self.passes.backward(self._feed.batch(step))
+        shared = self.world.sum(
+            torch.cat([own_loss[None], to_device(torch.tensor(votes), self.device)])
+        )
         norms = statistics.gradient_norms(self.groups, self.device)
         loss, *numbers = torch.cat([shared, norms]).tolist()  # the step's one wait for the device
         votes, group_norms = numbers[: len(votes)], numbers[len(votes) :]
@@ -69,8 +70,8 @@ class Learner:
         clipped = not skipped and grad_norm > limit
         meter = statistics.UpdateMeter(self.groups, self.device) if measure or skipped else None
         if clipped:
-            grads = [p.grad for p in self.model.parameters() if p.grad is not None]
-            torch._foreach_mul_(grads, limit / grad_norm)
+            grads = map(statistics.dense_gradient, self.model.parameters())
+            torch._foreach_mul_([g for g in grads if g is not None], limit / grad_norm)
         if not skipped:
             self.optimizer.step(multiplier, meter.errors if meter else None)
             self.shards.share_weights()
@@ -92,19 +93,7 @@ class Learner:
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         """Complete on the leader, and the same whatever the number of ranks."""
-        muon = self.world.merged_on_leader(self.optimizer.tensors(self.optimizer.muon))
-        return muon | self.optimizer.tensors(self.optimizer.adamw)
-
-    def _windows(self, step: int) -> Tensor:
-        def read(step: int) -> Tensor:
-            share = self.world.share(self.spec.batch_size)
-            return torch.from_numpy(self._batches.rows(step, share))
-
-        windows = self._read_ahead[step].result() if step in self._read_ahead else read(step)
-        self._read_ahead = {step + 1: self._reader.submit(read, step + 1)}
-        return self._to_device(windows)
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        if self.device.type == "cuda":  # a copy from pinned memory does not wait for the GPU
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        tensors = self.world.merged_on_leader(self.optimizer.tensors(self.optimizer.muon))
+        for optimizer in (self.optimizer.adamw, self.optimizer.rowwise):  # the same on every rank
+            tensors |= self.optimizer.tensors(optimizer)
+        return tensors

@@ -8,6 +8,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Hashable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from ivme_train.runtime.cores import map_on_cores
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
 from ivme_train.training.exchange import GradientExchange
+from ivme_train.training.feed import Batch
 from ivme_train.training.validation import ScoredWindows
 
 # Each lane needs its own gradients and its turn with Python's lock, so many lanes do not pay.
@@ -58,7 +60,8 @@ class Passes:
         self._spec, self._world, self._device = spec, world, model.head.device
         lanes, self._rows = plan_passes(spec, len(world.share(spec.batch_size)), world.size)
         self._lanes = [model, *(_with_own_gradients(model) for _ in range(lanes - 1))]
-        self._exchange = GradientExchange(model) if world.size > 1 else None
+        self._tables = [model.ngrams.weight] if model.ngrams and model.ngrams.sparse else []
+        self._exchange = GradientExchange(model, self._tables) if world.size > 1 else None
         dtype = DTYPES[spec.precision]
         frozen = tuple(not parameter.requires_grad for parameter in model.parameters())
         sizes = (spec.model, spec.seq_len, spec.batch_size, world.size, lanes, self._rows)
@@ -69,19 +72,23 @@ class Passes:
             else NextTokenLoss(dtype, compiled=False)
         )
 
-    def backward(self, windows: Tensor) -> Tensor:
+    def backward(self, batch: Batch) -> Tensor:
         """Leaves the batch's mean gradient on the model. Returns this rank's part of the loss."""
         tokens = self._spec.step_tokens
-        passes = windows.split(self._rows)
+        passes = batch.windows.split(self._rows)
+        noises = [None] * len(passes) if batch.noise is None else batch.noise.split(self._rows)
 
         def run(model: Transformer, index: int) -> Tensor:
             if self._exchange and index == len(passes) - 1:
                 self._exchange.before_last_pass()
-            loss = self._loss(model, passes[index][:, :-1], passes[index][:, 1:]) / tokens
+            inputs, targets = passes[index][:, :-1], passes[index][:, 1:]
+            loss = self._loss(model, inputs, targets, True, batch.shortlist, noises[index]) / tokens
             loss.backward()  # type: ignore[no-untyped-call]
             return loss.detach()
 
-        (self._exchange.zero if self._exchange else self._lanes[0].zero_grad)()
+        self._lanes[0].zero_grad()
+        if self._exchange:
+            self._exchange.zero()
         with torch.enable_grad():
             losses = self._on_lanes(run, len(passes), training=True)
         for lane in self._lanes[1:]:  # in a fixed order, so that the sum is reproducible
@@ -91,6 +98,8 @@ class Passes:
                 part.grad = None
         if self._exchange:
             self._exchange.finish()
+        for table in self._tables:
+            table.grad = cast(Tensor, table.grad).coalesce()
         return losses.sum()
 
     def total_nats(self, tokens: Tokens, end_id: int) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.prepare import Dataset
+from ivme_train.model.size import table_parameters
 from ivme_train.model.transformer import model_from_weights
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
@@ -60,6 +61,7 @@ def train(
         summary: Summary = {
             "status": "failed",
             "params": sum(weight.numel() for weight in state.weights.values()),
+            "table_params": table_parameters(spec.model),
             "val_loss": None,
             "val_bpb": None,
             "weights_sha256": None,
@@ -103,7 +105,7 @@ def _outcome(ending: Ending, learner: Learner, progress: Progress) -> Summary:
         outcome["diverged_group"] = group
         outcome["error"] = (
             f"The run diverged by step {progress.step:,}. {finding} "
-            f"Lower {key} (now {getattr(learner.spec, key):g}) or raise warmup."
+            f"Lower {key} (now {learner.spec.flat[key]:g}) or raise warmup."
         )
     return outcome
 

@@ -14,6 +14,7 @@ from ivme_train.errors import IvmeError
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 
 BENCHMARKS = {
+    "race": "the usual stack's training seconds, over ours to reach its loss",
     "muon": "the Muon step and its error, beside torch.optim.Muon",
     "step": "whole training steps and memory, beside a compiled transformers Llama",
     "overhead": "the cost of starting, logging, saving and sharing a core, and memory over time",
@@ -33,13 +34,13 @@ def main() -> int:
     )
     parser.add_argument("benchmark", choices=BENCHMARKS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for ivme-train")
-    parser.add_argument("--models", help="presets, such as tiny,base")
+    parser.add_argument("--models", help="presets, such as tiny,base; for race, recipes and peers")
     parser.add_argument(
-        "--size", type=int, help="rounds, steps (overhead, quality), MB (data), runs or kills"
+        "--size", type=int, help="rounds, steps (overhead, quality, race), MB (data), runs or kills"
     )
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     arguments = parser.parse_intermixed_args()
-    if arguments.benchmark not in ("muon", "step"):  # where a peer keeps OpenMP's defaults
+    if arguments.benchmark not in ("muon", "step", "race"):  # where a peer keeps OpenMP's defaults
         os.environ.update(OPENMP_SETTINGS | os.environ)
     try:
         with contextlib.redirect_stdout(sys.stderr):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.common import Row, configured, peer_muon_step
-from benchmarks.turns import Pause, take_turns
+from benchmarks.turns import Entrant, Pause, take_turns
 from ivme_train import Muon, zeropower_via_newtonschulz5
 from ivme_train.config.run import RunSpec
 from ivme_train.model.transformer import empty_model
@@ -23,7 +23,9 @@ def measure(arguments: Namespace) -> list[Row]:
 
 def _row(name: str, arguments: Namespace) -> Row:
     config = configured(f"model={name}", *arguments.overrides)
-    timings = take_turns(_ours, _peer, config, 3, arguments.size or 20)
+    timings = take_turns(
+        [Entrant(_ours, config, True), Entrant(_peer, config, False)], 3, arguments.size or 20
+    )
     ours, peer = (1000 * timing.step_seconds for timing in timings)
     row = {
         "model": name,

@@ -12,7 +12,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.common import Row, configured, run_command
+from benchmarks.common import Row, configured, run_command, without_out
 from ivme_train.reporting.figures import COLOURS, STYLE
 from ivme_train.runs.entries import read_entries
 
@@ -26,10 +26,9 @@ RECIPES = {
 
 def measure(arguments: Namespace) -> list[Row]:
     full = arguments.size or 1500
-    overrides = [o for o in arguments.overrides if not o.startswith("out=")]
+    overrides, kept = without_out(arguments.overrides)
     overrides += [f"model={arguments.models}"] if arguments.models else []
     config = configured(*overrides)
-    kept = next((o[4:] for o in arguments.overrides if o.startswith("out=")), None)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for name, (recipe, shares) in RECIPES.items():

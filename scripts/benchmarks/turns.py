@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,35 +19,59 @@ import torch
 from benchmarks.common import peak_megabytes
 from ivme_train.cli.main import OPENMP_SETTINGS
 from ivme_train.config.run import RunSpec
+from ivme_train.planning.engine import Options, execute
+from ivme_train.reporting.display import Display
+from ivme_train.runs.checkpoint import Progress
 
 Pause = Callable[[], None]
-Work = Callable[[RunSpec, Pause], None]  # takes steps for ever, and calls Pause after each
+Work = Callable[[RunSpec, Pause], object]  # takes steps for ever, and calls Pause after each
+
+
+@dataclass(frozen=True)
+class Entrant:
+    work: Work
+    spec: RunSpec
+    is_ours: bool  # a peer keeps OpenMP's defaults, which suit it
 
 
 @dataclass(frozen=True)
 class Timing:
     step_seconds: float
     peak_mb: int
+    set_up_seconds: float  # importing and compiling
 
 
-def take_turns(ours: Work, peer: Work, config: RunSpec, turn: int, rounds: int) -> list[Timing]:
-    """The median over `rounds` turns of `turn` steps, for ours and for the peer."""
-    sides = [_Side(ours, config, turn, OPENMP_SETTINGS), _Side(peer, config, turn, {})]
+def train_ours(spec: RunSpec, after_step: Pause) -> None:
+    class Timed(Display):
+        def stepped(self, progress: Progress, loss: float) -> None:
+            super().stepped(progress, loss)
+            after_step()
+
+    with tempfile.TemporaryDirectory() as folder:
+        execute(RunSpec.of(spec, out=folder), Timed(), Options())
+
+
+def take_turns(entrants: list[Entrant], turn: int, rounds: int) -> list[Timing]:
+    """For each, the median over `rounds` turns of `turn` steps."""
+    sides = [_Side(entrant, turn) for entrant in entrants]
     results = [[side.take_turn() for side in sides] for _ in range(rounds)]
     for side in sides:
-        side.process.kill()
-        side.process.join()
-    return [
-        Timing(median(seconds for seconds, _ in own) / turn, own[-1][1])
-        for own in zip(*results, strict=True)
-    ]
+        side.stop()
+    timings = []
+    for side, own in zip(sides, zip(*results, strict=True), strict=True):
+        a_turn = median(seconds for seconds, _ in own)
+        timings.append(Timing(a_turn / turn, own[-1][1], side.first_turn_seconds - a_turn))
+    return timings
 
 
 class _Side:
-    def __init__(self, work: Work, config: RunSpec, turn: int, environment: dict[str, str]) -> None:
+    def __init__(self, entrant: Entrant, turn: int) -> None:
+        environment, started = OPENMP_SETTINGS if entrant.is_ours else {}, time.perf_counter()
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(work, config, turn, far_end))
+        self.process = context.Process(
+            target=_serve, args=(entrant.work, entrant.spec, turn, far_end)
+        )
         added = {key: value for key, value in environment.items() if key not in os.environ}
         os.environ.update(added)
         self.process.start()
@@ -54,9 +79,14 @@ class _Side:
             del os.environ[key]
         far_end.close()
         self._pipe.recv()  # the first turn compiles
+        self.first_turn_seconds = time.perf_counter() - started
+
+    def stop(self) -> None:
+        self._pipe.send(True)
+        self.process.join()
 
     def take_turn(self) -> tuple[float, int]:
-        self._pipe.send(None)
+        self._pipe.send(False)
         result: tuple[float, int] = self._pipe.recv()
         return result
 
@@ -71,7 +101,8 @@ def _serve(work: Work, config: RunSpec, turn: int, pipe: Connection) -> None:
         if steps % turn == 0:
             getattr(torch, config.device).synchronize()
             pipe.send((time.perf_counter() - started, peak_megabytes(config.device)))
-            pipe.recv()
+            if pipe.recv():
+                raise SystemExit
             started = time.perf_counter()
 
     work(config, after_step)

@@ -1,0 +1,14 @@
+# @package _global_
+# The best that stock transformers and llama.cpp run: an LFM2. docs/performance.md has the ablation.
+defaults:
+  - override /model: shallow
+  - override /optim: muon_small_batch
+  - override /schedule: wsd_long_decay
+
+batch_size: 8
+softmax_samples: 512
+
+model:
+  pattern: ca
+  qk_norm: true
+  tie_embeddings: false

@@ -1,0 +1,84 @@
+"""The usual stack: transformers' Llama under torch.compile, with torch's fused AdamW.
+
+It gets our batches, split rules, rates, schedule and allocator settings, so only the code differs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.turns import Pause
+from ivme_train.config.run import RunSpec
+from ivme_train.data.batches import Batches
+from ivme_train.data.prepare import Dataset, prepare
+from ivme_train.data.tokenizer import end_id
+from ivme_train.events import Listener
+from ivme_train.interop.llama import llama_name, to_llama_config
+from ivme_train.model.loss import PADDING
+from ivme_train.model.transformer import empty_model
+from ivme_train.optim.groups import split_parameters
+from ivme_train.runs.history import schedule_of
+from ivme_train.runtime.devices import applied
+from ivme_train.training.validation import ScoredWindows, bits_per_byte
+
+
+def data_of(spec: RunSpec) -> Dataset:
+    return prepare(spec.data, spec.tokenizer, spec.model.vocab_size, Listener())
+
+
+def new_llama(spec: RunSpec) -> Any:
+    """XSA, which it lacks, is left out."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(spec.seed)
+    settings = to_llama_config(dataclasses.replace(spec.model, xsa=False))
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings, use_cache=False))
+
+
+def train_llama(spec: RunSpec, after_step: Pause) -> Any:
+    batches = Batches(data_of(spec).tokens("train"), spec.seq_len, spec.batch_size, spec.seed)
+    schedule, defaults = schedule_of(spec), spec.optim.adamw
+    with applied(spec) as device:
+        model, groups = new_llama(spec).to(device), []
+        for group in split_parameters(empty_model(spec.model), spec.optim.groups):
+            weights = [model.get_parameter(llama_name(name)) for name in group.parameters]
+            own, decay = (
+                {"params": weights, "lr": spec.peak_rates[group.name]},
+                group.rule.weight_decay,
+            )
+            groups.append(own | ({} if decay is None else {"weight_decay": decay}))
+        adamw = torch.optim.AdamW(groups, **dataclasses.asdict(defaults), fused=True)
+        rates = torch.optim.lr_scheduler.LambdaLR(adamw, schedule.multiplier)
+        compiled = torch.compile(model, dynamic=False)
+        for step in range(1, spec.steps + 1):
+            windows = torch.from_numpy(batches.rows(step, range(spec.batch_size))).to(device)
+            ids, targets = windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
+            with torch.autocast(spec.device, torch.bfloat16, enabled=spec.precision == "bf16"):
+                loss = compiled(input_ids=ids, labels=targets, shift_labels=targets).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), spec.grad_clip or math.inf)
+            adamw.step()
+            rates.step()
+            model.zero_grad()
+            after_step()
+    return model
+
+
+@torch.no_grad()
+def score_llama(model: Any, spec: RunSpec) -> float:
+    """Bits per byte, on the windows that our own validation scores."""
+    data = data_of(spec)
+    tokens, end, nats = data.tokens("val"), end_id(data.tokenizer), 0.0
+    windows = ScoredWindows(tokens, range(len(tokens)), end, spec.seq_len, 8, model.device)
+    for index in range(len(windows)):
+        ids, targets = windows[index]
+        logits = model(input_ids=ids).logits.flatten(0, 1)
+        nats += F.cross_entropy(
+            logits, targets.flatten(), ignore_index=PADDING, reduction="sum"
+        ).item()
+    return bits_per_byte(nats, data.facts["val_bytes"])

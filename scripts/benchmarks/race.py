@@ -1,0 +1,111 @@
+"""The usual stack's training seconds, over ours to reach its bits per byte.
+
+Every side first trains to its end, to learn how many steps it needs. Then all take turns, to learn
+what a step costs, because a machine's speed drifts over whole runs. With out=FOLDER the trained
+models are kept, and a race on the same training text scores them again instead of training.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load_model, save_model
+
+from benchmarks.common import Row, configured, run_command, without_out
+from benchmarks.peer import data_of, new_llama, score_llama, train_llama
+from benchmarks.turns import Entrant, take_turns, train_ours
+from ivme_train.config.identity import digest
+from ivme_train.config.run import RunSpec
+from ivme_train.errors import IvmeError
+from ivme_train.events import Listener
+from ivme_train.files import checksum
+from ivme_train.inference.evaluation import score_tokens
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.trained import open_trained
+
+TUNED_ADAMW = ["model=tiny", "optim=adamw", "decay_frac=0.6", "warmup=100"]
+# Each side's overrides, and the steps that it tries first, as a multiple of the usual stack's.
+PEERS = {
+    "usual": (TUNED_ADAMW, 1),
+    "reshaped": ([*TUNED_ADAMW, "model.layers=2", "batch_size=8"], 2),
+}
+RECIPES = {"fastest": 0.6, "portable": 1.0, "fast": 0.6}
+RUNG, MOST_RUNGS = 1.3, 6  # the ratio of the lengths that are tried
+TURN, ROUNDS = 10, 8
+
+
+def measure(arguments: Namespace) -> list[Row]:
+    overrides, out = without_out(arguments.overrides)
+    steps, names = (
+        arguments.size or 1500,
+        (arguments.models or "reshaped,fastest,portable").split(","),
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = Path(out or scratch).absolute()
+        sides: dict[str, tuple[Entrant, float, float]] = {}  # with their steps and scores
+        for name in ["usual", *(name for name in names if name in PEERS)]:
+            settings, share = PEERS[name]
+            spec = configured(*settings, *overrides, f"steps={share * steps}")
+            sides[name] = Entrant(train_llama, spec, False), spec.steps, _peer_score(spec, kept)
+        target = sides["usual"][2]
+        for name in (name for name in names if name not in PEERS):
+            settings = [f"recipe={name}", *overrides, "eval_every=null"]
+            needed = _steps_to_reach(target, settings, round(RECIPES[name] * steps), kept)
+            spec = configured(*settings, f"steps={steps}")
+            sides[name] = Entrant(train_ours, spec, True), needed, target
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/kernels"  # all compile from nothing
+        timings = take_turns([entrant for entrant, _, _ in sides.values()], TURN, ROUNDS)
+    usual_seconds = steps * timings[0].step_seconds
+    return [
+        {
+            "side": name,
+            "precision": entrant.spec.precision,
+            "val_bpb": score,
+            "steps": round(needed),
+            "tokens": round(needed * entrant.spec.step_tokens),
+            "train_seconds": needed * timing.step_seconds,
+            "speedup": usual_seconds / (needed * timing.step_seconds),
+            "set_up_seconds": timing.set_up_seconds,
+            "peak_mb": timing.peak_mb,
+        }
+        for (name, (entrant, needed, score)), timing in zip(sides.items(), timings, strict=True)
+    ]
+
+
+def _kept_name(spec: RunSpec) -> str:
+    data = data_of(spec)
+    return f"{digest(spec)}-{checksum([data.facts['train_tokens'], data.tokenizer_json])[:8]}"
+
+
+def _peer_score(spec: RunSpec, kept: Path) -> float:
+    if not (path := kept / f"peer-{_kept_name(spec)}.safetensors").exists():
+        kept.mkdir(parents=True, exist_ok=True)
+        save_model(train_llama(spec, lambda: None), str(path))
+    load_model(model := new_llama(spec), path)
+    return score_llama(model, spec)
+
+
+def _our_score(settings: list[str], kept: Path) -> float:
+    spec = configured(*settings)
+    if not RunFolder(path := kept / f"run-{_kept_name(spec)}").is_finished():
+        run_command(*settings, f"out={path}")
+    data, trained = data_of(spec), open_trained(path, Listener(), spec.device)
+    return score_tokens(trained, data.tokens("val"), data.facts["val_bytes"], Listener())["val_bpb"]
+
+
+def _steps_to_reach(target: float, settings: list[str], first: int, kept: Path) -> float:
+    """Between two finished runs, one on each side of the target, linear in the steps' logarithm."""
+    tried: dict[float, float] = {}
+    for _ in range(MOST_RUNGS):
+        score = _our_score([*settings, f"steps={first}"], kept)
+        print(f"{settings[0]} steps={first}: {score:.4f} against {target:.4f}")
+        tried[score] = math.log(first)
+        if min(tried) <= target <= max(tried):
+            return math.exp(np.interp(target, sorted(tried), [tried[s] for s in sorted(tried)]))
+        first = round(first * RUNG if score > target else first / RUNG)
+    raise IvmeError(f"{settings[0]} does not cross {target:.4f} bits per byte near {first} steps.")
