@@ -9,7 +9,11 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-steps: 500 # optimizer steps
+steps: 500 # optimizer steps; one of the next three takes its place
+tokens: null # to train on
+epochs: null # passes over the training text
+minutes: null # of wall time, from the command's start to its exit, over all resumes
+most_epochs: null # ends a run in minutes early, rather than repeat the text more often
 batch_size: 16 # sequences per step, over all processes
 micro_batch_size: null # most sequences in memory at once; null is all that one process gets
 seq_len: null # tokens per sequence; null is the model's context
@@ -28,9 +32,10 @@ out: null # the run's or sweep's folder; null is a new one under outputs/
 dry_run: false # check everything, show the plan and stop
 log_every: 10 # steps between training records; the first and last are always logged
 eval_every: 250 # steps between validations; null is only at the end
+eval_from: auto # early validations at 1, 2, 3, 4, 6, 8... times this step; off if you set eval_every
 save_every: null # steps between checkpoints; null is only by time
 save_minutes: 5 # minutes between checkpoints; null is only by steps
-keep_checkpoints: 3 # the newest ones; those at the start of decay and at the end always stay
+keep_checkpoints: 3 # the newest ones; the best, the last and that at the start of decay always stay
 trackers: null # tensorboard, wandb or [tensorboard,wandb]
 
 tokenizer:

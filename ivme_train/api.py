@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
     from ivme_train.model.transformer import Transformer
     from ivme_train.runs.records import Summary
+    from ivme_train.runs.trained import Step
 
 
 def train(overrides: Sequence[str] = ()) -> Summary:
@@ -28,7 +30,8 @@ def train(overrides: Sequence[str] = ()) -> Summary:
 
     if isinstance(overrides, str):
         raise InputError(f"train takes a list of overrides, such as {overrides.split()}.")
-    return run_and_show(Composer().config(overrides))
+    started = time.monotonic()
+    return run_and_show(Composer().config(overrides), started)
 
 
 class _Warnings(Listener):
@@ -36,9 +39,14 @@ class _Warnings(Listener):
         warnings.warn(message, stacklevel=5)
 
 
-def load(run: str | os.PathLike[str], device: str = "cpu") -> tuple[Transformer, Tokenizer]:
-    """A run's newest model, or a sweep's best. `model(ids)` gives logits."""
+def load(
+    run: str | os.PathLike[str], device: str = "cpu", step: Step = None
+) -> tuple[Transformer, Tokenizer]:
+    """A run's newest model, or a sweep's best. `model(ids)` gives logits.
+
+    `step` is "best" or the step of any kept checkpoint, whose folder may also stand for `run`.
+    """
     from ivme_train.runs.trained import open_trained
 
-    trained = open_trained(run, _Warnings(), device)
+    trained = open_trained(run, _Warnings(), device, step)
     return trained.model, trained.tokenizer

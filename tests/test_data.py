@@ -285,6 +285,15 @@ def test_each_epoch_visits_each_window_once(windows, batch_size, seed):
     assert windows < 12 or sorted(first) != first != second
 
 
+def test_shifted_epochs_see_the_text_cut_elsewhere():
+    batches = Batches(np.arange(81), 8, 10, seed=0, shift=True)
+    epochs = [batches.rows(step, range(10)) for step in range(1, 5)]
+    assert len({frozenset(rows[:, 0] % 8) for rows in epochs}) == 4
+    assert all(
+        (np.diff(rows) % 81 == 1).all() and len(set(rows[:, 1:].flat)) == 80 for rows in epochs
+    )
+
+
 def test_shuffling_100_billion_tokens_stores_nothing():
     size = 10**11 // 256
     tenths = [shuffled(index, size, b"key") * 10 // size for index in range(2000)]

@@ -99,6 +99,13 @@ def test_any_process_count_follows_one_process_and_resumes_any_other(cli, small)
     assert_follows("on_one", "alone")
 
 
+def test_ranks_agree_on_the_steps_that_fit_in_minutes(small):
+    endless = [option for option in small if not option.startswith("steps=")]
+    on_ranks(2, *endless, "minutes=60", "most_epochs=1", "out=run")
+    on_ranks(2, *endless, f"steps={summary('run')['steps']}", "out=plain")
+    assert outcome("run") == outcome("plain")
+
+
 def test_two_nodes_and_more_ranks_than_matrices(cli, small):
     one_matrix = ["optim.groups.mlp.optimizer=adamw", "optim.groups.attention.optimizer=frozen"]
     one_matrix.append("+optim.groups.only={match:blocks.0.attn.v.weight,optimizer:muon}")

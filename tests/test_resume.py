@@ -85,8 +85,8 @@ def test_a_kill_inside_any_write_loses_nothing(cli, small):
 
 
 def test_a_kill_while_extending_loses_nothing(cli, small):
-    cli(*small, "steps=4", "warmup=1", "out=short")
-    cli(*small, "steps=6", "warmup=1", "out=fresh")
+    cli(*small, "steps=4", "warmup=1", "eval_every=9", "out=short")
+    cli(*small, "steps=6", "warmup=1", "eval_every=9", "out=fresh")
     extend = ["resume", "run", "steps=6"]
     for _ in kill_at_every_sync(extend, lambda: shutil.copytree("short", "run")):
         cli(*extend)
@@ -97,7 +97,7 @@ def test_a_kill_while_extending_loses_nothing(cli, small):
 def test_a_second_ctrl_c_exits_at_once(cli, small, trained):
     twice = partial(signal_during_step, 12, signal.SIGINT, signal.SIGINT)
     assert exit_code(spawn([*small, "save_every=5", "out=run"], "log", twice)) == 130
-    assert checkpoint_steps("run") == [5, 10]
+    assert checkpoint_steps("run") == [5, 8, 10]  # with the best so far
     cli("resume", "run")
     assert outcome("run") == outcome(trained)
 

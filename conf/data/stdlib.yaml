@@ -7,3 +7,4 @@ separator: null # splits a text file into documents; null is one document a file
 max_bytes: null # stop after this much of data.path's text; null reads it all
 val_fraction: 0.02 # share held out when there is no val_path
 val_max_bytes: 2_000_000 # about the most that is held out
+shift_windows: false # cuts the training windows elsewhere in each epoch

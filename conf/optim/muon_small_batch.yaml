@@ -8,3 +8,4 @@ adamw_lr: 0.01
 optim:
   muon:
     momentum: 0.85
+    ns_steps: 3

@@ -11,20 +11,20 @@ HELP = """\
 Pretrain a small transformer with Muon and a warmup-stable-decay schedule.
 
 examples:
-  ivme-train                                  the tiny model on built-in text
-  ivme-train recipe=fast data.path=my_text/   our best recipe on your text
-  ivme-train -m lr=0.01,0.02 decay_frac=0.1,0.2    a sweep, ranked at the end
-  ivme-train resume RUN steps=2000            train a finished run for longer
+  ivme-train model=auto data.path=my_text/ minutes=10    the best model in that time
+  ivme-train recipe=fastest steps=1000                   on built-in text
+  ivme-train -m lr=0.01,0.02 decay_frac=0.1,0.2          a sweep, ranked at the end
+  ivme-train resume RUN steps=2000                       train a finished run for longer
 
 everyday overrides, with their defaults:
   data.path=PATH      file, folder or glob: text, JSONL, JSON, CSV or Parquet
   data.val_path=PATH  validation text (default: 2% of data.path)
-  model=NAME          tiny (1.4M parameters), p1 (3M), base (24M), xl (126M)
-  recipe=fast         all that we measured to shorten the way to a loss
+  model=NAME          auto, tiny (1.4M parameters), p1 (3M), base (24M), xl (126M)
+  recipe=NAME         fastest, or portable if llama.cpp must run the model
   optim=NAME          muon_hybrid (default), muon_tuned, adamw
   lr=0.02             peak rate of the main optimizer
   adamw_lr=3e-4       peak rate of the embedding and the norms in a hybrid
-  steps=500           optimizer steps
+  steps=500           optimizer steps; or instead tokens=, epochs= or minutes=
   warmup=100          steps of warm-up
   decay_frac=0.2      final share of the run spent decaying
   batch_size=16       sequences per step; micro_batch_size= saves memory
@@ -62,7 +62,15 @@ def _with_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 def _with_model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument("run", metavar="RUN", help="a run, or a sweep for its best job")
+    parser.add_argument(
+        "run", metavar="RUN", help="a run, a checkpoint, or a sweep for its best job"
+    )
+    parser.add_argument(
+        "--step",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="best|N",
+        help="the weights with the best validation, or those of step N (default: the newest)",
+    )
     return parser
 
 
@@ -91,10 +99,11 @@ def _prepare() -> argparse.ArgumentParser:
 def _resume() -> argparse.ArgumentParser:
     text = (
         "Continue a run or a sweep from its own saved settings.\n"
-        "steps= or decay_frac= reshapes a run's schedule."
+        "A new steps=, tokens=, epochs=, minutes= or decay_frac= reshapes a run."
     )
     parser = _command("resume", "training:resume_command", text)
     parser.add_argument("run", metavar="RUN", help="the folder of a run or a sweep")
+    parser.add_argument("--finish", action="store_true", help="decay now, and end soon")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
     return parser
 

@@ -30,9 +30,9 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from ivme_train.cli.overrides import for_hydra, quoted
+from ivme_train.cli.overrides import for_hydra, quoted, with_defaults_yielding
 from ivme_train.config.ignored import key_of, refuse_ignored
-from ivme_train.config.run import Config, flatten
+from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
 from ivme_train.errors import InputError, IvmeError, suggest
 from ivme_train.files import user_path
 from ivme_train.runtime.launch import available_cores
@@ -88,7 +88,7 @@ class Composer:
                 "user", f"file://{_checked(user_path(config_dir))}", SearchPathQuery("schema")
             )
         self.loader = ConfigLoaderImpl(search_path)
-        self.name = config_name or "config"
+        self.config_dir, self.name = config_dir, config_name or "config"
         self.groups = [group for group in self.loader.list_groups("") if group != "__pycache__"]
 
     def compose(self, arguments: Sequence[str], sweeping: bool = False) -> Composed:
@@ -96,6 +96,9 @@ class Composer:
         mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
         with _hydra_errors():
             return Composed(self, self.loader.load_configuration(self.name, overrides, mode))
+
+    def job(self, overrides: list[str], sweep: DictConfig) -> Composed:
+        return Composed(self, self.loader.load_sweep_config(sweep, overrides))
 
     def config(self, arguments: Sequence[str]) -> Config:
         return self.compose(arguments).config()
@@ -138,9 +141,43 @@ class Composed:
         return [f"{key}={values}" for key, values in axes.items()]
 
     def config(self) -> Config:
-        config = _typed(self.tree)
+        config = self.with_implied_recipe().typed()
         refuse_ignored(config, self.overrides)
         return config
+
+    @property
+    def choices(self) -> DictConfig:
+        """The option that each group has."""
+        return cast(DictConfig, self.tree.hydra.runtime.choices)
+
+    def with_implied_recipe(self) -> Composed:
+        chose = {"recipe", "optim"} & set(map(key_of, self.overrides))
+        unchosen = (self.choices.get("recipe"), self.choices.get("optim")) == (None, "muon_hybrid")
+        if self.choices.get("model") != "auto" or chose or not unchosen:
+            return self
+        with _hydra_errors():
+            return self.composer.job(["recipe=portable", "model=auto", *self.overrides], self.tree)
+
+    def typed(self) -> Config:
+        values, given = self._values(), set(map(key_of, self.overrides))
+        if self.choices.get("model") == "auto":
+            given |= self._changed_in_files
+            values["auto"] = [key for key in SIZED_KEYS if key not in given] or None
+        return Config.from_dict(with_defaults_yielding(values, given))
+
+    def _values(self) -> dict[str, Any]:
+        with _hydra_errors():
+            return {str(key): _resolved(self.tree[key]) for key in self.tree if key != "hydra"}
+
+    @functools.cached_property
+    def _changed_in_files(self) -> set[str]:
+        """The keys that the user's own files set."""
+        if not self.composer.config_dir:
+            return set()
+        options = (f"{group}/{self.choices.get(group)}" for group in ("model", "recipe", "optim"))
+        built_in = [o.replace("/", "=") for o in options if (BUILT_IN / f"{o}.yaml").exists()]
+        theirs = flatten(Composer().compose(built_in)._values())
+        return {key for key, value in flatten(self._values()).items() if theirs.get(key) != value}
 
     def jobs(self) -> Iterator[tuple[list[str], dict[str, Any], Config]]:
         """Each job's overrides, swept values and config, in Hydra's own order."""
@@ -155,17 +192,17 @@ class Composed:
         # Composing is slow, so jobs that differ only in plain values take turns with one tree.
         keys = [key_of(column[0]) for column in columns]
         plain = [i for i in swept if self._is_plain(columns[i], [*keys[:i], *keys[i + 1 :]])]
-        trees: dict[tuple[str, ...], DictConfig] = {}
+        trees: dict[tuple[str, ...], Composed] = {}
         for overrides in map(list, combinations):
             try:
                 with _hydra_errors():
                     shape = tuple(overrides[i] for i in swept if i not in plain)
                     if shape not in trees:
-                        trees[shape] = loader.load_sweep_config(self.tree, overrides)
+                        trees[shape] = self.composer.job(overrides, self.tree).with_implied_recipe()
                     for i in plain:
-                        OmegaConf.update(trees[shape], keys[i], parse(overrides[i]).value())
+                        OmegaConf.update(trees[shape].tree, keys[i], parse(overrides[i]).value())
                     values = {keys[i]: _shown(parse(overrides[i])) for i in swept}
-                yield overrides, values, _typed(trees[shape])
+                yield overrides, values, trees[shape].typed()
             except InputError as error:
                 where = " ".join(overrides[i] for i in swept)
                 raise InputError(f"In the job {where}: {error}" if where else str(error)) from error
@@ -177,12 +214,6 @@ class Composed:
         )
         is_group = key.partition("@")[0] in self.composer.groups
         return not (is_overlaid or is_group or any(o[0] == "~" or "={" in o for o in column))
-
-
-def _typed(tree: DictConfig) -> Config:
-    with _hydra_errors():
-        values = {key: tree[key] for key in tree if key != "hydra"}
-        return Config.from_dict({key: _resolved(value) for key, value in values.items()})
 
 
 def _resolved(value: Any) -> Any:
@@ -219,7 +250,10 @@ def changed(saved: Config, arguments: Sequence[str]) -> Config:
                     f"resume continues one run in its own folder. Remove {override.input_line}."
                 )
             OmegaConf.update(typed_now, key, override.value())
-        config = Config.from_dict(_merged(saved.to_dict(), _resolved(typed_now)))
+        values = saved.to_dict()
+        if set(LENGTHS) & set(map(key_of, overrides)):
+            values |= dict.fromkeys(LENGTHS)
+        config = Config.from_dict(_merged(values, _resolved(typed_now)))
     refuse_ignored(config, overrides)
     return config
 

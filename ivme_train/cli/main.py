@@ -8,10 +8,12 @@ import importlib
 import io
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 from ivme_train.cli.arguments import parse
 from ivme_train.errors import IvmeError
+from ivme_train.runtime.launch import command_started, is_leader
 from ivme_train.text import printable
 
 # OpenMP's idle threads otherwise spin for milliseconds, on cores that have other work.
@@ -26,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # at the default, collecting takes a second of torch's imports
     try:
         arguments = parse(sys.argv[1:] if argv is None else list(argv))
+        arguments.started = command_started() if argv is None else time.monotonic()
         module, function = arguments.handler.split(":")
         command = getattr(importlib.import_module(f"ivme_train.cli.{module}"), function)
         code = int(command(arguments))
@@ -33,8 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         return code
     except IvmeError as error:
-        from ivme_train.runtime.launch import is_leader
-
         if is_leader() or error.exit_code == 1:
             _complain(f"error: {printable(str(error))}")
         return error.exit_code

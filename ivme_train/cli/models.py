@@ -22,7 +22,7 @@ def sample_command(arguments: Namespace) -> int:
     sampling = Sampling(
         arguments.length, arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed
     )
-    trained = open_trained(arguments.run, Terminal(stderr=True), arguments.device)
+    trained = open_trained(arguments.run, Terminal(stderr=True), arguments.device, arguments.step)
     print(printable(arguments.prompt), end="", flush=True)
     for text in stream_text(trained.model, trained.tokenizer, arguments.prompt, sampling):
         print(printable(text), end="", flush=True)
@@ -34,7 +34,7 @@ def eval_command(arguments: Namespace) -> int:
     if arguments.limit is not None and arguments.limit < 1:
         raise InputError(f"--limit must be 1 or more, not {arguments.limit}.")
     notes = Terminal(stderr=True)
-    trained = open_trained(arguments.run, notes, arguments.device)
+    trained = open_trained(arguments.run, notes, arguments.device, arguments.step)
     results: dict[str, Any] = {}
     wants_tasks = arguments.tasks or arguments.include_path
     if arguments.data or not wants_tasks:
@@ -74,7 +74,7 @@ def export_command(arguments: Namespace) -> int:
         raise InputError("--dtype is for --format gguf. An hf export is always fp32.")
     terminal, target = Terminal(), user_path(arguments.out)
     export(
-        open_trained(arguments.run, terminal),
+        open_trained(arguments.run, terminal, step=arguments.step),
         arguments.format,
         target,
         arguments.dtype or "f16",

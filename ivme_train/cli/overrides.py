@@ -7,15 +7,17 @@ import glob
 import os
 import re
 from collections.abc import Collection
+from typing import Any
 
 from ivme_train.config.checks import dotted_keys
 from ivme_train.config.ignored import key_of
-from ivme_train.config.run import Config
+from ivme_train.config.run import LENGTHS, Config
 from ivme_train.config.sections import GroupRule
 from ivme_train.errors import InputError, suggest
 from ivme_train.text import with_line_ends
 
-KNOWN_KEYS = tuple(dotted_keys(Config))
+KNOWN_KEYS = tuple(key for key in dotted_keys(Config) if key != "auto")
+DEFAULT_STEPS = 500
 PATH_LISTS = {"data.path", "data.val_path"}
 NEVER_SWEPT = {"out", "data.separator"}
 AS_TYPED = (
@@ -28,7 +30,7 @@ OTHER_NAMES = {
     "optim.lr": "lr",
     "optim.muon.lr": "lr",
     "optim.adamw.lr": "adamw_lr",
-    "epochs": "steps",
+    "hours": "minutes",
 }
 
 
@@ -44,6 +46,16 @@ def as_typed_again(override: str) -> str:
     key, _, value = override.partition("=")
     bare = value[1:-1]
     return f"{key}={bare}" if value == quoted(bare) and os.path.exists(bare) else override
+
+
+def with_defaults_yielding(values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """A default gives way to a choice that takes its place."""
+    other_length = any(values.get(key) is not None for key in LENGTHS[1:])
+    if other_length and "steps" not in given and values.get("steps") == DEFAULT_STEPS:
+        values = values | {"steps": None}
+    if "eval_every" in given and "eval_from" not in given:
+        values = values | {"eval_from": None}
+    return values
 
 
 def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) -> str:

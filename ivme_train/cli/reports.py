@@ -9,10 +9,11 @@ from ivme_train.reporting.html import refuse_foreign_file, write_report
 from ivme_train.reporting.leaderboard import show_leaderboard
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.entries import read_entries
+from ivme_train.runs.folder import split_checkpoint
 
 
 def report_command(arguments: Namespace) -> int:
-    paths = [user_path(folder) for folder in arguments.folders]
+    paths = [split_checkpoint(user_path(folder))[0] for folder in arguments.folders]
     home = paths[0] if len(paths) == 1 else user_path(".")
     target = user_path(arguments.out) if arguments.out else home / "report.html"
     terminal, entries = Terminal(), read_entries(paths)

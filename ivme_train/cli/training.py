@@ -6,12 +6,14 @@ import importlib.metadata
 from argparse import Namespace
 
 from ivme_train.cli.hydra_edge import Composer, changed
-from ivme_train.config.run import Config
+from ivme_train.config.ignored import key_of
+from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError, IvmeError
+from ivme_train.events import Listener
 from ivme_train.files import user_path
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.claim import output_path
-from ivme_train.runs.folder import RunFolder, config_yaml
+from ivme_train.runs.folder import RunFolder, config_yaml, split_checkpoint
 from ivme_train.runs.records import Summary
 from ivme_train.runs.sweep_index import is_sweep
 from ivme_train.runtime.launch import is_leader
@@ -19,6 +21,7 @@ from ivme_train.runtime.signals import exit_code
 from ivme_train.training.listener import RunListener
 
 SAMPLE_TOKENS = 60
+RESHAPING = {*LENGTHS, "decay_frac", "warmup"}
 
 # What needs torch is imported late, so that a mistake in the settings is reported at once.
 
@@ -39,17 +42,25 @@ def train_command(arguments: Namespace) -> int:
         return sweep_command(composer, arguments)
     if composed.axes_in_file:
         raise InputError("This config describes a sweep (hydra.sweeper.params). Add -m to run it.")
-    return _exit_code(run_and_show(composed.config()))
+    return _exit_code(run_and_show(composed.config(), arguments.started))
 
 
 def resume_command(arguments: Namespace) -> int:
-    path = user_path(arguments.run)
+    from ivme_train.planning.lengths import finishing
+
+    path, step = split_checkpoint(user_path(arguments.run))
+    if arguments.finish and (is_sweep(path) or set(map(key_of, arguments.overrides)) & RESHAPING):
+        raise InputError("--finish sets the length and the decay of one run. Give it no others.")
     if is_sweep(path):
         from ivme_train.cli.sweeps import resume_sweep
 
         return resume_sweep(path, arguments.overrides)
-    config = changed(RunFolder(path).spec().reopened(), arguments.overrides)
-    return _exit_code(run_and_show(config, resuming=True))
+    saved, notes = RunFolder(path).spec(), Terminal() if is_leader() else Listener()
+    if step:
+        notes.notice("A run resumes from its newest checkpoint. init_from= starts from any other.")
+    config = finishing(saved, notes) if arguments.finish else saved.reopened()
+    config = changed(config, arguments.overrides)
+    return _exit_code(run_and_show(config, arguments.started, resuming=True))
 
 
 def prepare_command(arguments: Namespace) -> int:
@@ -60,12 +71,12 @@ def prepare_command(arguments: Namespace) -> int:
     config = Composer(arguments.config_dir, arguments.config_name).config(arguments.overrides)
     terminal = Terminal()
     run = resolve(config, RunFolder(output_path(None)), Sources(), terminal, on_this_machine=False)
-    show_data(terminal, run.data(), run.spec)
+    show_data(terminal, run.data(), run.spec, run.expected_steps())
     terminal.notice(f"Cache: {run.data().folder}")
     return 0
 
 
-def run_and_show(config: Config, resuming: bool = False) -> Summary:
+def run_and_show(config: Config, started: float, resuming: bool = False) -> Summary:
     from ivme_train.inference.sampling import Sampling, stream_text
     from ivme_train.planning.engine import Options, execute, preview
     from ivme_train.reporting.closing import show_closing
@@ -75,7 +86,7 @@ def run_and_show(config: Config, resuming: bool = False) -> Summary:
     from ivme_train.runs.trained import open_trained
 
     check_trackers(config)
-    options = Options(resuming)
+    options = Options(resuming, started=started)
     if not is_leader():
         return {"status": "planned"} if config.dry_run else execute(config, RunListener(), options)
     display = Display()
@@ -84,7 +95,7 @@ def run_and_show(config: Config, resuming: bool = False) -> Summary:
         return {"status": "planned"}
     summary, sample = execute(config, display, options), None
     if display.run and summary["status"] == "done":
-        trained = open_trained(summary["out"], display)
+        trained = open_trained(summary["out"], display, step="best")
         sampling = Sampling(SAMPLE_TOKENS, seed=0)
         sample = "".join(stream_text(trained.model, trained.tokenizer, "", sampling))
     show_closing(display, summary, sample)

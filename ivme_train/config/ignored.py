@@ -46,6 +46,8 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
         "tokenizer.sample_bytes": (config.tokenizer.name, "no tokenizer is trained"),
         "model": (config.init_from, "init_from decides the model"),
         "tokenizer": (config.init_from, "init_from decides the tokenizer"),
+        "most_epochs": (not config.minutes, "it limits only a length in minutes"),
+        "eval_from": (not config.eval_every, "eval_every=null validates only at the end"),
         "data.val_fraction": (config.data.val_path, "data.val_path is the validation text"),
         "data.val_max_bytes": (config.data.val_path, "data.val_path is the validation text"),
     }

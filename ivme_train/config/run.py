@@ -30,6 +30,15 @@ from ivme_train.config.sections import (
 )
 from ivme_train.errors import InputError
 
+LENGTHS = ("steps", "tokens", "epochs", "minutes")
+# What model=auto chooses, unless the user has.
+SIZED_KEYS = (
+    *(f"model.{key}" for key in ("layers", "width", "heads", "ffn", "vocab_size", "context")),
+    *("batch_size", "lr", "adamw_lr", "model.dropout", "data.shift_windows"),
+    *("optim.muon.weight_decay", "optim.adamw.weight_decay", "model.ngrams", "softmax_samples"),
+    "most_epochs",
+)
+OPEN_STEPS = 10**12  # stands in for steps until a run in minutes has fixed them
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16"]
 
@@ -40,7 +49,11 @@ class Config(Section):
 
     lr: Positive
     adamw_lr: Positive | None
-    steps: Annotated[Count, Role.RATES]
+    steps: Annotated[Count | None, Role.RATES]
+    tokens: Annotated[Count | None, Role.RATES] = None
+    epochs: Annotated[Positive | None, Role.RATES] = None
+    minutes: Annotated[Positive | None, Role.RATES] = None
+    most_epochs: Annotated[Positive | None, Role.FREE] = None
     warmup: Annotated[Index | None, Role.RATES]
     decay_frac: Annotated[Fraction, Role.RATES]
     batch_size: Count
@@ -59,10 +72,12 @@ class Config(Section):
     dry_run: Annotated[Flag, Role.FREE]
     log_every: Annotated[Count, Role.FREE]
     eval_every: Annotated[Index | None, Role.FREE]
+    eval_from: Annotated[Literal["auto"] | Count | None, Role.FREE] = None
     save_every: Annotated[Index | None, Role.FREE]
     save_minutes: Annotated[NonNegative | None, Role.FREE]
     keep_checkpoints: Annotated[Count, Role.FREE]
     trackers: Annotated[Several[Literal["tensorboard", "wandb"]] | None, Role.FREE]
+    auto: Annotated[Several[Text] | None, Role.FREE] = None  # the keys left to model=auto
     model: ModelConfig
     optim: OptimConfig
     schedule: Annotated[ScheduleConfig, Role.RATES]
@@ -70,7 +85,13 @@ class Config(Section):
     tokenizer: TokenizerConfig
 
     def __post_init__(self) -> None:
-        if (self.warmup or 0) > self.steps:
+        lengths = [key for key in LENGTHS if getattr(self, key) not in (None, OPEN_STEPS)]
+        if len(lengths) > 1 or not (lengths or self.steps):
+            raise InputError(
+                f"Give the run's length as one of {', '.join(LENGTHS)}, "
+                f"not {' and '.join(lengths) or 'none'}."
+            )
+        if self.steps and (self.warmup or 0) > self.steps:
             raise InputError(
                 f"warmup={self.warmup} is longer than steps={self.steps}. Lower warmup."
             )
@@ -98,6 +119,14 @@ class Config(Section):
         """The settings of a config or a spec as this type, with some changed."""
         return cls(**{f.name: getattr(other, f.name) for f in dataclasses.fields(cls)} | changes)
 
+    def changed(self, values: dict[str, Any]) -> Config:
+        """With new values for some dotted keys."""
+        settings = self.to_dict()
+        for key, value in values.items():
+            *sections, name = key.split(".")
+            functools.reduce(dict.__getitem__, sections, settings)[name] = value
+        return Config.from_dict(settings)
+
     def reopened(self) -> Config:
         """For a resume, which may be on another machine."""
         return Config.of(self, device="auto", precision="auto", compile="auto", threads=None)
@@ -113,8 +142,16 @@ class Config(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec(Config):
-    """What runs, and what config.yaml holds: a config that leaves nothing open."""
+    """What runs, and what config.yaml holds: a config that leaves nothing open.
 
+    The one thing that only the run itself can settle is how many steps fit in `minutes`.
+    """
+
+    steps: Count
+    tokens: None = None
+    epochs: None = None
+    auto: None = None
+    eval_from: Count | None = None
     warmup: Index
     seq_len: Count
     device: Device

@@ -149,6 +149,7 @@ class DataConfig(Section):
     max_bytes: Count | None
     val_fraction: Annotated[Positive, Field(le=0.5), "above 0 and at most 0.5"]
     val_max_bytes: Count
+    shift_windows: Flag = False
 
     def __post_init__(self) -> None:
         try:

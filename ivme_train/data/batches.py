@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ivme_train.data.tokens import Tokens
+
+GOLDEN_RATIO = 0.6180339887  # whose multiples spread most evenly
 
 
 def shuffled(index: int, size: int, key: bytes) -> int:
@@ -29,21 +32,28 @@ def shuffled(index: int, size: int, key: bytes) -> int:
 
 
 class Batches:
-    """Each epoch visits every window once, in an order of its own."""
+    """Each epoch visits every window once, in an order of its own.
 
-    def __init__(self, tokens: Tokens, seq_len: int, batch_size: int, seed: int) -> None:
+    With `shift`, each epoch also cuts the windows elsewhere, so that no token is seen twice after
+    the same context. Its last window then wraps round to the start of the text.
+    """
+
+    def __init__(
+        self, tokens: Tokens, seq_len: int, batch_size: int, seed: int, shift: bool = False
+    ) -> None:
         self.tokens, self.seq_len, self.batch_size, self.seed = tokens, seq_len, batch_size, seed
-        self.windows = (len(tokens) - 1) // seq_len
-
-    def window_numbers(self, step: int, rows: range) -> list[int]:
-        """For some rows of a step's batch. Steps count from 1."""
-        positions = ((step - 1) * self.batch_size + row for row in rows)
-        return [
-            shuffled(index, self.windows, b"%d %d" % (self.seed, epoch))
-            for epoch, index in (divmod(position, self.windows) for position in positions)
-        ]
+        self.windows, self.shift = (len(tokens) - 1) // seq_len, shift
 
     def rows(self, step: int, rows: range) -> NDArray[np.int64]:
-        """[rows, seq_len + 1]: a window's last token is only a target."""
-        starts = (number * self.seq_len for number in self.window_numbers(step, rows))
-        return np.array([self.tokens[at : at + self.seq_len + 1] for at in starts], np.int64)
+        """[rows, seq_len + 1]: a window's last token is only a target. Steps count from 1."""
+        return np.array(
+            [self._window((step - 1) * self.batch_size + row) for row in rows], np.int64
+        )
+
+    def _window(self, position: int) -> NDArray[np.integer[Any]]:
+        epoch, index = divmod(position, self.windows)
+        start = shuffled(index, self.windows, b"%d %d" % (self.seed, epoch)) * self.seq_len
+        if self.shift:
+            start += int(epoch * GOLDEN_RATIO % 1 * self.seq_len)
+        window = self.tokens[start : start + self.seq_len + 1]
+        return np.concatenate([window, self.tokens[: self.seq_len + 1 - len(window)]])

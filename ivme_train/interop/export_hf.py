@@ -73,7 +73,7 @@ def _public_name(path: str) -> str:
 
 
 def _model_card(trained: Trained) -> str:
-    spec, summary = trained.checkpoint.spec, trained.folder.summary()
+    spec = trained.checkpoint.spec
     settings = spec.to_dict()
     recipe = {key: settings[key] for key in RECIPE_KEYS} | {
         "data": [_public_name(path) for path in spec.data.path or ["Python's standard library"]],
@@ -84,9 +84,13 @@ def _model_card(trained: Trained) -> str:
         "Steps": f"{trained.checkpoint.step:,}",
         "Tokens seen": f"{trained.checkpoint.step * spec.step_tokens:,}",
     }
-    if summary.get("status") == "done" and summary["steps"] == trained.checkpoint.step:
-        results["Validation loss (nats per token)"] = f"{summary['val_loss']:.4f}"
-        results["Validation bits per byte"] = f"{summary['val_bpb']:.4f}"
+    for scores in (
+        r
+        for r in trained.folder.log.validations()
+        if r["step"] == trained.checkpoint.step and r["val_bpb"]
+    ):
+        results["Validation loss (nats per token)"] = f"{scores['val_loss']:.4f}"
+        results["Validation bits per byte"] = f"{scores['val_bpb']:.4f}"
     loading = f"Load it with `trust_remote_code=True`, which runs\n{MODELLING_FILE.name}."
     if stock := stock_class(spec.model):
         loading = f"It needs no remote code, and loads as a stock\n{stock.capitalize()}."

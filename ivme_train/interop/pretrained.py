@@ -18,7 +18,7 @@ from ivme_train.files import checksum, file_sha256, read_json, user_path
 from ivme_train.interop.llama import from_llama_config, llama_name
 from ivme_train.model.transformer import empty_model
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
-from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.folder import RunFolder, split_checkpoint
 from ivme_train.runs.sweep_index import is_sweep, read_jobs
 from ivme_train.runs.trained import find_weights, own_tokenizer
 
@@ -69,7 +69,7 @@ Pretrained = FromRun | FromTransformers
 def open_pretrained(name: str, listener: Listener, sha256: str | None = None) -> Pretrained:
     """Leaves the weights on disk. `sha256` asks for particular ones."""
     path = user_path(name)
-    if RunFolder(path).exists() or is_sweep(path):
+    if RunFolder(split_checkpoint(path)[0]).exists() or is_sweep(path):
         run, checkpoint = _with_hash(name, sha256) if sha256 else find_weights(path, listener)
         tokenizer_json = own_tokenizer(run, checkpoint).to_str()
         return FromRun(name, checkpoint.spec.model, tokenizer_json, checkpoint.sha256[WEIGHTS])
@@ -88,7 +88,7 @@ def open_pretrained(name: str, listener: Listener, sha256: str | None = None) ->
 
 def _with_hash(name: str, sha256: str) -> tuple[RunFolder, Checkpoint]:
     """A run that has been extended keeps the weights that it had in earlier/."""
-    path = user_path(name)
+    path = split_checkpoint(user_path(name))[0]
     for folder in map(RunFolder, [path, *(path / job.dir for job in read_jobs(path))]):
         for run in (folder, *folder.earlier_runs()):
             for checkpoint in run.checkpoints(Listener()):

@@ -45,13 +45,23 @@ def parameter_count(config: ModelConfig) -> int:
     return body_matrices(config) + table_parameters(config) + vectors * config.width + head_gains
 
 
-def flops_per_token(config: ModelConfig, seq_len: int, causal: bool = False) -> int:
+def flops_per_token(
+    config: ModelConfig, seq_len: int, causal: bool = False, scored: int = 0
+) -> int:
     """Forward and backward, as the PaLM paper counts them (arXiv:2204.02311, appendix B).
 
-    By that convention attention counts in full, unless `causal` halves it.
+    By that convention attention counts in full, unless `causal` halves it. `scored` is the size
+    of the shortlist, if there is one.
     """
     attention = (6 if causal else 12) * _layers(config, "a") * config.width * seq_len
-    return 6 * (body_matrices(config) + config.width * config.vocab_size) + attention
+    return 6 * (body_matrices(config) + config.width * (scored or config.vocab_size)) + attention
+
+
+def training_bytes(config: ModelConfig, tokens_at_once: int) -> int:
+    """Roughly: weights, gradients, two moments and a copy, then the activations in fp32."""
+    tables = table_parameters(config)
+    activations = tokens_at_once * config.layers * (12 * config.width + 4 * config.ffn)
+    return 4 * (5 * (parameter_count(config) - tables) + 4 * tables + activations)
 
 
 def peak_flops(hardware_name: str) -> float | None:

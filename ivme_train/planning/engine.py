@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -29,6 +31,7 @@ from ivme_train.runs.start import Start, decide, refuse_other_inputs
 from ivme_train.runtime.devices import describe_hardware
 from ivme_train.runtime.launch import process_count
 from ivme_train.runtime.world import World, join_world
+from ivme_train.training.clock import CLOSING_SECONDS, Clock
 from ivme_train.training.failures import explaining
 from ivme_train.training.listener import RunInfo, RunListener
 from ivme_train.training.run import Controls, State, train
@@ -40,6 +43,7 @@ class Options:
     donors: Sequence[RunFolder] = ()  # runs that may have trained this one's first steps
     sources: Sources = field(default_factory=Sources)
     controls: Controls = field(default_factory=Controls)
+    started: float = field(default_factory=time.monotonic)  # where `minutes` count from
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class _Decision:
     inputs: Inputs
     tokenizer_json: str
     state: State
+    spent_seconds: float
 
 
 def execute(config: Config, listener: RunListener, options: Options) -> Summary:
@@ -75,7 +80,9 @@ def execute(config: Config, listener: RunListener, options: Options) -> Summary:
         _announce(start, spec, world, listener)
         with explaining(RunFolder.of(spec)):
             world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer_json, listener))
-        return train(spec, decision.state, data, inputs, world, listener, options.controls)
+        clock = Clock(options.started, decision.spent_seconds, run.step_seconds())
+        info = _info(run, start, world.size)
+        return train(info, decision.state, inputs, world, listener, clock, options.controls)
 
 
 def preview(config: Config, listener: RunListener, options: Options) -> RunInfo:
@@ -84,9 +91,22 @@ def preview(config: Config, listener: RunListener, options: Options) -> RunInfo:
     if start.kind == "done":
         listener.notice("This run is done already.")
     elif RunFolder.of(run.spec).exists():
-        listener.notice(f"The run would go on from step {start.step:,}.")
-    groups = split_parameters(empty_model(run.spec.model), run.spec.optim.groups)
-    return RunInfo(run.spec, groups, run.data(), describe_hardware(run.spec, 1), start.step)
+        listener.notice(f"The run would go on from step {start.step:,}.{_redone(run.spec, start)}")
+    return _info(run, start, process_count())
+
+
+def _info(run: Resolved, start: Start, processes: int) -> RunInfo:
+    spec = run.spec
+    groups = split_parameters(empty_model(spec.model), spec.optim.groups)
+    estimates = run.expected_steps(), run.step_seconds()
+    return RunInfo(
+        spec, groups, run.data(), describe_hardware(spec, processes), start.step, *estimates
+    )
+
+
+def _redone(spec: RunSpec, start: Start) -> str:
+    lost = min(spec.steps, max(RunFolder.of(spec).checkpoint_steps(), default=0)) - start.step
+    return f" It will redo {lost:,} steps." if lost > 0 else ""
 
 
 def _folder(config: Config) -> RunFolder:
@@ -107,7 +127,25 @@ def _plan(
     start = decide(folder, run.spec, run.inputs, listener, options.resuming, options.donors)
     if start.kind == "fresh":
         run.parent()  # which must still be there
+    if run.spec.minutes:
+        run.data()
+        _refuse_spent_budget(run.spec, folder.wall_seconds(), time.monotonic() - options.started)
     return run, start
+
+
+def _refuse_spent_budget(spec: RunSpec, spent: float, set_up: float) -> None:
+    assert spec.minutes
+    needed = spent + set_up + CLOSING_SECONDS
+    if needed > 60 * spec.minutes:
+        earlier = f"Earlier commands took {spent:,.0f} s, and set-up" if spent else "Set-up alone"
+        finish = f", or end the run with: {RunFolder.of(spec).resume_command} --finish" * bool(
+            spent
+        )
+        raise InputError(
+            f"minutes={spec.minutes:g} leaves no time to train. {earlier} takes "
+            f"{set_up + CLOSING_SECONDS:,.0f} s. Use minutes={math.ceil(needed / 60 + 0.5)} or "
+            f"more{finish or '.'}"
+        )
 
 
 def _loaded(run: Resolved, start: Start) -> _Decision:
@@ -120,7 +158,9 @@ def _loaded(run: Resolved, start: Start) -> _Decision:
         state = State(parent.weights(), {}, Progress())
     else:
         state = State(new_model(run.spec.model, run.spec.seed).state_dict(), {}, Progress())
-    return _Decision(run.spec, start, run.inputs(), run.data().tokenizer_json, state)
+    state.progress.minutes = run.spec.minutes or state.progress.minutes
+    spent = RunFolder.of(run.spec).wall_seconds()
+    return _Decision(run.spec, start, run.inputs(), run.data().tokenizer_json, state, spent)
 
 
 def _done(run: Resolved, start: Start) -> Summary:
@@ -147,7 +187,9 @@ def _announce(start: Start, spec: RunSpec, world: World, listener: Listener) -> 
     if start.donor:
         listener.notice(f"Branching from {start.donor.folder.path.name} at step {start.step:,}.")
     elif saved and differences(saved, spec, Role.RATES):
-        listener.notice(f"The schedule has changed: going on from step {start.step:,}.")
+        listener.notice(
+            f"The schedule has changed: going on from step {start.step:,}.{_redone(spec, start)}"
+        )
     elif saved:
         listener.notice(f"Resuming from step {start.step:,}.")
     if start.checkpoint and (changes := rounding_changes(start.checkpoint, spec, world.size)):

@@ -65,7 +65,7 @@ class Earlier:
 
 def swept_keys(jobs: Sequence[Job], earlier: Sequence[Earlier]) -> set[str]:
     named = {key for old in earlier for key in old.listed.values} | set(jobs[0].request.values)
-    return named | set(varying_keys([job.config for job in jobs])) - {"out"}
+    return named | set(varying_keys([job.config for job in jobs])) - {"out", "eval_from"}
 
 
 def with_folders(jobs: list[Job], earlier: Sequence[Earlier], sweep: Path) -> list[Job]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ivme_train.config.identity import THE_RUN, differences, listed, settings, varying_keys
 from ivme_train.config.ignored import key_of
 from ivme_train.config.roles import Role
-from ivme_train.config.run import Config
+from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import write_json
@@ -38,8 +38,9 @@ def refuse_other_settings(path: Path, jobs: Sequence[Job], earlier: Sequence[Ear
         return
     old, new = begun[0], jobs[0].request
     swept = swept_keys(jobs, begun) | set(varying_keys([old.config for old in begun]))
-    if "steps" in swept and new.config.warmup is None:
-        swept.add("warmup")
+    if swept & set(LENGTHS) or new.config.minutes:  # which end as plain steps
+        swept |= {*LENGTHS, *["warmup"] * (new.config.warmup is None)}
+    swept |= set(new.config.auto or ())
 
     def common(overrides: list[str]) -> set[str]:
         return {o for o in overrides if key_of(o) not in (*swept, "out", "dry_run")}
@@ -102,7 +103,7 @@ def write_index(
             dir=job.folder.path.relative_to(path).as_posix(),
             overrides=job.request.overrides,
             values=job.request.values,
-            steps_requested=job.spec.steps,
+            steps_requested=None if job.spec.minutes else job.spec.steps,
             config=job.config.to_dict(),
             error=errors.get(job.folder.path),
         )
@@ -135,5 +136,5 @@ def _add_outcome(entry: Listed, folder: RunFolder) -> None:
     entry.error = entry.error or summary.get("error")
     entry.val_bpb, entry.weights_sha256 = summary.get("val_bpb"), summary.get("weights_sha256")
     entry.steps_computed = summary.get("steps", 0) - summary.get("inherited_steps", 0)
-    if not entry.steps_requested and (spec := folder.saved_spec()):
+    if not entry.steps_requested and (spec := folder.saved_spec()) and not spec.minutes:
         entry.steps_requested = spec.steps

@@ -6,11 +6,14 @@ happens to the files meanwhile.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from ivme_train.config.run import Config
+from ivme_train.config.sections import DataConfig
 from ivme_train.data.prepare import Dataset, prepare
+from ivme_train.data.split import SplitText
 from ivme_train.data.tokenizer import load_tokenizer, vocab_size
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
@@ -23,6 +26,7 @@ class Sources:
     def __init__(self) -> None:
         self._parents: dict[str, Pretrained] = {}
         self._tokenizers: dict[str, tuple[str, int]] = {}
+        self._sizes: dict[DataConfig, int] = {}
         self._datasets: dict[Hashable, Dataset] = {}
 
     def parent(self, name: str, listener: Listener, sha256: str | None = None) -> Pretrained:
@@ -43,11 +47,17 @@ class Sources:
             self._tokenizers[name] = tokenizer.to_str(), vocab_size(tokenizer)
         return self._tokenizers[name]
 
+    def text_bytes(self, config: DataConfig, listener: Listener) -> int:
+        if config not in self._sizes:
+            self._sizes[config] = SplitText(config, listener).readings[0].survey.bytes
+        return self._sizes[config]
+
     def dataset(
         self, config: Config, tokenizer_json: str | None, listener: Listener, reading: bool = False
     ) -> Dataset:
         """`reading` says that the tokens are about to be read, so their files must be intact."""
-        key = config.data, config.tokenizer, config.model.vocab_size
+        reading_keys = dataclasses.replace(config.data, shift_windows=False)
+        key = reading_keys, config.tokenizer, config.model.vocab_size
         known = self._datasets.get((key, tokenizer_json))
         if known and (not reading or known.is_intact()):
             return known

@@ -13,14 +13,13 @@ from typing import Protocol
 
 from ivme_train.config.identity import digest
 from ivme_train.config.roles import Role
-from ivme_train.config.run import Config, RunSpec
-from ivme_train.data.prepare import Dataset
+from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import remove_partials
 from ivme_train.planning import ledger
 from ivme_train.planning.jobs import Earlier, Job, Request, with_folders
-from ivme_train.planning.resolve import check_rules, resolve
+from ivme_train.planning.resolve import Resolved, check_rules, resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.task import (
     STOP_FILE,
@@ -55,7 +54,7 @@ class SweepListener(Listener):
         """What makes each job's listener, in whichever process runs the job."""
         raise NotImplementedError
 
-    def prepared(self, data: Dataset, longest: RunSpec) -> None:
+    def prepared(self, longest: Resolved) -> None:
         pass
 
     def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
@@ -88,7 +87,13 @@ def run_sweep(
             )
         if launcher.shares_trunks:
             to_run = [job for at, job in distinct.items() if at not in finished]
-            waves = plan([((j.family(), j.spec.warmup), schedule_of(j.spec)) for j in to_run])
+            # A job in minutes must spend its own time, so it shares nothing.
+            kinds = (
+                j.folder.path if j.spec.minutes else (j.family(), j.spec.warmup) for j in to_run
+            )
+            waves = plan(
+                [(kind, schedule_of(j.spec)) for kind, j in zip(kinds, to_run, strict=True)]
+            )
         else:
             to_run, waves = jobs, [[Assignment(index) for index in range(len(jobs))]]
         listener.planned(to_run, waves, len(finished) * launcher.shares_trunks)
@@ -132,8 +137,8 @@ def _checked_jobs(
     for job in jobs:
         by_data[job.run.data().folder].append(job)
     for members in by_data.values():
-        longest = max(members, key=lambda job: job.spec.steps * job.spec.step_tokens)
-        listener.prepared(longest.run.data(), longest.spec)
+        longest = max(members, key=lambda job: job.run.expected_steps() * job.spec.step_tokens)
+        listener.prepared(longest.run)
     ledger.refuse_other_inputs(path, jobs, earlier)
     return jobs
 
@@ -166,12 +171,12 @@ def _works(
     for old in ledger.read_earlier(path) if launcher.shares_trunks else ():
         if old.inputs:
             relatives[digest(old.config, roles=[Role.DEFINES])].append(path / old.listed.dir)
-    steps_left = sum(jobs[a.job].spec.steps - a.start for wave in waves for a in wave)
+    steps_left = sum(jobs[a.job].run.expected_steps() - a.start for wave in waves for a in wave)
 
     def work(assignment: Assignment) -> Work:
         nonlocal steps_left
         job = jobs[assignment.job]
-        steps_left -= job.spec.steps - assignment.start
+        steps_left -= job.run.expected_steps() - assignment.start
         ancestors = [jobs[ancestor.job].folder.path for ancestor in assignment.ancestors]
         config, kin = job.config, relatives[digest(job.spec, roles=[Role.DEFINES])]
         if launcher.kind == "joblib":
@@ -179,7 +184,7 @@ def _works(
         return Work(
             job.request,
             config,
-            (*ancestors, *(path for path in kin if path != job.folder.path)),
+            (*ancestors, *(path for path in kin if path != job.folder.path and not config.minutes)),
             frozenset(assignment.branch_points),
             steps_left,
         )
@@ -207,11 +212,6 @@ def _launch(task: Task, jobs: list[Job], launcher: Launcher, listener: Listener)
 
 def _remove_branch_points(jobs: list[Job]) -> None:
     for job in jobs:
-        older, decay_start = job.folder.checkpoint_steps()[1:], schedule_of(job.spec).decay_start
-        job.folder.prune(
-            [
-                step
-                for step in older
-                if step != decay_start and not is_due(step, job.spec.save_every)
-            ]
-        )
+        spec, older = job.folder.spec(), job.folder.checkpoint_steps()[1:]
+        kept = schedule_of(spec).decay_start, job.folder.best_validation().get("step")
+        job.folder.prune([s for s in older if s not in kept and not is_due(s, spec.save_every)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -118,10 +119,10 @@ class Task:
         # submitit ignores SIGTERM, and turns the SIGUSR2 that Slurm sends next into a requeue.
         signals = ("SIGUSR2",) if self.launch == "submitit" else STOP_SIGNALS
         controls = Controls(work.branch_points, signals, self.must_stop)
-        donors = [RunFolder(path) for path in work.donors]
+        donors, resuming = [RunFolder(path) for path in work.donors], bool(work.request.dir)
         try:
             with self._own_gpu():
-                options = Options(bool(work.request.dir), donors, self.sources, controls)
+                options = Options(resuming, donors, self.sources, controls, time.monotonic())
                 summary = execute(work.config, listener, options)
         except Exception as error:
             if not isinstance(error, IvmeError):

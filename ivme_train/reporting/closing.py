@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 
 from ivme_train.reporting.advice import advice
 from ivme_train.reporting.display import Display, validation_text
+from ivme_train.reporting.overview import MANY_EPOCHS
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Summary
 
 SAMPLE_LINES = 6
+NOISE = 0.005  # bits per byte, between seeds
 
 
 def show_closing(display: Display, summary: Summary, sample: str | None) -> None:
@@ -28,6 +32,32 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
         lines = [line for line in sample.splitlines() if line.strip()][:SAMPLE_LINES]
         display.notice("Sample:")
         display.notice("".join(f"  {line}\n" for line in lines), "italic")
-        for hint in advice(display.run.spec, folder.log):
+        _show_verdict(display, summary, folder)
+        for hint in advice(folder.spec(), folder.log):
             display.console.print(f"Hint: {hint}", style="cyan", markup=False)
     display.notice(f"Run folder: {folder.path}")
+
+
+def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None:
+    spec, path, best = folder.spec(), shlex.quote(str(folder.path)), summary["best_step"]
+    epochs = spec.steps * spec.step_tokens / summary["data"]["train_tokens"]
+    if summary["val_bpb"] > summary["best_val_bpb"] + NOISE:
+        finding = "Overfitting" if epochs > 1 else "Validation has been worse"
+        display.notice(
+            f"{finding} since step {best:,}, which scored {summary['best_val_bpb']:.4f}. "
+            "Its weights are kept:",
+            "yellow",
+        )
+        display.notice(f"  ivme-train sample {path} --step best", "bold")
+        cure = "Add text, or train again with model=auto." if epochs > 1 else "Try a lower lr."
+        display.notice(cure)
+    elif epochs > MANY_EPOCHS:
+        display.notice(
+            f"Still improving, but after {epochs:,.0f} epochs more text will help more than more "
+            "steps. Try the model:"
+        )
+        display.notice(f"  ivme-train sample {path}", "bold")
+    else:
+        redone = max(0, spec.steps - schedule_of(spec).decay_start)
+        display.notice(f"Still improving. To train on, redoing the last {redone:,} steps:")
+        display.notice(f"  {folder.resume_command} steps={2 * spec.steps}", "bold")

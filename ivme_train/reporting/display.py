@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import deque
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -11,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from ivme_train.config.run import OPEN_STEPS, RunSpec
 from ivme_train.model.size import flops_per_token, peak_flops
 from ivme_train.reporting.overview import show_overview
 from ivme_train.reporting.terminal import Terminal, duration, literal, number, plain_table
@@ -18,9 +20,11 @@ from ivme_train.reporting.trackers import Tracker, open_trackers
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Record, Summary, is_validation
+from ivme_train.training.clock import most_steps
 from ivme_train.training.listener import RunInfo
 
 CURVE_WIDTH = 40
+VALIDATION_WIDTH = 16
 REFRESHES_PER_SECOND = 2
 PHASE_STYLES = {"warmup": "yellow", "stable": "green", "decay": "cyan"}
 COLUMNS = {
@@ -61,6 +65,8 @@ class Display(Terminal):
         self._losses_seen, self._loss_stride = 0, 1
         self._training: Record = {}
         self._validation: Record = {}
+        self._best: Record = {}
+        self._scores: deque[float] = deque(maxlen=VALIDATION_WIDTH)
         self._progress, self._loss = Progress(), math.nan
         self._first_stepped = (0, 0.0)
 
@@ -88,6 +94,19 @@ class Display(Terminal):
         if not self._first_stepped[0]:
             self._first_stepped = (progress.step, time.monotonic())
 
+    def length_fixed(self, spec: RunSpec) -> None:
+        self._schedule = schedule_of(spec)
+        self.notice(f"Chose steps={spec.steps} warmup={spec.warmup}. The decay begins.")
+        if self.run and spec.steps >= most_steps(spec, self.run.data.facts["train_tokens"]):
+            self.notice(
+                f"The run will finish early, after most_epochs={spec.most_epochs:g}: more time "
+                "would only overfit this text."
+            )
+        elif self._progress.step < max(3, spec.warmup):
+            self.warning(
+                "Set-up has left almost no time to train. Raise minutes, or add compile=false."
+            )
+
     def logged(self, record: Record) -> None:
         self._remember(record)
         if record.get("skipped"):
@@ -109,6 +128,10 @@ class Display(Terminal):
             tracker.log(record)
         if is_validation(record):
             self._validation = record
+            if score := record["val_bpb"]:
+                self._scores.append(score)
+                if score < self._best.get("val_bpb", math.inf):
+                    self._best = record
             return
         self._training = record
         self._losses_seen += 1
@@ -117,11 +140,20 @@ class Display(Terminal):
         if len(self._losses) > 16 * CURVE_WIDTH:  # memory must not grow with the run
             self._losses, self._loss_stride = self._losses[::2], 2 * self._loss_stride
 
+    def _length(self) -> int:
+        """While the length is in minutes, an estimate."""
+        if self.run and self._schedule.steps == OPEN_STEPS:
+            return max(self.run.expected_steps, self._progress.step + 1)
+        return self._schedule.steps
+
+    def _position(self, step: int, form: str = "") -> str:
+        return f"{step:{form}}/{'~' * (self._schedule.steps == OPEN_STEPS)}{self._length():{form}}"
+
     def _time_left(self) -> str:
         (first_step, since), step = self._first_stepped, self._progress.step
         if not first_step or step == first_step:
             return ""
-        pace, left = (time.monotonic() - since) / (step - first_step), self._schedule.steps - step
+        pace, left = (time.monotonic() - since) / (step - first_step), self._length() - step
         text = f"{duration(pace * left)} left"
         if self.steps_after_this_run:
             text += f", {duration(pace * (left + self.steps_after_this_run))} in all"
@@ -138,7 +170,7 @@ class Display(Terminal):
         return text
 
     def _line(self, record: Record) -> str:
-        step = f"step {record['step']}/{self._schedule.steps}"
+        step = f"step {self._position(record['step'])}"
         if is_validation(record):
             return f"{step}  {validation_text(record)}"
         lines = [
@@ -154,7 +186,7 @@ class Display(Terminal):
         return "\n".join(lines)
 
     def _panel(self) -> RenderableType:
-        step, steps = self._progress.step, self._schedule.steps
+        step, steps = self._progress.step, self._length()
         if not self._first_stepped[0]:
             compiling = self.run and self.run.spec.compile
             return Text(
@@ -165,7 +197,7 @@ class Display(Terminal):
         top.add_row(
             Text(f"{phase:6}", f"bold {PHASE_STYLES[phase]}"),
             ProgressBar(steps, step, width=24 if self.steps_after_this_run else 40),
-            f"{step:,}/{steps:,}",
+            self._position(step, ","),
             self._time_left(),
         )
         blocks = "_.-=*#" if self.console.options.ascii_only else "▁▂▃▄▅▆▇█"
@@ -178,6 +210,11 @@ class Display(Terminal):
             parts.append(
                 Text(f"{validation_text(self._validation)} at step {self._validation['step']:,}")
             )
+        if self._best:
+            worse = self._best is not self._validation
+            best = f"  best {self._best['val_bpb']:.4f} at step {self._best['step']:,}"
+            trend = sparkline(list(self._scores), blocks)
+            parts.append(Text.assemble("trend   ", (trend, "cyan"), (best, "yellow" * worse)))
         if self._progress.skipped_steps:
             parts.append(Text(f"skipped steps: {self._progress.skipped_steps:,}", "yellow"))
         table = plain_table(

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.prepare import Dataset
-from ivme_train.model.size import table_parameters
+from ivme_train.model.size import parameter_count, table_parameters, training_bytes
 from ivme_train.model.stock import stock_class
-from ivme_train.reporting.terminal import Terminal, literal, plain_table
+from ivme_train.planning.lengths import SET_UP_SECONDS
+from ivme_train.reporting.terminal import Terminal, duration, literal, plain_table
 from ivme_train.runs.history import schedule_of
 from ivme_train.training.listener import RunInfo
 
 # Up to about four epochs, repeated text is nearly as good as new (arXiv:2305.16264).
 MANY_EPOCHS = 4
+# Under this, most of a model's weights stay about as random as they began.
+FEWEST_TOKENS_PER_PARAMETER = 0.25
+PROCESS_BYTES = 500e6
 
 
-def show_data(terminal: Terminal, data: Dataset, spec: RunSpec) -> None:
+def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> None:
     facts = data.facts
-    epochs = spec.steps * spec.batch_size / ((facts["train_tokens"] - 1) // spec.seq_len)
+    epochs = steps * spec.batch_size / ((facts["train_tokens"] - 1) // spec.seq_len)
     origin = "" if spec.data.path else " of Python's standard library"
     terminal.notice(f"Data: {facts['documents']:,} documents, {facts['bytes']:,} bytes{origin}")
     terminal.notice(
@@ -25,10 +29,10 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec) -> None:
     )
     for note in data.notes:
         terminal.notice(note)
-    if epochs > MANY_EPOCHS:
+    if epochs > MANY_EPOCHS and not spec.model.dropout:
         terminal.warning(
             f"The run repeats the data {epochs:,.1f} times, so the model may memorise it. "
-            "Add text or lower steps."
+            "Add text, shorten the run, or try model=auto."
         )
     if facts["val_duplicates"]:
         terminal.warning(
@@ -39,14 +43,15 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec) -> None:
 
 def show_overview(terminal: Terminal, run: RunInfo) -> None:
     spec = run.spec
-    show_data(terminal, run.data, spec)
+    show_data(terminal, run.data, spec, run.expected_steps)
     processes = run.hardware["processes"]
     terminal.notice(
         f"Device: {spec.device} ({run.hardware['name']}), {spec.precision}, "
         f"{'compiled' if spec.compile else 'eager'}, threads: {spec.threads}"
         + (f", processes: {processes}" if processes > 1 else "")
     )
-    show_schedule(terminal, spec)
+    show_schedule(terminal, run)
+    show_cost(terminal, run)
     show_exports(terminal, spec, run.data)
     table = plain_table(["group", "optimizer"], ["tensors", "parameters", "peak lr"])
     for group in run.groups:
@@ -59,6 +64,29 @@ def show_overview(terminal: Terminal, run: RunInfo) -> None:
     terminal.console.print("", table, "")
 
 
+def show_cost(terminal: Terminal, run: RunInfo) -> None:
+    from ivme_train.training.passes import plan_passes
+
+    spec, processes = run.spec, run.hardware["processes"]
+    lanes, rows = plan_passes(spec, -(-spec.batch_size // processes), processes)
+    memory = PROCESS_BYTES + training_bytes(spec.model, lanes * rows * spec.seq_len)
+    steps = max(0, run.expected_steps - run.start_step)
+    seconds = SET_UP_SECONDS[spec.compile] + steps * run.step_seconds
+    size = parameter_count(spec.model) - table_parameters(spec.model)
+    tokens = run.expected_steps * spec.step_tokens
+    terminal.notice(
+        f"Estimated time {duration(seconds)}, "
+        f"memory {memory / 1e9:,.1f} GB, {tokens / size:,.2f} tokens per parameter"
+    )
+    fed = min(tokens, MANY_EPOCHS * run.data.facts["train_tokens"])
+    if fed < FEWEST_TOKENS_PER_PARAMETER * size and not spec.init_from:
+        terminal.warning(
+            f"The model is starved: {size:,} parameters are too many for "
+            f"{min(tokens, run.data.facts['train_tokens']):,} different tokens. A smaller one "
+            "learns more in the same time: try model=auto."
+        )
+
+
 def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
     from ivme_train.interop.export_gguf import gguf_refusal
 
@@ -68,7 +96,13 @@ def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
     terminal.notice(f"Exports: hf ({hf}){gguf}")
 
 
-def show_schedule(terminal: Terminal, spec: RunSpec) -> None:
+def show_schedule(terminal: Terminal, run: RunInfo) -> None:
+    if (spec := run.spec).minutes:
+        terminal.notice(
+            f"Steps of {spec.batch_size} x {spec.seq_len} tokens: about {run.expected_steps:,} in "
+            f"minutes={spec.minutes:g}, with warmup={spec.warmup}. The run fixes steps as it goes."
+        )
+        return
     schedule = schedule_of(spec)
     phases = {
         "warmup": (0, schedule.warmup),

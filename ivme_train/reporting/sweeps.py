@@ -8,10 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ivme_train.config.ignored import key_of
-from ivme_train.config.run import RunSpec
-from ivme_train.data.prepare import Dataset
 from ivme_train.errors import InputError
 from ivme_train.planning.jobs import Job
+from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sweep import SweepListener
 from ivme_train.planning.task import JobListener, Place, Watcher
 from ivme_train.planning.trunks import Assignment
@@ -57,8 +56,8 @@ class SweepTerminal(Terminal, SweepListener):
     def watcher(self) -> Watcher:
         return JobDisplay
 
-    def prepared(self, data: Dataset, longest: RunSpec) -> None:
-        show_data(self, data, longest)
+    def prepared(self, longest: Resolved) -> None:
+        show_data(self, longest.data(), longest.spec, longest.expected_steps())
 
     def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
         if finished:
@@ -102,12 +101,12 @@ class SweepTerminal(Terminal, SweepListener):
                 str(numbers[assignment.job]),
                 *map(literal, job.request.values.values()),
                 f"job {numbers[parent.job]} at step {start:,}" if parent else "the start",
-                f"{job.spec.steps - start:,}",
+                f"{'about ' * bool(job.spec.minutes)}{job.run.expected_steps() - start:,}",
             )
         self.console.print("", table)
         if len(order) > SHOWN_JOBS:
             self.notice(f"... and {len(order) - SHOWN_JOBS:,} more")
-        requested = sum(job.spec.steps for job in jobs)
+        requested = sum(job.run.expected_steps() for job in jobs)
         saved = sum(assignment.start for assignment in order)
         self.notice(
             f"\n{len(order):,} jobs: training {requested - saved:,} of {requested:,} steps, "

@@ -6,6 +6,7 @@ A kill at any point leaves a run that can resume.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import shutil
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def _keep_model_so_far(folder: RunFolder, later: list[int], listener: Listener) 
     kept: set[int] = set()
     if newest and (newest.step in later or folder.summary().get("status") == "done"):
         kept = {newest.step, *(step for step in later if step < newest.step)}
+        kept.add(folder.best_validation(newest.step).get("step", newest.step))
         name = f"earlier/{newest.step}-steps-{newest.sha256[WEIGHTS][:8]}"
         there = RunFolder(folder.path / name)
         is_there = kept <= set(there.checkpoint_steps()) and there.newest_with_weights(Listener())
@@ -120,4 +122,8 @@ def _branch(donor: Origin, spec: RunSpec, inputs: Inputs, listener: Listener) ->
         earlier := donor.folder.newest_whole(listener, decay_start)
     ):
         adopt(earlier)
+    best = donor.folder.best_validation(donor.checkpoint.step).get("step", 0)
+    if best != donor.checkpoint.step:
+        for checkpoint in itertools.islice(donor.folder.checkpoints(listener, (WEIGHTS,), best), 1):
+            adopt(checkpoint)
     adopt(donor.checkpoint)

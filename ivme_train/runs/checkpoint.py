@@ -37,6 +37,8 @@ class Progress:
     timed_steps: int = 0
     timed_seconds: float = 0.0
     inherited_steps: int = 0  # taken over from another job of a sweep
+    wall_seconds: float = 0.0  # over all commands
+    minutes: float | None = None  # the length that was asked for
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,11 @@ class Checkpoint:
         try:
             spec, progress = RunSpec.from_dict(state["config"]), Progress(**state["progress"])
             inputs = Inputs(**{f.name: state.get(f.name) for f in dataclasses.fields(Inputs)})  # type: ignore[arg-type]
-            hashes = {name: state["sha256"][name] for name in (WEIGHTS, OPTIMIZER)}
+            hashes = {
+                name: state["sha256"][name]
+                for name in (WEIGHTS, OPTIMIZER)
+                if name in state["sha256"]
+            }
             return cls(path, spec, progress, inputs, state["processes"], hashes)
         except (InputError, KeyError, TypeError) as error:
             raise InputError(
@@ -86,13 +92,18 @@ class Checkpoint:
     def step(self) -> int:
         return self.progress.step
 
+    @property
+    def is_resumable(self) -> bool:
+        """One that is kept only for its validation score has no optimizer's state."""
+        return OPTIMIZER in self.sha256
+
     def verify(self, names: tuple[str, ...] = (WEIGHTS, OPTIMIZER)) -> None:
         for name in names:
             try:
                 digest = file_sha256(self.path / name)
             except ABSENT as error:
                 raise DamagedCheckpoint(f"{name} is missing") from error
-            if digest != self.sha256[name]:
+            if digest != self.sha256.get(name):
                 raise DamagedCheckpoint(f"{name} fails its checksum")
 
     def tensors(self, name: str) -> dict[str, Tensor]:
@@ -101,13 +112,15 @@ class Checkpoint:
         # Cloning aligns the memory as a fresh run's is, and alignment can change the rounding.
         return {key: value.clone() for key, value in load((self.path / name).read_bytes()).items()}
 
-    def save(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor]) -> None:
+    def save(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor] | None) -> None:
         """Fills in `sha256` as it writes."""
         from safetensors.torch import save
 
         with atomic(self.path) as partial:
             partial.mkdir()
             for name, tensors in ((WEIGHTS, weights), (OPTIMIZER, optimizer)):
+                if tensors is None:
+                    continue
                 content = save({key: value.detach().cpu() for key, value in tensors.items()})
                 self.sha256[name] = hashlib.sha256(content).hexdigest()
                 (partial / name).write_bytes(content)
@@ -117,7 +130,7 @@ class Checkpoint:
     def copy(self, path: Path, **changes: Any) -> None:
         with atomic(path) as partial:
             partial.mkdir()
-            for name in (WEIGHTS, OPTIMIZER):
+            for name in self.sha256:
                 link_or_copy(self.path / name, partial / name)
             dataclasses.replace(self, **changes)._write_state(partial)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import re
 import shlex
@@ -19,10 +20,11 @@ from ivme_train.files import ABSENT, discard, read_json, write_json, write_text
 from ivme_train.runs.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint, DamagedCheckpoint
 from ivme_train.runs.log import Log
 from ivme_train.runs.moving import relocated
-from ivme_train.runs.records import Summary, is_summary
+from ivme_train.runs.records import Record, Summary, is_summary
 from ivme_train.runtime.launch import program
 
 CONFIG, TOKENIZER, LOG, SUMMARY = "config.yaml", "tokenizer.json", "metrics.jsonl", "summary.json"
+_CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 _YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -97,7 +99,7 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         """Newest first."""
-        names = (re.fullmatch(r"step-(\d{8,})", p.name) for p in self.path.glob("checkpoints/*"))
+        names = (_CHECKPOINT_NAME.fullmatch(p.name) for p in self.path.glob("checkpoints/*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def checkpoints(
@@ -109,6 +111,8 @@ class RunFolder:
                 path = self.checkpoint_path(step)
                 try:
                     checkpoint = Checkpoint.open(path)
+                    if OPTIMIZER in verify and not checkpoint.is_resumable:
+                        continue
                     checkpoint.verify(verify)
                 except DamagedCheckpoint as damage:
                     listener.warning(f"Passing over the damaged checkpoint {path}: {damage}.")
@@ -122,6 +126,18 @@ class RunFolder:
 
     def newest_whole(self, listener: Listener, latest: int | None = None) -> Checkpoint | None:
         return next(self.checkpoints(listener, (WEIGHTS, OPTIMIZER), latest), None)
+
+    def best_validation(self, latest: float = math.inf) -> Record:
+        """The best record up to that step whose weights are kept. Empty if there is none."""
+        kept = {step for step in self.checkpoint_steps() if step <= latest}
+        scored = (r for r in self.log.validations() if r["val_bpb"] and r["step"] in kept)
+        return min(scored, key=lambda record: record["val_bpb"], default={})
+
+    def wall_seconds(self) -> float:
+        """What earlier commands have spent on this run."""
+        newest = next(self.checkpoints(Listener()), None)
+        saved = (newest.progress.wall_seconds, newest.progress.timed_seconds) if newest else ()
+        return float(max([self.summary().get("wall_seconds", 0), *saved]))
 
     def is_finished(self) -> bool:
         """Divergence is a result too. A score whose model is gone is not."""
@@ -141,5 +157,16 @@ class RunFolder:
         return [RunFolder(path) for path in sorted(self.path.glob("earlier/[!.]*"))]
 
 
+def split_checkpoint(path: Path) -> tuple[Path, int | None]:
+    """A checkpoint's own folder as its run and its step. Any other path has no step."""
+    name = _CHECKPOINT_NAME.fullmatch(path.name)
+    return (
+        (path.parent.parent, int(name[1]))
+        if name and path.parent.name == "checkpoints"
+        else (path, None)
+    )
+
+
 def config_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.to_dict(), sort_keys=False, allow_unicode=True)
+    values = {key: value for key, value in config.to_dict().items() if key != "auto" or value}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

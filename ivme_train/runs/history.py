@@ -13,7 +13,7 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import RunSpec
 from ivme_train.optim.schedule import Schedule
 from ivme_train.runs.checkpoint import Checkpoint
-from ivme_train.runs.log import Log, is_due
+from ivme_train.runs.log import Log, is_due, validates_at
 from ivme_train.runs.records import Record, is_validation
 
 
@@ -43,7 +43,7 @@ def carried_records(log: Log, checkpoint: Checkpoint, new: RunSpec) -> Iterator[
         if at > step or (validates and at == new.steps):  # the loop ends by validating
             continue
         if at == old.steps != new.steps:  # perhaps logged only for being the last
-            every = new.eval_every if validates else new.log_every
-            if not (is_due(at, every) or record.get("skipped") or (at == 1 and not validates)):
+            logged = at == 1 or is_due(at, new.log_every) or record.get("skipped")
+            if not (validates_at(at, new) if validates else logged):
                 continue
         yield record if validates else record | {"phase": schedule.phase(at - 1)}

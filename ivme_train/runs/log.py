@@ -7,12 +7,31 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ivme_train.config.run import RunSpec
 from ivme_train.files import atomic
 from ivme_train.runs.records import Record, is_record
 
 
 def is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
+
+
+def _early_validations(spec: RunSpec) -> list[int]:
+    """eval_from times 1, 2, 3, 4, 6, 8, 12 and so on. They must not depend on the run's length."""
+    if not (spec.eval_from and spec.eval_every):
+        return []
+    steps = (spec.eval_from * base << doubling for base in (1, 3) for doubling in range(32))
+    return [step for step in steps if step < 0.8 * spec.eval_every]
+
+
+def validates_at(step: int, spec: RunSpec) -> bool:
+    is_early = step < (spec.eval_every or 0) and step in _early_validations(spec)
+    return is_early or is_due(step, spec.eval_every)
+
+
+def validations_between(first: int, last: int, spec: RunSpec) -> int:
+    early = sum(first < step < last for step in _early_validations(spec))
+    return early + (last // spec.eval_every - first // spec.eval_every if spec.eval_every else 0)
 
 
 class Log:
@@ -32,6 +51,9 @@ class Log:
             return list(_records(lines[:-1][:: 1 + len(lines) // most] + lines[-1:]))
 
         return spaced(training), spaced(validation)
+
+    def validations(self) -> list[Record]:
+        return list(_records(line for line in self._lines() if b'"val_loss"' in line))
 
     def is_damaged(self) -> bool:
         """A last line that a kill cut short is no damage."""

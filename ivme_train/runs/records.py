@@ -63,6 +63,7 @@ class SummaryForm(Form):
     weights_sha256: str | None
     skipped_steps: int
     inherited_steps: int
+    wall_seconds: float = 0
     data: DataForm
     hardware: HardwareForm
 

@@ -136,12 +136,15 @@ def _keep_freed_memory() -> None:
         libc.mallopt(top_pad, 2**26)  # or the heaps of other threads are unmapped when empty
 
 
+def hardware_name(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return capabilities.get("cpu_name") or platform.machine()
+
+
 def describe_hardware(spec: RunSpec, processes: int) -> dict[str, Any]:
-    if spec.device == "cuda":
-        name = torch.cuda.get_device_name()
-    else:
-        capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-        name = capabilities.get("cpu_name") or platform.machine()
+    name = hardware_name(spec.device)
     choices = {key: getattr(spec, key) for key in ("device", "precision", "compile", "threads")}
     return {"name": name, "system": platform.system(), "processes": processes} | choices
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import time
+
+_IMPORTED = time.monotonic()
 
 
 def process_count() -> int:
@@ -11,6 +14,16 @@ def process_count() -> int:
 
 def local_process_count() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def command_started() -> float:
+    """When the user's command began, on time.monotonic's scale. That may be torchrun."""
+    import psutil
+
+    process = psutil.Process()
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+        return _IMPORTED - (process.create_time() - (process.parent() or process).create_time())
+    return _IMPORTED
 
 
 def is_leader() -> bool:

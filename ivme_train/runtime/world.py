@@ -44,6 +44,10 @@ class World:
             dist.all_reduce(total, group=self.patient_group)
         return total.item()
 
+    def leaders(self, number: int) -> int:
+        """The leader's number, on every rank."""
+        return round(self.sum_number(number * self.is_leader))
+
     def share(self, total: int) -> range:
         """This rank's part of range(total). Parts differ in size by at most one."""
         return range(total * self.rank // self.size, total * (self.rank + 1) // self.size)

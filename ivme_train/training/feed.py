@@ -32,7 +32,9 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 class Feed:
     def __init__(self, tokens: Tokens, spec: RunSpec, world: World, device: torch.device) -> None:
         self._spec, self._device, self._own = spec, device, world.share(spec.batch_size)
-        self._batches = Batches(tokens, spec.seq_len, spec.batch_size, spec.seed)
+        self._batches = Batches(
+            tokens, spec.seq_len, spec.batch_size, spec.seed, spec.data.shift_windows
+        )
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[Batch]] = {}
 

@@ -23,6 +23,8 @@ class RunInfo:
     data: Dataset
     hardware: dict[str, Any]
     start_step: int
+    expected_steps: int  # an estimate, while the length is in minutes
+    step_seconds: float  # an estimate
 
     @property
     def folder(self) -> RunFolder:
@@ -35,6 +37,9 @@ class RunListener(Listener):
 
     def stepped(self, progress: Progress, loss: float) -> None:
         pass
+
+    def length_fixed(self, spec: RunSpec) -> None:
+        """A run in minutes now knows its steps."""
 
     def logged(self, record: Record) -> None:
         pass

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from ivme_train.optim.statistics import finite
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.log import is_due
+from ivme_train.runs.log import is_due, validates_at
 from ivme_train.runs.records import Record
 from ivme_train.runtime.signals import StopRequest
 from ivme_train.training import health
+from ivme_train.training.clock import fixed_if_due
 from ivme_train.training.learner import Learner
 from ivme_train.training.recorder import Recorder
 
@@ -25,12 +26,12 @@ class Ending:
 def train_steps(
     learner: Learner, progress: Progress, recorder: Recorder, stop: StopRequest
 ) -> Ending:
-    spec = learner.spec
+    spec, facts = learner.spec, learner.data.facts
     schedule, vocab_size = schedule_of(spec), spec.model.vocab_size
     first_step = progress.step + 1
     steps_since_log, seconds_since_log = 0, 0.0
 
-    for step in range(first_step, spec.steps + 1):
+    while (step := progress.step + 1) <= spec.steps:
         is_last = step == spec.steps
         logged = step == 1 or is_last or is_due(step, spec.log_every)
 
@@ -63,18 +64,24 @@ def train_steps(
             steps_since_log, seconds_since_log = 0, 0.0
         recorder.listener.stepped(progress, result.loss)
         if health.has_diverged(progress):
+            recorder.save_best()
             return Ending("diverged")
 
-        if is_due(step, spec.eval_every) and not is_last:
-            recorder.log({"step": step} | learner.validate())
+        if validates_at(step, spec) and not is_last:
+            recorder.validate(learner, progress)
+        if spec.minutes:
+            fitting = recorder.clock.steps_that_fit(spec, progress, facts)
+            if fixed := fixed_if_due(spec, step, learner.world.leaders(fitting)):
+                spec, schedule = fixed, schedule_of(fixed)
+                recorder.fix_length(spec, learner, progress)
         if must_stop or must_save or recorder.saves_at(step):
             recorder.save(learner, progress)
         if must_stop and not is_last:
             return Ending("stopped")
 
-    validation: Record = learner.validate()
-    recorder.log({"step": progress.step} | validation)
-    epochs = spec.steps * spec.step_tokens / learner.data.facts["train_tokens"]
+    validation = recorder.validate(learner, progress)
+    recorder.prune()
+    epochs = spec.steps * spec.step_tokens / facts["train_tokens"]
     if health.ended_badly(validation["val_loss"], progress, vocab_size, epochs):
         return Ending("diverged")
     return Ending("done", validation)

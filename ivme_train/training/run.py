@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.prepare import Dataset
 from ivme_train.model.size import table_parameters
 from ivme_train.model.transformer import model_from_weights
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Inputs, Progress
@@ -20,6 +19,7 @@ from ivme_train.runtime import devices
 from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
 from ivme_train.runtime.world import World
 from ivme_train.training import health
+from ivme_train.training.clock import Clock
 from ivme_train.training.failures import explained
 from ivme_train.training.learner import Learner
 from ivme_train.training.listener import RunInfo, RunListener
@@ -44,20 +44,19 @@ class Controls:
 
 
 def train(
-    spec: RunSpec,
+    run: RunInfo,
     state: State,
-    data: Dataset,
     inputs: Inputs,
     world: World,
     listener: RunListener,
+    clock: Clock,
     controls: Controls,
 ) -> Summary:
-    progress = state.progress
+    spec, data, progress = run.spec, run.data, state.progress
     with (
         devices.applied(spec) as device,
         StopRequest(controls.stop_signals, controls.stop_from_outside) as stop,
     ):
-        hardware = devices.describe_hardware(spec, world.size)
         summary: Summary = {
             "status": "failed",
             "params": sum(weight.numel() for weight in state.weights.values()),
@@ -68,7 +67,7 @@ def train(
             "out": spec.out,
             "data": data.facts,
             "versions": devices.versions(),
-            "hardware": hardware,
+            "hardware": run.hardware,
         }
         try:
             model = model_from_weights(spec.model, state.weights).to(device)
@@ -76,8 +75,8 @@ def train(
             learner.optimizer.load_tensors(state.optimizer)
             state.weights, state.optimizer = {}, {}
             progress.first_weight_rms = progress.first_weight_rms or learner.weight_rms()
-            listener.started(RunInfo(spec, learner.groups, data, hardware, progress.step))
-            recorder = Recorder(spec, inputs, world, listener, controls.branch_points)
+            listener.started(run)
+            recorder = Recorder(spec, inputs, world, listener, clock, controls.branch_points)
             summary |= _outcome(train_steps(learner, progress, recorder, stop), learner, progress)
         except KeyboardInterrupt:
             summary["status"] = "stopped"
@@ -90,7 +89,7 @@ def train(
                 raise failure from error.__cause__
             summary["status"] = "stopped"
         finally:
-            summary |= _totals(spec, progress)
+            summary |= _totals(spec, progress) | {"wall_seconds": clock.seconds}
             if stop.signal:
                 summary["signal"] = signal.Signals(stop.signal).name
             _close(summary, RunFolder.of(spec), world, listener)
@@ -128,6 +127,8 @@ def _close(summary: Summary, folder: RunFolder, world: World, listener: RunListe
             if summary["steps"] in folder.checkpoint_steps():
                 saved = Checkpoint.open(folder.checkpoint_path(summary["steps"]))
                 summary["weights_sha256"] = saved.sha256[WEIGHTS]
+            best = folder.best_validation()
+            summary |= {"best_step": best.get("step"), "best_val_bpb": best.get("val_bpb")}
             folder.write_summary(summary)
     except OSError as error:
         if summary["status"] != "failed":  # otherwise the first failure is the one to report

@@ -15,6 +15,9 @@ from ivme_train.reporting.terminal import Terminal, literal, plain_table
 
 BENCHMARKS = {
     "race": "the usual stack's training seconds, over ours to reach its loss",
+    "ablation": "recipe=fastest with each of its parts taken back",
+    "sizing": "a ladder of widths at three budgets of arithmetic, and the best at each",
+    "auto": "model=auto beside a ladder of sizes and tiny, each given the same minutes",
     "muon": "the Muon step and its error, beside torch.optim.Muon",
     "step": "whole training steps and memory, beside a compiled transformers Llama",
     "overhead": "the cost of starting, logging, saving and sharing a core, and memory over time",
@@ -36,7 +39,9 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for ivme-train")
     parser.add_argument("--models", help="presets, such as tiny,base; for race, recipes and peers")
     parser.add_argument(
-        "--size", type=int, help="rounds, steps (overhead, quality, race), MB (data), runs or kills"
+        "--size",
+        type=int,
+        help="rounds, steps (overhead, quality, race, ablation), MB (data), GFLOP (sizing), runs or kills",
     )
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     arguments = parser.parse_intermixed_args()

@@ -6,6 +6,7 @@ import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,16 @@ from unittest import mock
 
 import torch
 
+from ivme_train import train
 from ivme_train.cli.hydra_edge import Composer
 from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
+from ivme_train.files import checksum
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.records import Summary
 from ivme_train.runtime.cores import fastest_dtype
 
 Row = dict[str, Any]
@@ -88,3 +92,10 @@ def without_out(overrides: list[str]) -> tuple[list[str], str | None]:
     """For a benchmark that makes many runs, and keeps them in out= if that is given."""
     outs = [override for override in overrides if override.startswith("out=")]
     return [o for o in overrides if o not in outs], outs[-1].removeprefix("out=") if outs else None
+
+
+def trained(overrides: list[str], kept: str | None) -> Summary:
+    """The summary of a run in this process. One that is in `kept` already is not trained again."""
+    with tempfile.TemporaryDirectory() as scratch:
+        name = checksum(overrides)[:12]
+        return train(["eval_every=null", *overrides, f"out={kept or scratch}/{name}"])

@@ -1,0 +1,66 @@
+"""A run's wall time, and the length that fits in `minutes`.
+
+Until the decay, no step depends on where the run ends. So the run trains with an open end, measures
+its pace, and fixes its length at the last moment.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
+from ivme_train.runs.checkpoint import Progress
+from ivme_train.runs.history import schedule_of
+from ivme_train.runs.log import validations_between
+
+CLOSING_SECONDS = 2.0  # the last checkpoint, the sample and the exit
+
+
+def epoch_steps(config: Config, epochs: float, train_tokens: int) -> int:
+    windows = (train_tokens - 1) // (config.seq_len or config.model.context)
+    return max(1, math.ceil(epochs * windows / config.batch_size))
+
+
+def most_steps(config: Config, train_tokens: int) -> int:
+    return (
+        epoch_steps(config, config.most_epochs, train_tokens) if config.most_epochs else OPEN_STEPS
+    )
+
+
+class Clock:
+    def __init__(self, started: float, spent_before: float, expected_pace: float) -> None:
+        """`started` is on time.monotonic's scale, and the pace is in seconds a step."""
+        self._origin, self._expected_pace = started - spent_before, expected_pace
+        self.validation_seconds: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
+
+    def steps_that_fit(self, spec: RunSpec, progress: Progress, facts: dict[str, Any]) -> int:
+        assert spec.minutes
+        val_tokens = facts["val_tokens"]
+        timed = progress.timed_steps
+        pace = progress.timed_seconds / timed if timed else self._expected_pace
+        validation = self.validation_seconds or pace * val_tokens / spec.step_tokens / 2
+        left = max(0, 60 * spec.minutes - self.seconds - CLOSING_SECONDS - validation)
+        most = progress.step + math.floor(left / pace)
+        validating = validation * validations_between(progress.step, most, spec)
+        more = math.floor((most - progress.step) * left / (left + validating or 1))
+        return min(progress.step + more, most_steps(spec, facts["train_tokens"]))
+
+
+def fixed_if_due(spec: RunSpec, step: int, steps_that_fit: int) -> RunSpec | None:
+    """After `step`, the spec with its final length, unless the next step is stable either way."""
+
+    def with_length(steps: int) -> RunSpec:
+        return RunSpec.of(spec, steps=steps, minutes=None)
+
+    steps = max(steps_that_fit, step + 1, spec.warmup + 1)
+    if schedule_of(with_length(steps)).decay_start > step + 1:
+        return None
+    while spec.decay_frac < 1 and schedule_of(with_length(steps)).decay_start < step:
+        steps += max(1, math.floor(step / (1 - spec.decay_frac)) - steps)
+    return with_length(steps)

@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import config_of, outcome, prose, summary
+
+from ivme_train.config.run import Config
+from ivme_train.events import Listener
+from ivme_train.model.size import body_matrices
+from ivme_train.planning import lengths
+from ivme_train.planning.sizing import sized
+from ivme_train.planning.sources import Sources
+
+RUNTIME = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def choose(*overrides, megabytes=1e5, pace=1e11):
+        monkeypatch.setattr(lengths, "machine_pace", lambda config: pace)
+        monkeypatch.setattr(Sources, "text_bytes", lambda *_: int(megabytes * 1e6))
+        return sized(config_of("model=auto", *RUNTIME, *overrides), Sources(), Listener())
+
+    return choose
+
+
+def test_the_model_grows_with_the_time_the_pace_and_the_text(choose):
+    for chosen in (
+        [choose(f"minutes={minutes}") for minutes in (0.5, 10, 600)],
+        [choose("minutes=10", pace=pace) for pace in (1e10, 1e12, 1e14)],
+        [choose("minutes=600", megabytes=size) for size in (0.04, 1, 100)],
+        [choose(f"tokens={tokens}") for tokens in (1e5, 1e7, 1e9)],
+    ):
+        small, middle, large = (body_matrices(config.model) for config in chosen)
+        assert small < middle < large
+
+
+def test_a_repeated_text_gets_regularisation_and_a_fresh_one_none(choose):
+    fresh, repeated = (choose("minutes=10", megabytes=size) for size in (1000, 0.4))
+    assert fresh.model.dropout == 0 < repeated.model.dropout and repeated.data.shift_windows
+    assert repeated.optim.muon.weight_decay > fresh.optim.muon.weight_decay
+    assert repeated.model.vocab_size < fresh.model.vocab_size
+
+
+def test_what_the_user_set_stays(choose):
+    given = {"model.width": 96, "batch_size": 16, "lr": 0.014, "model.dropout": 0}
+    chosen = choose("minutes=600", *(f"{key}={value}" for key, value in given.items()), megabytes=1)
+    assert {key: chosen.flat[key] for key in given} == given and chosen.model.ffn == 288
+    assert choose("minutes=10", "model.heads=32").model.width % 64 == 0
+
+
+def test_the_recipe_is_portable_unless_one_is_chosen(choose):
+    assert choose("minutes=10").model.pattern == "ca"
+    assert choose("minutes=10", "optim=adamw").model.pattern == "a"
+    assert choose("minutes=10", "recipe=fastest").model.activation == "relu2"
+
+
+def test_a_users_own_file_counts_as_set(cli):
+    Path("mine.yaml").write_text("defaults: [config, {override model: auto}, _self_]\nlr: 0.5\n")
+    open_keys = yaml.safe_load(cli("-cd", ".", "-cn", "mine", "--cfg", "job").out)["auto"]
+    assert "lr" not in open_keys and "model.width" in open_keys
+
+
+def test_auto_ends_as_plain_values_and_finishes_early_on_little_text(cli):
+    Path("a.txt").write_text(prose(500), encoding="utf-8")
+    command = ["model=auto", "data.path=a.txt", "minutes=60", *RUNTIME, "out=run"]
+    assert "finish early" in cli(*command).out and "done already" in cli(*command).out
+    text = Path("run/config.yaml").read_text()
+    assert "auto" not in text.replace(str(Path.cwd()), "") and summary("run")["status"] == "done"
+    assert Config.from_dict(yaml.safe_load(text)).steps == summary("run")["steps"]
+    Path("plain.yaml").write_text(text)
+    cli("-cd", ".", "-cn", "plain", "out=again")
+    assert outcome("again") == outcome("run")
+
+
+def test_a_starved_model_is_warned_of(cli, small):
+    assert "starved" not in cli(*small, "model.width=16", "steps=100", "dry_run=true").text
+    shown = cli(*small, "model.width=512", "steps=100", "dry_run=true").text
+    assert all(word in shown for word in ("starved", "Estimated time", "GB", "per parameter"))
