@@ -39,9 +39,7 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for ivme-train")
     parser.add_argument("--models", help="presets, such as tiny,base; for race, recipes and peers")
     parser.add_argument(
-        "--size",
-        type=int,
-        help="rounds, steps (overhead, quality, race, ablation), MB (data), GFLOP (sizing), runs or kills",
+        "--size", type=int, help="steps, or else rounds, MB (data), GFLOP (sizing), runs or kills"
     )
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     arguments = parser.parse_intermixed_args()

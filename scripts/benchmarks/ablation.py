@@ -1,4 +1,4 @@
-"""recipe=fastest with each part taken back, on equal tokens, beside the arithmetic that it costs."""
+"""recipe=fastest with each part taken back, on equal tokens, and the arithmetic of a step."""
 
 from __future__ import annotations
 
