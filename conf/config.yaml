@@ -9,6 +9,7 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
+lr_scale: 1.0 # multiplies every rate
 steps: 500 # optimizer steps; one of the next three takes its place
 tokens: null # to train on
 epochs: null # passes over the training text

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from helpers import prose, records
 
+from ivme_train.reporting.curves import loss_figure, read_curves
+from ivme_train.runs.entries import read_entries
+
 HOSTILE = ["=SUM(A1) $x$ [red]", "<img src=x onerror=document.title='run'>\x1b[2J"]
 
 
@@ -43,7 +46,7 @@ def test_the_report_renders_in_a_browser(hostile_sweep):
     dom = subprocess.run(
         ["chromium", *flags, address], capture_output=True, text=True, timeout=120
     ).stdout
-    assert "<title>sweep</title>" in dom and dom.count("<svg") == 4 and dom.count("<tr") == 5
+    assert "<title>sweep</title>" in dom and dom.count("<svg") == 4 and dom.count("<tr") == 6
     assert all(f">{text}</text>" in dom for text in ("gradient norm", "embedding", "decay_frac"))
 
 
@@ -89,3 +92,17 @@ def test_wandb_offline(cli, small, monkeypatch, tmp_path):
 def test_a_missing_extra_prints_the_install_command(cli, small, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install '.[wandb]'" in cli(*small, "trackers=wandb", code=2).err
+
+
+def test_curves_end_and_branch_where_the_runs_do_in_one_unit(cli, small, recwarn):
+    cli("-m", *small, "steps=40", "log_every=10", "decay_frac=0.3,0.6", "out=調整")
+    cli("report", "調整", "調整")  # with its name in the legend
+    assert not [warning for warning in recwarn if "Glyph" in str(warning.message)]
+    entries = read_entries([Path("調整")])
+    training, validation = loss_figure(read_curves(entries)).axes
+    points = [tuple(line.get_xydata()[-1]) for line in training.lines]
+    for entry in entries:
+        bits = entry.val_bpb / entry.summary["val_loss"]
+        assert (40, pytest.approx(bits * records(entry.folder.path)[-1]["loss"])) in points
+    assert [line.get_xdata()[0] for line in training.lines if line.get_marker() == "o"] == [17]
+    assert training.get_ylim() == validation.get_ylim()

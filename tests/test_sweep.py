@@ -88,9 +88,7 @@ def test_four_decays_cost_1_9_runs_and_are_ranked(cli, small, steps_taken):
     assert [float(row["val_bpb"]) for row in rows] == sorted(
         job["val_bpb"] for job in index()["jobs"]
     )
-    assert (
-        "lr" not in rows[0] and "edge of the range" in shown and Path("sweep/report.html").exists()
-    )
+    assert "lr" not in rows[0] and Path("sweep/report.html").exists()
     cli(*shlex.split(re.search(r"^  ivme-train (.*)", shown, re.MULTILINE)[1]), "out=again")
     assert outcome("again") == outcome(Path("sweep", rows[0]["dir"]))
     assert rows[0]["dir"] in cli("sample", "sweep", "--length", 2).err

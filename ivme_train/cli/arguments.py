@@ -32,6 +32,7 @@ everyday overrides, with their defaults:
   dry_run=false       true shows the plan and stops
 
 commands (each has its own --help):
+  tune [KEY=VALUE ...]          find the best rates for a run, and train it
   resume RUN [KEY=VALUE ...]    continue or extend a run, or finish a sweep
   prepare [KEY=VALUE ...]       tokenise the data and stop
   report DIR [DIR ...]          compare runs and sweeps
@@ -94,6 +95,20 @@ def _train() -> argparse.ArgumentParser:
 def _prepare() -> argparse.ArgumentParser:
     text = "Tokenise the data into the cache, print its statistics and stop."
     return _with_config(_command("prepare", "training:prepare_command", text))
+
+
+def _tune() -> argparse.ArgumentParser:
+    text = "Search for a run's best settings in short trials, and then train the winner."
+    parser = _with_config(_command("tune", "sweeps:tune_command", text))
+    parser.add_argument(
+        "--cost", type=float, metavar="C", help="the trials' most work, in whole runs (4)"
+    )
+    parser.add_argument(
+        "--over",
+        metavar="KEY,...",
+        help="numeric keys (the two rates, Muon's momentum, decay_frac and weight decay)",
+    )
+    return parser
 
 
 def _resume() -> argparse.ArgumentParser:
@@ -165,6 +180,7 @@ def _export() -> argparse.ArgumentParser:
 
 
 COMMANDS: dict[str, Callable[[], argparse.ArgumentParser]] = {
+    "tune": _tune,
     "resume": _resume,
     "prepare": _prepare,
     "report": _report,

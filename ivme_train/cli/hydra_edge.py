@@ -273,7 +273,7 @@ class TrunkSweeper:
         self._composed, launcher = composed, composed.tree.hydra.launcher
         self.shares_trunks = composed.tree.hydra.sweeper._target_.endswith(".TrunkSweeper")
         self.kind: Launch = "here"
-        self.workers = 1
+        self.workers, self._added = 1, set[str]()
         if "submitit" in launcher._target_:
             self.kind, self.workers = "submitit", min(jobs, launcher.get("array_parallelism", jobs))
         elif "joblib" in launcher._target_:
@@ -287,7 +287,9 @@ class TrunkSweeper:
         tree = self._composed.tree
         # Launchers compose each job again. Hydra must make no folders of its own.
         for key, value in (("dir", str(task.sweep)), ("subdir", ".")):
-            tree.hydra.overrides.hydra.append(f"hydra.sweep.{key}={quoted(value)}")
+            if (override := f"hydra.sweep.{key}={quoted(value)}") not in self._added:
+                self._added.add(override)
+                tree.hydra.overrides.hydra.append(override)
             with open_dict(tree):
                 tree.hydra.sweep[key] = value.replace("${", r"\${")
         callbacks, plugins = Callbacks(tree), Plugins.instance()

@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module, function = arguments.handler.split(":")
         command = getattr(importlib.import_module(f"ivme_train.cli.{module}"), function)
         code = int(command(arguments))
-        if module != "training":  # whose result is on disk, not on stdout
+        if module not in ("training", "sweeps"):  # whose result is on disk, not on stdout
             sys.stdout.flush()
         return code
     except IvmeError as error:

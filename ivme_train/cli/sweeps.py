@@ -1,4 +1,4 @@
-"""The commands that run a sweep: -m, and resume on a sweep's folder."""
+"""The commands that run many jobs: -m, tune, and resume on the folder of either."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import shlex
 import signal
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ivme_train.cli.hydra_edge import Composed, Composer, TrunkSweeper, changed
@@ -16,23 +16,24 @@ from ivme_train.config.ignored import ignored_overrides, key_of
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.planning.jobs import Request
-from ivme_train.planning.sweep import run_sweep
+from ivme_train.planning.sweep import Outcome, run_sweep
+from ivme_train.planning.tune import Asked, Search, saved_search, tune
+from ivme_train.reporting.searches import SearchTerminal
 from ivme_train.reporting.sweeps import SweepTerminal
 from ivme_train.reporting.trackers import check_trackers
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.sweep_index import Listed, read_jobs
+from ivme_train.runs.sweep_index import Listed, is_search, read_jobs
 from ivme_train.runtime.launch import process_count
 from ivme_train.runtime.signals import exit_code
 
+TRIALS_AT_ONCE = 2
+
 
 def sweep_command(composer: Composer, arguments: Namespace) -> int:
-    flags = [f"--config-dir={arguments.config_dir}"] if arguments.config_dir else []
-    if arguments.config_name:  # which may itself describe a sweep
-        flags += [f"--config-name={arguments.config_name}", "hydra.mode=RUN"]
-        flags += ["hydra.sweeper.params=null"]
     _refuse_torchrun(f"-m hydra/launcher=joblib {shlex.join(arguments.overrides)}")
-    composed, terminal = composer.compose(arguments.overrides, sweeping=True), _terminal(flags)
+    composed = composer.compose(arguments.overrides, sweeping=True)
+    terminal = SweepTerminal(_spelling(_config_flags(arguments)))
     requests = [Request(*job) for job in composed.jobs()]
     for request in requests:
         for sentence in ignored_overrides(request.config, request.overrides):
@@ -41,22 +42,61 @@ def sweep_command(composer: Composer, arguments: Namespace) -> int:
     return _run(output_path(first.out), requests, composed, terminal, first.dry_run)
 
 
+def tune_command(arguments: Namespace) -> int:
+    _refuse_torchrun(f"tune hydra/launcher=joblib {shlex.join(arguments.overrides)}")
+    composer = Composer(arguments.config_dir, arguments.config_name)
+    launching, settings = _split(arguments.overrides)
+    composed = composer.compose(settings)
+    over = arguments.over and [key.strip() for key in arguments.over.split(",")]
+    asked = Asked(composed.config(), composed.overrides, arguments.cost, over)
+    launcher = TrunkSweeper(composer.compose(launching, sweeping=True), TRIALS_AT_ONCE)
+    return _search(output_path(asked.config.out), asked, launcher, _config_flags(arguments))
+
+
+def _search(path: Path, wanted: Asked | Search, launcher: TrunkSweeper, flags: list[str]) -> int:
+    if not launcher.shares_trunks:
+        raise InputError("tune chooses its own jobs. Remove hydra/sweeper.")
+    check_trackers(wanted.config)
+    terminal = SearchTerminal(_spelling(flags))
+    return _exit_code(tune(path, wanted, launcher, terminal), path, terminal)
+
+
+def _resume_search(path: Path, launching: list[str], changes: list[str]) -> int:
+    saved = saved_search(path)
+    config = changed(saved.config, changes)
+    _refuse_reshaping(saved.config, config)
+    launcher = TrunkSweeper(Composer().compose(launching, sweeping=True), TRIALS_AT_ONCE)
+    return _search(path, dataclasses.replace(saved, config=config), launcher, [])
+
+
+def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those that choose the launcher, and the rest."""
+    starts = ("hydra/launcher", "hydra.launcher", "hydra/sweeper")
+    launching = [argument for argument in arguments if key_of(argument).startswith(starts)]
+    return launching, [argument for argument in arguments if argument not in launching]
+
+
+def _refuse_reshaping(saved: Config, config: Config) -> None:
+    if other := differences(saved, config, *THE_RUN):
+        raise InputError(
+            f"resume finishes a sweep as it was asked for, without:{listed(other)}\n"
+            "Add jobs with -m and the same out=, or resume one job's folder."
+        )
+
+
 def resume_sweep(path: Path, arguments: Sequence[str]) -> int:
     """The launcher comes from the command line alone: a saved one could name any code to run."""
     _refuse_torchrun(f"resume {shlex.quote(str(path))} hydra/launcher=joblib")
-    launching = [a for a in arguments if key_of(a).startswith(("hydra/launcher", "hydra.launcher"))]
-    changes = [argument for argument in arguments if argument not in launching]
+    launching, changes = _split(arguments)
+    if is_search(path):
+        return _resume_search(path, launching, changes)
     jobs, requests = list({job.dir: job for job in read_jobs(path)}.values()), []
     for job in jobs:
         if not RunFolder(path / job.dir).is_finished():
             saved = _saved_config(path, job, jobs)
             requests.append(Request(job.overrides, job.values, changed(saved, changes), job.dir))
-            if other := differences(saved, requests[-1].config, *THE_RUN):
-                raise InputError(
-                    f"resume finishes a sweep as it was asked for, without:{listed(other)}\n"
-                    "Add jobs with -m and the same out=, or resume one job's folder."
-                )
-    terminal = _terminal([])
+            _refuse_reshaping(saved, requests[-1].config)
+    terminal = SweepTerminal(_spelling([]))
     if not requests:
         terminal.notice("Every job of this sweep is finished already.")
         if reshaping := [change for change in changes if key_of(change) != "dry_run"]:
@@ -90,10 +130,16 @@ def _refuse_torchrun(instead: str) -> None:
         )
 
 
-def _terminal(flags: Sequence[str]) -> SweepTerminal:
-    return SweepTerminal(
-        lambda overrides: shlex.join(["ivme-train", *flags, *map(as_typed_again, overrides)])
-    )
+def _config_flags(arguments: Namespace) -> list[str]:
+    flags = [f"--config-dir={arguments.config_dir}"] if arguments.config_dir else []
+    if arguments.config_name:  # which may itself describe a sweep
+        flags += [f"--config-name={arguments.config_name}", "hydra.mode=RUN"]
+        flags += ["hydra.sweeper.params=null"]
+    return flags
+
+
+def _spelling(flags: Sequence[str]) -> Callable[[list[str]], str]:
+    return lambda overrides: shlex.join(["ivme-train", *flags, *map(as_typed_again, overrides)])
 
 
 def _run(
@@ -102,6 +148,10 @@ def _run(
     for config in {request.config.trackers: request.config for request in requests}.values():
         check_trackers(config)
     outcome = run_sweep(path, requests, TrunkSweeper(composed, len(requests)), terminal, dry_run)
+    return _exit_code(outcome, path, terminal)
+
+
+def _exit_code(outcome: Outcome, path: Path, terminal: SweepTerminal) -> int:
     if outcome.unfinished and outcome.stopped_by:
         terminal.notice(f"Stopped. Finish the rest with: {RunFolder(path).resume_command}")
         return exit_code(signal.Signals(outcome.stopped_by).name)

@@ -7,31 +7,38 @@ import functools
 import hashlib
 import json
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from ivme_train.config.checks import bare, field_types, is_section
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config
+from ivme_train.config.sections import GroupRule
 
 Differences = dict[str, tuple[Any, Any]]
 THE_RUN = (Role.DEFINES, Role.RATES)
 
 
 @functools.cache
-def _declared(key: str) -> tuple[Role, Any]:
-    """A key's role, and the value that it has in a saved run which lacks it."""
-    section, role, default = Config, Role.DEFINES, dataclasses.MISSING
+def _declared(key: str) -> tuple[Role, Any, Any]:
+    """A key's role, the value that it has in a saved run which lacks it, and its type."""
+    kind, role, default = Config, Role.DEFINES, dataclasses.MISSING
     for name in key.split("."):
-        if not is_section(section):  # inside the split rules
-            return role, dataclasses.MISSING
-        kind, default = field_types(section)[name], getattr(section, name, dataclasses.MISSING)
+        if get_origin(section := bare(kind)) is dict:  # the user chose this name
+            kind, default = get_args(section)[1], dataclasses.MISSING
+        elif is_section(section):
+            kind = field_types(section)[name]
+            default = getattr(section, name, dataclasses.MISSING)
+            default = dataclasses.MISSING if section is GroupRule else default  # always saved
         role = next((r for r in getattr(kind, "__metadata__", ()) if isinstance(r, Role)), role)
-        section = bare(kind)
-    return role, default
+    return role, default, kind
 
 
 def role(key: str) -> Role:
     return _declared(key)[0]
+
+
+def declared_type(key: str) -> Any:
+    return _declared(key)[2]
 
 
 def settings(config: Config, *roles: Role, also: Collection[str] = ()) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Config(Section):
 
     lr: Positive
     adamw_lr: Positive | None
+    lr_scale: Positive = 1.0
     steps: Annotated[Count | None, Role.RATES]
     tokens: Annotated[Count | None, Role.RATES] = None
     epochs: Annotated[Positive | None, Role.RATES] = None
@@ -168,7 +169,9 @@ class RunSpec(Config):
     def peak_rates(self) -> dict[str, float]:
         """By the name of the group."""
         return {
-            name: self.flat[self.rate_key(rule)] * rule.lr_scale * (rule.optimizer != "frozen")
+            name: 0.0
+            if rule.optimizer == "frozen"
+            else self.flat[self.rate_key(rule)] * rule.lr_scale * self.lr_scale
             for name, rule in self.optim.groups.items()
         }
 

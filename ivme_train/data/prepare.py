@@ -86,7 +86,7 @@ def prepare(
     if not facts["val_tokens"]:
         raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")
     survey, dtype = text.readings[0].survey, facts.pop("dtype")
-    totals = {"documents": survey.documents, "bytes": survey.bytes}
+    totals = {"documents": survey.documents, "bytes": survey.bytes, "val_digest": text.val_digest}
     return Dataset(tokenizer_json, folder, dtype, totals | facts, notes)
 
 

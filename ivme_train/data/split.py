@@ -13,7 +13,7 @@ from ivme_train.data.corpus import PIECE_CHARS, Corpus, Piece
 from ivme_train.data.location import cache_path
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.files import read_json, sealed, unsealed, write_json
+from ivme_train.files import checksum, read_json, sealed, unsealed, write_json
 
 MIN_PIECE_CHARS = 64
 
@@ -113,6 +113,7 @@ class SplitText:
             self.held_out = max(1, int(share * main.survey.pieces))
         self.bytes = sum(reading.survey.bytes for reading in self.readings)
         self.identity = [self.held_out, *(reading.survey.digest for reading in self.readings)]
+        self.val_digest = checksum([self.held_out, self.readings[-1].survey.digest])
 
     def pieces(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Piece, bool]]:
         """Every piece, and whether it is for validation."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ivme_train.config.identity import THE_RUN, differences, listed, settings, varying_keys
 from ivme_train.config.ignored import key_of
@@ -11,7 +12,7 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.files import write_json
+from ivme_train.files import read_json, write_json
 from ivme_train.planning.jobs import Earlier, Job, swept_keys
 from ivme_train.runs.begin import set_aside
 from ivme_train.runs.checkpoint import Inputs
@@ -123,7 +124,11 @@ def write_index(
         "steps_computed": sum({entry.dir: entry.steps_computed for entry in entries}.values()),
         "jobs": [dict(entry) for entry in with_all_values(path, entries)],
     }
-    write_json(path / SWEEP_FILE, index)
+    add_to_index(path, index)
+
+
+def add_to_index(path: Path, fields: dict[str, Any]) -> None:
+    write_json(path / SWEEP_FILE, read_json(path / SWEEP_FILE) | fields)
 
 
 def _add_outcome(entry: Listed, folder: RunFolder) -> None:

@@ -22,6 +22,8 @@ SET_UP_SECONDS = {False: 6, True: 15}
 # Validating costs at most this share of the training since the last validation.
 MOST_VALIDATION = 0.25
 FEWEST_STEPS_TO_VALIDATE = 4
+# Up to about four epochs, repeated text is nearly as good as new (arXiv:2305.16264).
+MANY_EPOCHS = 4
 FINISH_SHARE = 0.25  # of the steps so far, which makes decay_frac 0.2
 
 

@@ -35,9 +35,11 @@ from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import is_due
-from ivme_train.runs.sweep_index import is_sweep
+from ivme_train.runs.sweep_index import is_search, is_sweep
 from ivme_train.runtime.launch import available_cores
 from ivme_train.runtime.signals import StopRequest
+
+CHECKING = "Checking the jobs"
 
 
 class Launcher(Protocol):
@@ -75,41 +77,52 @@ def run_sweep(
 ) -> Outcome:
     if not is_sweep(path):
         refuse_foreign(path, "sweep")
+    if is_search(path):
+        raise InputError(f"{path} holds a search by ivme-train tune. Choose another out=.")
     with contextlib.nullcontext() if dry_run else claim(path):
-        sources = Sources()
-        jobs = _checked_jobs(path, requests, sources, launcher, listener)
-        distinct = {job.folder.path: job for job in jobs}
-        finished = {at: job for at, job in distinct.items() if job.folder.is_finished()}
-        if changes := ledger.rounded_differently(list(finished.values())):
-            listener.warning(
-                f"Finished jobs are kept as they were trained ({changes}). "
-                "To train them again, choose another out=."
-            )
-        if launcher.shares_trunks:
-            to_run = [job for at, job in distinct.items() if at not in finished]
-            # A job in minutes must spend its own time, so it shares nothing.
-            kinds = (
-                j.folder.path if j.spec.minutes else (j.family(), j.spec.warmup) for j in to_run
-            )
-            waves = plan(
-                [(kind, schedule_of(j.spec)) for kind, j in zip(kinds, to_run, strict=True)]
-            )
-        else:
-            to_run, waves = jobs, [[Assignment(index) for index in range(len(jobs))]]
-        listener.planned(to_run, waves, len(finished) * launcher.shares_trunks)
-        if dry_run:
-            return Outcome()
+        outcome = run_jobs(path, requests, Sources(), launcher, listener, dry_run)
+        if not dry_run:
+            listener.concluded(path)
+        return outcome
 
-        works = _works(path, to_run, waves, launcher)
-        task = Task(
-            path, works, sources, listener.watcher(), launcher.kind, launcher.workers, os.getpid()
+
+def run_jobs(
+    path: Path,
+    requests: list[Request],
+    sources: Sources,
+    launcher: Launcher,
+    listener: SweepListener,
+    dry_run: bool = False,
+) -> Outcome:
+    """In a folder that the caller has claimed."""
+    jobs = _checked_jobs(path, requests, sources, launcher, listener)
+    distinct = {job.folder.path: job for job in jobs}
+    finished = {at: job for at, job in distinct.items() if job.folder.is_finished()}
+    if changes := ledger.rounded_differently(list(finished.values())):
+        listener.warning(
+            f"Finished jobs are kept as they were trained ({changes}). "
+            "To train them again, choose another out=."
         )
-        stopped_by = _launch(task, jobs, launcher, listener)
-        unfinished = sum(not job.folder.is_finished() for job in to_run)
-        if not unfinished:
-            _remove_branch_points(list(distinct.values()))
-        listener.concluded(path)
-        return Outcome(unfinished, stopped_by)
+    if launcher.shares_trunks:
+        to_run = [job for at, job in distinct.items() if at not in finished]
+        # A job in minutes must spend its own time, so it shares nothing.
+        kinds = (j.folder.path if j.spec.minutes else (j.family(), j.spec.warmup) for j in to_run)
+        waves = plan([(kind, schedule_of(j.spec)) for kind, j in zip(kinds, to_run, strict=True)])
+    else:
+        to_run, waves = jobs, [[Assignment(index) for index in range(len(jobs))]]
+    listener.planned(to_run, waves, len(finished) * launcher.shares_trunks)
+    if dry_run:
+        return Outcome()
+
+    works = _works(path, to_run, waves, launcher)
+    task = Task(
+        path, works, sources, listener.watcher(), launcher.kind, launcher.workers, os.getpid()
+    )
+    stopped_by = _launch(task, jobs, launcher, listener)
+    unfinished = sum(not job.folder.is_finished() for job in to_run)
+    if not unfinished:
+        _remove_branch_points(list(distinct.values()))
+    return Outcome(unfinished, stopped_by)
 
 
 def _checked_jobs(
@@ -120,7 +133,7 @@ def _checked_jobs(
     listener: SweepListener,
 ) -> list[Job]:
     earlier, jobs = ledger.read_earlier(path), []
-    with listener.task("Checking the jobs", len(requests)) as advance:
+    with listener.task(CHECKING, len(requests)) as advance:
         for request in requests:
             try:
                 jobs.append(_resolved(path, request, earlier, sources, launcher, listener))

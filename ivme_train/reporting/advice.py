@@ -18,10 +18,14 @@ def advice(spec: RunSpec, log: Iterable[Record]) -> list[str]:
         return []
     hints = []
     shares = [share for record in log if (share := _embedding_pace(record)) is not None]
-    if shares and median(shares) < STARVED_SHARE and spec.adamw_lr and spec.adamw_lr < 3e-3:
+    if (
+        shares
+        and median(shares) < STARVED_SHARE
+        and 0 < (spec.adamw_lr or 0) * spec.lr_scale < 3e-3
+    ):
         hints.append(
             f"The embedding looks starved: its updates were {median(shares):.0%} the size of the "
-            "Muon groups'. Try adamw_lr=3e-3, or recipe=fast."
+            "Muon groups'. Try adamw_lr=3e-3, or let ivme-train tune find the rates."
         )
     return hints
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.advice import advice
 from ivme_train.reporting.display import Display, validation_text
-from ivme_train.reporting.overview import MANY_EPOCHS
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
+from ivme_train.runs.ranking import NOISE
 from ivme_train.runs.records import Summary
 
 SAMPLE_LINES = 6
-NOISE = 0.005  # bits per byte, between seeds
 
 
 def show_closing(display: Display, summary: Summary, sample: str | None) -> None:
@@ -49,8 +49,8 @@ def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None
             "yellow",
         )
         display.notice(f"  ivme-train sample {path} --step best", "bold")
-        cure = "Add text, or train again with model=auto." if epochs > 1 else "Try a lower lr."
-        display.notice(cure)
+        cure = "shorten the run" if spec.model.dropout else "train again with model=auto"
+        display.notice(f"Add text, or {cure}." if epochs > 1 else "Try a lower lr.")
     elif epochs > MANY_EPOCHS:
         display.notice(
             f"Still improving, but after {epochs:,.0f} epochs more text will help more than more "

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ivme_train.errors import InputError
 from ivme_train.files import write_text
-from ivme_train.reporting.leaderboard import cells, edge_warnings
+from ivme_train.reporting.findings import findings
+from ivme_train.reporting.leaderboard import APART, Board, boards
 from ivme_train.runs.entries import Entry
-from ivme_train.runs.ranking import rank
 from ivme_train.text import printable
 
 LEAD = "Ranked by validation bits per byte. Lower is better."
@@ -51,24 +51,14 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
     refuse_foreign_file(path)
     from ivme_train.reporting.figures import figures  # matplotlib is slow to import
 
-    rows = rank(entries)
-    keys = list(rows[0].values)
-    headings = "".join(
-        f"<th>{_text(name)}</th>" for name in ["rank", *keys, "status", "bits per byte"]
-    )
-    lines = (
-        ('<tr class="best">' if row[0] == "1" else "<tr>")
-        + "".join(f"<td>{_text(cell)}</td>" for cell in row)
-        + "</tr>"
-        for row in cells(rows, keys)
-    )
+    every = boards(entries)
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{_text(title)}</title><style>{STYLE}</style></head><body><h1>{_text(title)}</h1>",
         f'<p class="lead">{_lead(entries)}</p>',
-        f'<div class="scroll"><table><tr>{headings}</tr>{"".join(lines)}</table></div>',
-        *(f'<p class="warning">{_text(warning)}</p>' for warning in edge_warnings(rows)),
+        f'<p class="warning">{APART}</p>' * (len(every) > 1),
+        *map(_board, every),
     ]
     for name, caption, svg in figures(entries):
         link = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
@@ -82,6 +72,22 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Choose another file with --out."
         ) from error
+
+
+def _board(board: Board) -> str:
+    left, right, cells = board.table(list(board.rows[0].values))
+    headings = "".join(f"<th>{_text(name)}</th>" for name in left + right)
+    lines = (
+        ('<tr class="best">' if row[0] == "1" else "<tr>")
+        + "".join(f"<td>{_text(cell)}</td>" for cell in row)
+        + "</tr>"
+        for row in cells
+    )
+    return (
+        f"<h2>{_text(board.title)}</h2>" * bool(board.title)
+        + f'<div class="scroll"><table><tr>{headings}</tr>{"".join(lines)}</table></div>'
+        + "".join(f'<p class="warning">{_text(text)}</p>' for text in findings(board.rows))
+    )
 
 
 def _lead(entries: list[Entry]) -> str:

@@ -1,20 +1,67 @@
-"""The ranking as a table and as a CSV file."""
+"""The ranking as tables and as a CSV file."""
 
 from __future__ import annotations
 
 import csv
 import io
 import statistics
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ivme_train.files import write_text
+from ivme_train.reporting.findings import findings, saw_unequal_text
 from ivme_train.reporting.terminal import Terminal, literal, number, plain_table
 from ivme_train.runs.entries import Entry
-from ivme_train.runs.ranking import Row, best_first, rank
+from ivme_train.runs.ranking import Row, best_first, by_validation_text, rank
 from ivme_train.text import printable
 
 SHOWN_KEYS = 4
+APART = (
+    "These runs were scored on different validation texts, so each text has its own ranking. "
+    "To compare them, give all the same data.val_path."
+)
+
+
+@dataclass(frozen=True)
+class Board:
+    """The runs that were scored on one text."""
+
+    title: str  # empty if it is the only one
+    rows: list[Row]
+
+    def table(self, keys: list[str]) -> tuple[list[str], list[str], list[list[str]]]:
+        """The headings of its text, those of its numbers, and the cells."""
+        costs = self._costs_differ()
+        cells = [
+            [
+                "" if row.mean is None else str(place),
+                *(str(row.values[key]) for key in keys),
+                row.status,
+                *(_cost_cells(row.entries[0]) if costs else ()),
+                _score_text(row),
+            ]
+            for place, row in enumerate(self.rows, 1)
+        ]
+        return ["rank", *keys, "status"], ["tokens", "seconds"] * costs + ["bits per byte"], cells
+
+    def _costs_differ(self) -> bool:
+        specs = [row.entries[0].spec for row in self.rows]
+        shapes = {(spec.model, spec.batch_size, spec.seq_len) for spec in specs if spec}
+        return len(shapes) > 1 or saw_unequal_text(self.rows)
+
+
+def boards(entries: list[Entry]) -> list[Board]:
+    groups = by_validation_text(entries)
+
+    def title(place: int, group: list[Entry]) -> str:
+        size = next(entry.summary["data"] for entry in group if entry.summary).get("val_bytes", 0)
+        return f"Validation text {place}, of {size:,} bytes"
+
+    return [
+        Board(title(place, group) if len(groups) > 1 else "", rank(group))
+        for place, group in enumerate(groups, 1)
+    ]
 
 
 def _score_text(row: Row) -> str:
@@ -22,76 +69,54 @@ def _score_text(row: Row) -> str:
     return number(row.mean, ".4f") + spread
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _cost_cells(entry: Entry) -> list[str]:
+    return [number(entry.tokens, ","), number(entry.summary.get("train_seconds"), ",.1f")]
 
 
-def edge_warnings(rows: list[Row]) -> list[str]:
-    if rows[0].mean is None or "run" in rows[0].values:
-        return []
-    warnings = []
-    for key, best in rows[0].values.items():
-        tried = [row.values[key] for row in rows]
-        # More steps always win, and some values cannot go further.
-        at_limit = best == 0 or (key == "decay_frac" and best == 1)
-        if (
-            key != "steps"
-            and not at_limit
-            and all(map(is_number, tried))
-            and best in (min(tried), max(tried))
-        ):
-            side = "lower" if best == min(tried) else "higher"
-            warnings.append(
-                f"The best {key}, {best}, is at the edge of the range. Add {side} values."
-            )
-    return warnings
+def show_leaderboard(terminal: Terminal, entries: list[Entry], most: int | None = None) -> None:
+    for board in (every := boards(entries)):
+        keys = list(board.rows[0].values)
+        shown = keys[:SHOWN_KEYS] if "run" in keys else keys
+        if board.rows[0].entries[0].is_trial:  # whose many keys must fit the screen
+            shown = [key for key in shown if key != "steps"]
+        left, right, cells = board.table(shown)
+        table = plain_table(_wrapped(left), right)
+        for row in cells[:most]:
+            style = "bold green" if row[0] == "1" else None if row[0] else "yellow"
+            table.add_row(*map(literal, row), style=style)
+        terminal.console.print(literal(f"\n{board.title}" * bool(board.title), "bold"), table, "")
+        if "run" in keys and shown != keys:
+            terminal.notice(f"The report lists {len(keys) - len(shown)} more settings that differ.")
+        for finding in findings(board.rows):
+            terminal.notice(finding, "yellow")
+    if len(every) > 1:
+        terminal.notice(APART, "yellow")
 
 
-def cells(rows: list[Row], keys: list[str]) -> list[list[str]]:
-    """Rank, the keys, status and score."""
+def _wrapped(headings: list[str]) -> list[str]:
+    if sum(map(len, headings)) < 50:
+        return headings
     return [
-        [
-            "" if row.mean is None else str(place),
-            *(str(row.values[key]) for key in keys),
-            row.status,
-            _score_text(row),
-        ]
-        for place, row in enumerate(rows, 1)
+        heading.removeprefix("optim.").replace(".", "\n").replace("_", "\n") for heading in headings
     ]
-
-
-def show_leaderboard(terminal: Terminal, entries: list[Entry]) -> None:
-    rows = rank(entries)
-    keys = list(rows[0].values)
-    shown = keys[:SHOWN_KEYS] if "run" in keys else keys
-    table = plain_table(["rank", *shown, "status"], ["bits per byte"])
-    for row in cells(rows, shown):
-        style = "bold green" if row[0] == "1" else None if row[0] else "yellow"
-        table.add_row(*map(literal, row), style=style)
-    terminal.console.print("", table, "")
-    if shown != keys:
-        terminal.notice(f"The report lists {len(keys) - len(shown)} more settings that differ.")
-    for warning in edge_warnings(rows):
-        terminal.notice(warning, "yellow")
 
 
 def write_csv(path: Path, entries: list[Entry]) -> None:
     """One line for each job."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(
-        map(_inert, ["rank", *entries[0].values, "val_bpb", "val_loss", "status", "dir"])
-    )
-    for place, entry in enumerate(best_first(entries), 1):
-        scores = entry.val_bpb, entry.summary.get("val_loss")
-        row = [
-            entry.val_bpb and place,
-            *entry.values.values(),
-            *scores,
-            entry.status,
-            entry.folder.path.relative_to(path.parent).as_posix(),
-        ]
-        writer.writerow(map(_inert, row))
+    results = ["val_bpb", "val_loss", "status", "dir", "val_text", "tokens_seen", "train_seconds"]
+    writer.writerow(map(_inert, ["rank", *entries[0].values, *results]))
+    for val_text, group in enumerate(by_validation_text(entries), 1):
+        for place, entry in enumerate(best_first(group), 1):
+            row = [
+                entry.val_bpb and place,
+                *entry.values.values(),
+                *(entry.val_bpb, entry.summary.get("val_loss"), entry.status),
+                entry.folder.path.relative_to(path.parent).as_posix(),
+                *(val_text, entry.tokens, entry.summary.get("train_seconds")),
+            ]
+            writer.writerow(map(_inert, row))
     write_text(path, text.getvalue())
 
 

@@ -6,13 +6,11 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.prepare import Dataset
 from ivme_train.model.size import parameter_count, table_parameters, training_bytes
 from ivme_train.model.stock import stock_class
-from ivme_train.planning.lengths import SET_UP_SECONDS
+from ivme_train.planning.lengths import MANY_EPOCHS, SET_UP_SECONDS
 from ivme_train.reporting.terminal import Terminal, duration, literal, plain_table
 from ivme_train.runs.history import schedule_of
 from ivme_train.training.listener import RunInfo
 
-# Up to about four epochs, repeated text is nearly as good as new (arXiv:2305.16264).
-MANY_EPOCHS = 4
 # Under this, most of a model's weights stay about as random as they began.
 FEWEST_TOKENS_PER_PARAMETER = 0.25
 PROCESS_BYTES = 500e6

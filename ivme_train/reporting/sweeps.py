@@ -21,11 +21,10 @@ from ivme_train.reporting.overview import show_data, show_exports
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.ranking import rank
+from ivme_train.runs.ranking import winners
 from ivme_train.runs.records import Summary
-from ivme_train.runs.sweep_index import read_jobs
 
-SHOWN_JOBS = 40
+SHOWN_JOBS, SHOWN_TRIALS = 40, 10
 
 
 class JobDisplay(Display, JobListener):
@@ -75,19 +74,19 @@ class SweepTerminal(Terminal, SweepListener):
 
     def concluded(self, path: Path) -> None:
         entries = read_entries([path])
-        show_leaderboard(self, entries)
+        show_leaderboard(self, entries, SHOWN_TRIALS if entries[0].is_trial else None)
         write_csv(path / "leaderboard.csv", entries)
-        if best := next((row.entries[0] for row in rank(entries) if row.mean is not None), None):
-            self._show_winner(path, best)
+        for best in winners(entries):
+            self._show_winner(best)
         try:
             write_report(path / "report.html", entries, path.name)
             self.notice(f"Report: {path / 'report.html'}")
         except InputError as error:
             self.warning(f"There is no report: {error}")
 
-    def _show_winner(self, path: Path, best: Entry) -> None:
-        job = next(job for job in read_jobs(path) if path / job.dir == best.folder.path)
-        if overrides := [o for o in job.overrides if key_of(o) not in ("out", "threads")]:
+    def _show_winner(self, best: Entry) -> None:
+        assert best.job
+        if overrides := [o for o in best.job.overrides if key_of(o) not in ("out", "threads")]:
             threads = f"threads={best.summary['hardware']['threads']}"
             self.notice("To repeat the winner:")
             self.notice(f"  {self._command([*overrides, threads])}", "bold")

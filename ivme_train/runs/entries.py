@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 
 from ivme_train.config.identity import role, varying_keys
 from ivme_train.config.roles import Role
+from ivme_train.config.run import RunSpec
 from ivme_train.errors import InputError
 from ivme_train.runs.claim import is_claimed
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
-from ivme_train.runs.sweep_index import cell, is_sweep, read_jobs
+from ivme_train.runs.sweep_index import Listed, cell, is_search, is_sweep, read_jobs
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,27 @@ class Entry:
     values: dict[str, Any]
     status: str
     summary: Summary
+    spec: RunSpec | None = None
+    label: str = ""
+    sweep: Path | None = None
+    job: Listed | None = None
 
     @property
     def val_bpb(self) -> float | None:
         return self.summary.get("val_bpb") if self.status == "done" else None
 
     @property
-    def label(self) -> str:
-        if "run" in self.values or not self.values:
-            return self.folder.path.name
-        return ", ".join(f"{key}={value}" for key, value in self.values.items())
+    def tokens(self) -> int | None:
+        steps = self.summary.get("steps")
+        return steps * self.spec.step_tokens if steps and self.spec else None
+
+    @property
+    def is_trial(self) -> bool:
+        return bool(self.sweep and is_search(self.sweep))
 
 
 def read_entries(paths: Sequence[Path]) -> list[Entry]:
-    """One sweep's jobs are told apart by their overrides, any other runs by their configs."""
+    """One sweep's jobs are told apart by their overrides, any other runs by their configs too."""
     entries = []
     for path in paths:
         found = list(_find(path, depth=2))
@@ -45,38 +54,49 @@ def read_entries(paths: Sequence[Path]) -> list[Entry]:
         entries += found
     if len(paths) == 1 and is_sweep(paths[0]):
         return entries
-    distinct = {entry.folder.path: entry for entry in entries}.values()
-    described = [(entry, spec) for entry in distinct if (spec := entry.folder.saved_spec())]
-    if not described:
+    begun = list({entry.folder.path: entry for entry in entries if entry.spec}.values())
+    if not begun:
         raise InputError(f"No run in {paths[0]} has begun, or has a config left. Check the path.")
-    keys = [key for key in varying_keys([spec for _, spec in described]) if role(key) != Role.FREE]
-    return [
-        dataclasses.replace(
-            entry,
-            values={"run": entry.folder.path.name} | {k: cell(spec.flat.get(k)) for k in keys},
-        )
-        for entry, spec in described
-    ]
+    varying = varying_keys([entry.spec for entry in begun if entry.spec])
+    swept = [key for entry in begun for key in entry.values]
+    keys = dict.fromkeys([*swept, *(key for key in varying if role(key) != Role.FREE)])
+    names = _short_names({entry.sweep or entry.folder.path for entry in begun})
+
+    def described(entry: Entry) -> Entry:
+        name = names[entry.sweep or entry.folder.path]
+        known = (entry.job.typed if entry.job else {}) | (entry.spec.flat if entry.spec else {})
+        values = {key: cell((known | entry.values).get(key, "-")) for key in keys}
+        label = f"{name}: {entry.label}" if entry.values else name
+        return dataclasses.replace(entry, values={"run": name} | values, label=label)
+
+    return list(map(described, begun))
+
+
+def _short_names(paths: set[Path]) -> dict[Path, str]:
+    if len({path.name for path in paths}) == len(paths):
+        return {path: path.name for path in paths}
+    return {path: os.path.relpath(path, os.path.commonpath(paths)) for path in paths}
 
 
 def _find(path: Path, depth: int) -> Iterator[Entry]:
     if is_sweep(path):
         for job in {job.dir: job for job in read_jobs(path)}.values():
-            yield _entry(RunFolder(path / job.dir), job.values, job.status)
+            yield _entry(RunFolder(path / job.dir), path, job)
     elif RunFolder(path).exists():
-        yield _entry(RunFolder(path), {}, "stopped")
+        yield _entry(RunFolder(path), None, None)
     elif depth:
         for child in sorted(path.glob("*/")):
             yield from _find(child, depth - 1)
 
 
-def _entry(folder: RunFolder, values: dict[str, Any], listed_status: str) -> Entry:
-    summary = folder.summary()
-    if "status" in summary and (listed_status != "failed" or summary["status"] == "done"):
+def _entry(folder: RunFolder, sweep: Path | None, job: Listed | None) -> Entry:
+    summary, values = folder.summary(), job.values if job else {}
+    has_failed = job and job.status == "failed"
+    if "status" in summary and (not has_failed or summary["status"] == "done"):
         status = summary["status"]
     elif is_claimed(folder.path):
         status = "running"
     else:
-        begun = "stopped" if folder.exists() else "pending"
-        status = listed_status if listed_status == "failed" else begun
-    return Entry(folder, values, str(status), summary)
+        status = "failed" if has_failed else "stopped" if folder.exists() else "pending"
+    label = ", ".join(f"{key}={value}" for key, value in values.items()) or folder.path.name
+    return Entry(folder, values, status, summary, folder.saved_spec(), label, sweep, job)

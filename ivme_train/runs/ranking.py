@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import shlex
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from ivme_train.events import Listener
 from ivme_train.files import user_path
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.sweep_index import is_sweep
+from ivme_train.runs.sweep_index import is_search, is_sweep
+
+NOISE = 0.005  # bits per byte, between seeds
+WINNER = "winner"  # begins the name of a search's last job
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Row:
         return statistics.fmean(self.scores) if self.scores else None
 
     @property
+    def diverged(self) -> bool:
+        return any(entry.status == "diverged" for entry in self.entries)
+
+    @property
     def status(self) -> str:
         counts = Counter(entry.status for entry in self.entries)
         if len(self.entries) == 1:
@@ -44,25 +52,70 @@ def best_first(entries: list[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: math.inf if entry.val_bpb is None else entry.val_bpb)
 
 
+def by_validation_text(entries: list[Entry]) -> list[list[Entry]]:
+    """Only runs that were scored on the same text compare. Older ones recorded just its size."""
+    facts = [entry.summary.get("data", {}) for entry in entries]
+    texts = [(str(data.get("val_bytes", "")), str(data.get("val_digest", ""))) for data in facts]
+    digests = {size: digest for size, digest in texts if digest}
+    groups = defaultdict(list)
+    first = next((text for text in texts if text[0]), ("", ""))
+    for entry, text in zip(entries, texts, strict=True):
+        size, digest = text if text[0] else first
+        groups[size, digest or digests.get(size)].append(entry)
+    return list(groups.values())
+
+
 def rank(entries: list[Entry]) -> list[Row]:
     """By the mean over seeds. Settings that diverged with any seed come after all that did not."""
     alike = defaultdict(list)
     for entry in best_first(entries):
-        settings = (i for i in entry.values.items() if i[0] != "seed" or "run" in entry.values)
-        alike[tuple(settings)].append(entry)
+        alike[tuple(item for item in entry.values.items() if item[0] != "seed")].append(entry)
 
     def badness(row: Row) -> tuple[bool, bool, float]:
-        return row.mean is None, any(e.status == "diverged" for e in row.entries), row.mean or 0
+        return row.mean is None, row.diverged, row.mean or 0
 
     return sorted((Row(dict(values), members) for values, members in alike.items()), key=badness)
+
+
+def seed_noise(rows: list[Row]) -> tuple[float, int]:
+    """The pooled deviation between seeds, and its degrees of freedom: 0 if none were swept."""
+    seeded = [row.scores for row in rows if len(row.scores) > 1]
+    freedom = sum(len(scores) - 1 for scores in seeded)
+    squares = sum(statistics.pvariance(scores) * len(scores) for scores in seeded)
+    return math.sqrt(squares / freedom) if freedom else NOISE, freedom
+
+
+def is_tie(one: Row, other: Row, noise: tuple[float, int]) -> bool:
+    if one.mean is None or other.mean is None or one.diverged != other.diverged:
+        return False
+    margin, freedom = noise
+    if freedom:  # about Student's t at 95%
+        margin *= (2 + 4 / freedom) * math.sqrt(1 / len(one.scores) + 1 / len(other.scores))
+    return abs(one.mean - other.mean) <= margin
+
+
+def winners(entries: list[Entry]) -> list[Entry]:
+    """The best finished run on each validation text. In a search, only the winner is whole."""
+    if entries and entries[0].is_trial:
+        entries = [entry for entry in entries if entry.job and entry.job.dir.startswith(WINNER)]
+    best = (rank(group)[0].entries[0] for group in by_validation_text(entries))
+    return [entry for entry in best if entry.val_bpb is not None]
 
 
 def run_or_best_job(path: str | os.PathLike[str], listener: Listener) -> RunFolder:
     folder = user_path(path)
     if not is_sweep(folder):
         return RunFolder(folder)
-    best = rank(read_entries([folder]))[0].entries[0]
-    if best.val_bpb is None:
+    best = winners(read_entries([folder]))
+    if not best and is_search(folder):
+        raise InputError(f"This search has no winner yet. Run: {RunFolder(folder).resume_command}")
+    if not best:
         raise InputError(f"No job of the sweep {folder} is done. Name one job's folder instead.")
-    listener.notice(f"Using the sweep's best job, {best.folder.path.relative_to(folder)}.")
-    return best.folder
+    if len(best) > 1:
+        raise InputError(
+            f"The jobs of {folder} were scored on different validation texts, so none is the best. "
+            "Name one. These lead on their own text:"
+            + "".join(f"\n  {shlex.quote(str(entry.folder.path))}" for entry in best)
+        )
+    listener.notice(f"Using the sweep's best job, {best[0].folder.path.relative_to(folder)}.")
+    return best[0].folder

@@ -49,6 +49,7 @@ class ValidationForm(Form):
 
 class DataForm(Form):
     fingerprint: str
+    val_bytes: int = 0
 
 
 class HardwareForm(Form):
@@ -64,6 +65,7 @@ class SummaryForm(Form):
     skipped_steps: int
     inherited_steps: int
     wall_seconds: float = 0
+    train_seconds: float = 0
     data: DataForm
     hardware: HardwareForm
 

@@ -15,7 +15,7 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.moving import relocated
 from ivme_train.runs.records import Form
 
-SWEEP_FILE = "sweep.json"
+SWEEP_FILE, SEARCH_FILE = "sweep.json", "search.json"
 Value = str | bool | int | float | None
 
 
@@ -35,6 +35,10 @@ class Listed(Form):
     parent_sha256: str | None = None
     config: dict[str, Any] | None = None  # until the job has finished
 
+    @property
+    def typed(self) -> dict[str, Any]:
+        return dict(override.lstrip("+").partition("=")[::2] for override in self.overrides)
+
     def settings(self, sweep: Path) -> Config | None:
         if saved := RunFolder(sweep / self.dir).saved_spec():
             return saved
@@ -44,8 +48,14 @@ class Listed(Form):
             return None
 
 
+def is_search(path: Path) -> bool:
+    return (path / SEARCH_FILE).is_file() and "over" in read_json(path / SEARCH_FILE)
+
+
 def is_sweep(path: Path) -> bool:
-    return "steps_requested" in read_json(path / SWEEP_FILE) or any(_job_folders(path))
+    """A search's folder is one too."""
+    is_listed = "steps_requested" in read_json(path / SWEEP_FILE)
+    return is_listed or is_search(path) or any(_job_folders(path))
 
 
 def is_intact(path: Path) -> bool:
@@ -92,8 +102,7 @@ def with_all_values(path: Path, jobs: list[Listed]) -> list[Listed]:
         varying = varying_keys([config for config in configs if config])
         keys += [key for key in varying if role(key) != Role.FREE and key not in keys]
     for job, config in zip(jobs, configs, strict=True):
-        typed = dict(override.lstrip("+").partition("=")[::2] for override in job.overrides)
-        known = typed | (config.flat if config else {}) | job.values
+        known = job.typed | (config.flat if config else {}) | job.values
         job.values = {key: cell(known.get(key, "default")) for key in keys}
     return jobs
 

@@ -118,6 +118,7 @@ def _totals(spec: RunSpec, progress: Progress) -> Summary:
         "skipped_steps": progress.skipped_steps,
         "clipped_steps": progress.clipped_steps,
         "inherited_steps": progress.inherited_steps,
+        "minutes": progress.minutes,
     }
 
 

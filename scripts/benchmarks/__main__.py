@@ -18,6 +18,7 @@ BENCHMARKS = {
     "ablation": "recipe=fastest with each of its parts taken back",
     "sizing": "a ladder of widths at three budgets of arithmetic, and the best at each",
     "auto": "model=auto beside a ladder of sizes and tiny, each given the same minutes",
+    "tune": "ivme-train tune beside a grid, random search and Optuna",
     "muon": "the Muon step and its error, beside torch.optim.Muon",
     "step": "whole training steps and memory, beside a compiled transformers Llama",
     "overhead": "the cost of starting, logging, saving and sharing a core, and memory over time",

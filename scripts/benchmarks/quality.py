@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.common import Row, configured, run_command, without_out
-from ivme_train.reporting.figures import COLOURS, STYLE
+from ivme_train.reporting.drawing import COLOURS, STYLE
 from ivme_train.runs.entries import read_entries
 
 # Each recipe's overrides, and its runs as shares of the full length.

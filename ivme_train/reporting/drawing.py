@@ -1,0 +1,52 @@
+"""What the report's figures share."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from ivme_train.text import printable
+
+WIDTH = 10
+COLOURS = [
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#6a3d9a",
+    "#8c564b",
+    "#999933",
+    "#222222",
+]
+GREY = "#c8c8c8"
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
+    "font.family": "sans-serif",
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10.5,
+    "axes.grid": True,
+    "grid.color": "#ececec",
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+
+
+def svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    )
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def label(value: Any, limit: int = 60) -> str:
+    text = printable(str(value))
+    return text if len(text) <= limit else "…" + text[1 - limit :]

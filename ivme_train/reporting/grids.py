@@ -1,0 +1,96 @@
+"""Figures of the score against the swept values."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ivme_train.reporting.drawing import COLOURS, WIDTH, label
+from ivme_train.reporting.findings import is_number
+from ivme_train.runs.ranking import Row
+
+
+def _ordered(rows: list[Row], key: str) -> list[Any]:
+    values = {row.values[key] for row in rows}
+    return sorted(values) if all(map(is_number, values)) else sorted(values, key=str)
+
+
+def heat_map(rows: list[Row], across: str, down: str) -> Figure:
+    xs, ys = _ordered(rows, across), _ordered(rows, down)
+    grid = np.full((len(ys), len(xs)), np.nan)
+    notes = {}
+    for row in reversed(rows):  # so that the best is written last
+        cell = ys.index(row.values[down]), xs.index(row.values[across])
+        grid[cell] = np.nan if row.mean is None else row.mean
+        notes[cell] = label(row.status) if row.mean is None else f"{row.mean:.4f}"
+    figure = Figure((min(WIDTH, 3 + 1.1 * len(xs)), min(8, 1.3 + 0.55 * len(ys))))
+    axes = figure.subplots()
+    mesh = axes.pcolormesh(
+        np.arange(len(xs)), np.arange(len(ys)), grid, cmap="viridis_r", edgecolor="white"
+    )
+    figure.colorbar(mesh, label="bits per byte")
+    if max(len(xs), len(ys)) <= 12:
+        middle = (np.nanmin(grid) + np.nanmax(grid)) / 2
+        for (y, x), note in notes.items():
+            weight = "bold" if grid[y, x] == np.nanmin(grid) else "normal"
+            axes.text(
+                x,
+                y,
+                note,
+                ha="center",
+                va="center",
+                weight=weight,
+                color="white" if grid[y, x] > middle else "black",
+            )
+    axes.set_xticks(range(len(xs)), [label(x, 20) for x in xs], rotation=45 * (len(xs) > 8))
+    axes.set_yticks(range(len(ys)), [label(y, 20) for y in ys])
+    axes.set(xlabel=label(across), ylabel=label(down))
+    axes.grid(False)
+    return figure
+
+
+def responses(rows: list[Row], keys: list[str], lines: str | None = None) -> Figure:
+    figure = Figure((min(WIDTH, 5 * len(keys)), 3.4))
+    for axes, key in zip(
+        figure.subplots(1, len(keys), sharey=True, squeeze=False)[0], keys, strict=True
+    ):
+        _response(axes, rows, key, lines or next((other for other in keys if other != key), None))
+    figure.axes[0].set_ylabel("validation bits per byte")
+    return figure
+
+
+def _response(axes: Axes, rows: list[Row], key: str, other: str | None) -> None:
+    """One line for each value of the other key, through the best of any further ones."""
+    values = _ordered(rows, key)
+    numeric = all(map(is_number, values))
+    lines: dict[Any, dict[Any, list[float]]] = defaultdict(dict)
+    for row in rows:
+        if row.scores:
+            lines[row.values[other] if other else None].setdefault(row.values[key], row.scores)
+    names = [name for name in _ordered(rows, other) if name in lines] if other else [None]
+    for name, colour in zip(names, itertools.cycle(COLOURS)):
+        shown = [value for value in values if value in lines[name]]
+        xs = shown if numeric else [values.index(value) for value in shown]
+        scores = [lines[name][value] for value in shown]
+        axes.plot(
+            xs,
+            list(map(statistics.fmean, scores)),
+            "o-" if numeric else "o",
+            color=colour,
+            label=f"{label(other, 30)}={label(name, 20)}",
+        )
+        axes.vlines(xs, list(map(min, scores)), list(map(max, scores)), color=colour)
+    if numeric and values[0] > 0 and values[-1] >= 4 * values[0]:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    ticked = values[:: -(-len(values) // 8)] if numeric else values
+    axes.set_xticks(ticked if numeric else range(len(values)), [label(v, 16) for v in ticked])
+    axes.set_xlabel(label(key))
+    if other and len(names) <= len(COLOURS):
+        axes.legend(fontsize=8.5)

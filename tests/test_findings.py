@@ -1,0 +1,81 @@
+"""What the leaderboard says about a sweep."""
+
+import re
+from pathlib import Path
+
+import pytest
+from helpers import prose, records
+
+from ivme_train.reporting.findings import findings
+from ivme_train.runs.entries import Entry
+from ivme_train.runs.ranking import rank
+
+
+def said(scores, keys=("lr",)):
+    entries = [
+        Entry(
+            None,
+            dict(zip((*keys, "seed"), (*values, seed), strict=True)),
+            score if isinstance(score, str) else "done",
+            {"val_bpb": score},
+        )
+        for values, seeds in scores.items()
+        for seed, score in enumerate(seeds)
+    ]
+    return " ".join(findings(rank(entries)))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [
+        ([1.501], [1.5], "ties with 2: without swept seeds, we take the noise as 0.005"),
+        ([1.52], [1.5], "Add higher"),
+        ([1.5], ["diverged"], "Add lower"),
+        ([1.5], ["pending"], ""),
+        ([1.5, 1.56], [1.49, 1.53], "ties with 2: the seeds differ by 0.036"),
+        ([1.503, 1.5031], [1.5, 1.5001], "Add higher"),
+    ],
+)
+def test_an_edge_must_beat_the_noise(low, high, verdict):
+    text = said({(0.01,): low, (0.02,): high})
+    assert verdict in text and ("edge" in text) == ("Add" in verdict)
+
+
+def test_each_optimizer_has_its_own_best_and_edges():
+    scores = {"adamw": [1.9, 1.8, 1.7], "muon": [1.6, 1.5, 1.6]}
+    grid = {(name, 2**i): [s] for name, row in scores.items() for i, s in enumerate(row)}
+    text = said(grid, ("optim", "lr_scale"))
+    assert "optim=muon: 1.5000 at lr_scale=2" in text and "optim=adamw: 1.7000" in text
+    assert text.count("edge") == 1 and "lr_scale with optim=adamw, 4, is at the edge" in text
+
+
+def test_lr_scale_multiplies_every_rate(cli, small):
+    cli(*small, "lr_scale=0.5", "steps=6", "out=run")
+    rates = {name: group["lr"] for name, group in records("run")[4]["groups"].items()}
+    assert rates == {"embedding": 1.5e-4, "attention": 0.01, "mlp": 0.01, "norms": 1.5e-4}
+
+
+def test_scores_on_different_texts_are_never_ranked_together(cli, small):
+    for name, text in {"a.txt": "the cat sat " * 9, "b.txt": "the dog ran " * 9}.items():
+        Path(name).write_text(text)  # of equal size
+    shown = cli("-m", *small, "steps=4", "data.val_path=a.txt,b.txt", "out=sweep").out
+    assert len(re.findall(r"^1 ", shown.partition("Validation text 1")[2], re.M)) == 2
+    refusal = cli("export", "sweep", "--format", "hf", "--out", "hf", code=2).err
+    assert "different validation texts" in refusal and "val_path_b.txt" in refusal
+
+
+def test_unequal_tokens_are_shown_and_give_no_advice_to_go_higher(cli, small):
+    shown = cli("-m", *small, "batch_size=2,8", "out=steps").out
+    assert re.search(r"8 +done +5,120 ", shown) and "tokens=" in shown and "edge" not in shown
+
+
+def test_a_report_on_two_sweeps_keeps_their_names_and_seeds(cli, small):
+    Path("a.txt").write_text(prose(300), encoding="utf-8")
+    for name, optim in {"one": "adamw", "two": "muon_tuned"}.items():
+        cli("-m", *small, "steps=4", f"optim={optim}", "seed=0,1", f"out={name}")
+    shown = cli("report", "one", "two").out
+    assert shown.count("2 done") == shown.count("±") == 2 and re.search(r"^\d +two ", shown, re.M)
+
+
+def test_the_starved_embedding_hint_follows_a_sweep(cli, small):
+    assert "adamw_lr=3e-3" in cli("-m", *small, "steps=50", "log_every=10", "lr=0.01,0.02").out
