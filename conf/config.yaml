@@ -16,22 +16,24 @@ epochs: null # passes over the training text
 minutes: null # of wall time, from the command's start to its exit, over all resumes
 most_epochs: null # ends a run in minutes early, rather than repeat the text more often
 batch_size: 16 # sequences per step, over all processes
-micro_batch_size: null # most sequences in memory at once; null is all that one process gets
+micro_batch_size: null # most sequences in memory at once; null is as many as fit
 seq_len: null # tokens per sequence; null is the model's context
+inherit_seq_len: false # makes that null the length that init_from's model was trained with
 grad_clip: 1.0 # limit on the global gradient norm; null turns it off
 softmax_samples: null # tokens scored in a step besides its targets; null is all of them
 seed: 0 # for the first weights and the order of the data
 init_from: null # a run, or a Hugging Face Llama name or folder, to start from
 
 device: auto # cpu, cuda or mps
-precision: auto # fp32 or bf16; auto is bf16 where the hardware has it
+precision: auto # fp32, bf16 or fp16; auto is bf16 where it is native, and fp16 on older GPUs
 compile: auto # true or false; auto is true where there is a compiler
-threads: null # CPU threads; null is the cores available
+threads: null # CPU threads; null is OMP_NUM_THREADS, or the cores available
 deterministic: false # makes CUDA runs bit-exact too, at some cost in speed
 
 out: null # the run's or sweep's folder; null is a new one under outputs/
 dry_run: false # check everything, show the plan and stop
 log_every: 10 # steps between training records; the first and last are always logged
+stats: groups # layers adds the statistics of every parameter to each record
 eval_every: 250 # steps between validations; null is only at the end
 eval_from: auto # early validations at 1, 2, 3, 4, 6, 8... times this step; off if you set eval_every
 save_every: null # steps between checkpoints; null is only by time

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ivme_train.api import load, train
     from ivme_train.errors import InputError, IvmeError
-    from ivme_train.optim.hybrid import build_optimizers
+    from ivme_train.optim.library import build_optimizers
     from ivme_train.optim.muon import Muon
     from ivme_train.optim.newton_schulz import zeropower_via_newtonschulz5
     from ivme_train.optim.schedule import wsd_lr_multiplier
+    from ivme_train.reporting.group_stats import GroupStats
 
 __all__ = [
+    "GroupStats",
     "InputError",
     "IvmeError",
     "Muon",
@@ -26,10 +28,11 @@ __all__ = [
 
 # Imported on first use, so that --help does not wait for torch.
 _MODULES = {
+    "GroupStats": "reporting.group_stats",
     "InputError": "errors",
     "IvmeError": "errors",
     "Muon": "optim.muon",
-    "build_optimizers": "optim.hybrid",
+    "build_optimizers": "optim.library",
     "load": "api",
     "train": "api",
     "wsd_lr_multiplier": "optim.schedule",

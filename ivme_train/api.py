@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
@@ -15,23 +15,31 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
     from ivme_train.model.transformer import Transformer
-    from ivme_train.runs.records import Summary
+    from ivme_train.runs.records import Record, Summary
     from ivme_train.runs.trained import Step
 
 
-def train(overrides: Sequence[str] = ()) -> Summary:
+def train(
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    callback: Callable[[Record], object] | None = None,
+    quiet: bool = False,
+) -> Summary:
     """Runs one training, as `ivme-train KEY=VALUE ...` does, and returns its summary.
+
+    `callback` gets each record of the log as it is written, and `quiet` prints nothing.
 
     Bad input raises InputError and a failure raises IvmeError. A run that diverged or was stopped
     returns, with that status.
     """
     from ivme_train.cli.hydra_edge import Composer
+    from ivme_train.cli.overrides import from_mapping
     from ivme_train.cli.training import run_and_show
 
     if isinstance(overrides, str):
         raise InputError(f"train takes a list of overrides, such as {overrides.split()}.")
     started = time.monotonic()
-    return run_and_show(Composer().config(overrides), started)
+    listed = list(from_mapping(overrides) if isinstance(overrides, Mapping) else overrides)
+    return run_and_show(Composer().config(listed), started, callback=callback, quiet=quiet)
 
 
 class _Warnings(Listener):
@@ -49,4 +57,4 @@ def load(
     from ivme_train.runs.trained import open_trained
 
     trained = open_trained(run, _Warnings(), device, step)
-    return trained.model, trained.tokenizer
+    return trained.model, trained.codec.new_tokenizer(trained.codec.prompts_have_markers)

@@ -20,11 +20,20 @@ class InputError(IvmeError, ValueError):
     exit_code = 2
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
     """A sentence that offers the nearest choice, or all of them if none is near."""
+
+    def likeness(name: str) -> float:
+        """A section that both are in does not make two keys alike."""
+        ours, theirs = word.split("."), name.split(".")
+        while len(ours) > 1 < len(theirs) and ours[0] == theirs[0]:
+            ours, theirs = ours[1:], theirs[1:]
+        return difflib.SequenceMatcher(None, ".".join(ours), ".".join(theirs)).ratio()
+
     names = list(choices)
-    nearest = difflib.get_close_matches(word, names, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+    if names and likeness(nearest := max(names, key=likeness)) >= 0.75:
+        return f"Did you mean {nearest}?"
+    return otherwise or f"Choose from: {', '.join(names)}."
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 from ivme_train.cli.hydra_edge import Composer
 from ivme_train.cli.main import main
-from ivme_train.data.prepare import prepare
 from ivme_train.events import Listener
 from ivme_train.model.transformer import new_model
 from ivme_train.optim.schedule import Schedule
+from ivme_train.planning.resolve import resolve
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 SMALL = [
@@ -58,7 +60,12 @@ def config_of(*overrides):
 
 
 def data_of(config):
-    return prepare(config.data, config.tokenizer, config.model.vocab_size, Listener())
+    """The one source of a config, with its tokenizer."""
+    run = resolve(config, RunFolder(Path("none")), Sources(), Listener(), on_this_machine=False)
+    data = run.sources.dataset(run.spec, run.codec, Listener())
+    (source,) = data.sources.values()
+    parts = {"tokens": source.tokens, "codec": data.codec, "tokenizer": data.codec.tokenizer}
+    return SimpleNamespace(**vars(source), **parts)
 
 
 def snapshot(folder):
@@ -107,6 +114,12 @@ def outcome(run):
 
 def checkpoint_steps(run):
     return sorted(int(path.name[5:]) for path in Path(run, "checkpoints").glob("step-*"))
+
+
+def written(name, content):
+    Path(name).parent.mkdir(exist_ok=True, parents=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
 
 
 def wait_for(condition, seconds=120):

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from ivme_train.cli.arguments import HELP
-from ivme_train.cli.hydra_edge import BUILT_IN
-from ivme_train.cli.overrides import quoted
+from ivme_train.cli.overrides import BUILT_IN, quoted
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ from ivme_train.cli.overrides import quoted
         (["model.pattern=ax"], "c for a convolution"),
         (["model.ngram_rows=9"], "has no tables"),
         (["optim.groups.taps.lr_scale=2"], "no such part"),
-        (["precision=fp16"], "bf16"),
+        (["precision=fp8"], "bf16"),
         (["lr=0.1,0.2"], "Add -m"),
         (["lr=[0.1"], "Cannot read lr=[0.1"),
         (["lr", "0.1"], "KEY=VALUE"),

@@ -1,6 +1,5 @@
 import csv
 import gzip
-import hashlib
 import io
 import itertools
 import json
@@ -9,10 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import unicodedata
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -20,16 +17,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
-from helpers import config_of, data_of, die_at_sync, exit_code, prose, spawn
+from helpers import config_of, data_of, die_at_sync, exit_code, prose, spawn, written
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ivme_train import InputError
-from ivme_train.data import formats, sources
+from ivme_train.data import formats, records, sources
 from ivme_train.data.batches import Batches, shuffled
 from ivme_train.data.corpus import Corpus, cut
-from ivme_train.data.tokenizer import end_id, train_bpe
+from ivme_train.data.tokenizer import train_bpe
 
 DOCS = [f'{prose(30, seed)}\n\n"Quoted", café; {seed}' for seed in range(60)]
 
@@ -63,12 +60,6 @@ def parquet(docs=DOCS):
     out = io.BytesIO()
     pq.write_table(pa.table({"text": docs, "id": range(len(docs))}), out, row_group_size=7)
     return out.getvalue()
-
-
-def written(name, content):
-    Path(name).parent.mkdir(exist_ok=True, parents=True)
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
 
 
 STORIES = "\n<|endoftext|>\n".join(DOCS) + "\n<|endoftext|>\n"
@@ -115,14 +106,13 @@ def test_every_form_of_the_same_text_gives_the_same_tokens(name, chunk, monkeypa
         ("a.txt", "plain".encode("utf-16"), "data.encoding="),
         ("a.txt", "plain".encode("utf-16-le"), "data.encoding="),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n', "line 3: broken JSON"),
-        ("a.jsonl", '{"body": "a", "id": 1}', "body, id"),
-        ("a.jsonl", '{"text": ["a"]}', "found a list"),
-        ("a.jsonl", '{"text": "a\\ud83d"}', "surrogate"),
+        ("a.jsonl", '{"body": "a", "id": 1}', "data.text_field=body"),
+        ("a.jsonl", '{"text": 5}', "found int"),
         ("a.jsonl", '{"text": "' + "a" * 2000 + '"}', "over the limit"),
-        ("a.json", '[{"text": "' + "a" * 2000 + '"}]', "over the limit"),
+        ("a.json", '[{"text": "' + "a" * 3000 + '"}]', "over the limit"),
         ("a.json", '[{"text": "a"},\n{"text": a}]', "line 2: broken JSON"),
         ("a.json", '[{"text": "a"}', "broken JSON"),
-        ("a.csv", "id,body\n1,a\n", "id, body"),
+        ("a.csv", "id,body\n1,a\n", "data.text_field=id or data.text_field=body"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: broken row"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line 2: broken row"),
         ("a.parquet", parquet()[:-20], "damaged"),
@@ -133,7 +123,7 @@ def test_every_form_of_the_same_text_gives_the_same_tokens(name, chunk, monkeypa
     ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_file_is_named_with_the_cause(name, content, says, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr(records, "MAX_RECORD_CHARS", 1000)
     monkeypatch.setattr(formats, "CHUNK_CHARS", 100)
     with pytest.raises(InputError, match=f"{name}.*{says}"):
         prepared(written(name, content))
@@ -183,7 +173,7 @@ def test_pieces_are_the_cleaned_document_however_it_arrives(text, size):
 
 def test_cutting_does_not_change_the_tokens():
     text = Path(json.__file__).read_text().strip()
-    tokenizer = train_bpe([text], 600)
+    tokenizer = train_bpe([text], 600).tokenizer
     pieces = [tokenizer.encode(piece.text).ids for piece in cut([text], 300)]
     assert len(pieces) > 30 and [i for ids in pieces for i in ids] == tokenizer.encode(text).ids
 
@@ -230,7 +220,7 @@ def test_a_validation_file_inside_the_training_folder_is_not_trained_on():
 
 def test_a_literal_end_token_stays_text():
     data = prepared(written("a.txt", STORIES), "tokenizer.name=null")
-    assert (all_ids(data) == end_id(data.tokenizer)).sum() == 1
+    assert (all_ids(data) == data.codec.end_id).sum() == 1
 
 
 def test_large_ids_survive():
@@ -305,71 +295,6 @@ def test_the_built_in_text_has_no_tests_or_packages():
     names = [Path(file.name).relative_to(root) for file in sources.standard_library().files]
     assert Path("json/decoder.py") in names
     assert not any({"test", "tests", "site-packages"} & set(name.parts) for name in names)
-
-
-@pytest.fixture
-def hub():
-    """A stand-in for the two Hugging Face endpoints that are used."""
-    files = {
-        "roneneldan/TinyStories": {
-            "TinyStoriesV2-GPT4-train.txt": STORIES.encode(),
-            "README.md": b"no",
-        },
-        "HuggingFaceFW/fineweb-edu": {
-            f"sample/10BT/00{i}_00000.parquet": parquet() for i in range(3)
-        },
-    }
-    fetched = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            parts = self.path.split("?")[0].strip("/").split("/")
-            if "datasets" not in parts:
-                self.send_error(404)
-                return b""
-            if parts[0] == "api":
-                repo = "/".join(parts[2:4])
-                siblings = [{"rfilename": name} for name in files[repo]]
-                body = json.dumps({"id": repo, "sha": "a" * 40, "siblings": siblings}).encode()
-            else:
-                body = files["/".join(parts[1:3])]["/".join(parts[5:])]
-                fetched.append(parts[-1])
-            self.send_response(200)
-            for header in {
-                "Content-Length": len(body),
-                "ETag": f'"{hashlib.sha256(self.path.encode()).hexdigest()}"',
-                "X-Repo-Commit": "a" * 40,
-            }.items():
-                self.send_header(*header)
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", fetched
-        server.shutdown()
-
-
-def test_ready_datasets_fetch_only_what_they_read(hub, tmp_path):
-    address, fetched = hub
-
-    def run(*overrides):
-        local = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "127.0.0.1"}
-        command = [sys.executable, "-m", "ivme_train", "prepare", *overrides]
-        return subprocess.run(
-            command, env=os.environ | local, stdout=subprocess.PIPE, text=True, check=True
-        ).stdout
-
-    assert "60 documents" in run("data=tinystories")
-    assert "data.max_bytes" in run("data=fineweb_edu", "data.max_bytes=12000")
-    assert set(fetched) == {
-        "TinyStoriesV2-GPT4-train.txt",
-        "000_00000.parquet",
-        "001_00000.parquet",
-    }
 
 
 @pytest.mark.parametrize("pattern", ["*", "**/*"])

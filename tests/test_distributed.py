@@ -5,9 +5,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import (
     EVERY_LEVER,
     checkpoint_steps,
@@ -16,6 +20,7 @@ from helpers import (
     logged_lines,
     outcome,
     records,
+    signal_during_step,
     spawn,
     summary,
     wait_for,
@@ -23,6 +28,7 @@ from helpers import (
 
 from ivme_train.model.transformer import empty_model
 from ivme_train.optim.muon import cost
+from ivme_train.runtime.world import _attempt
 from ivme_train.training.exchange import divide_by_cost
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -34,21 +40,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(count, *arguments, flags=()):
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", *flags]
+def agent(port, cache, *arguments):
+    """One machine's torchrun, with a token cache of its own."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
     command += [
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-        "-m",
-        "ivme_train",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--local-addr=127.0.0.1",
     ]
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
-    return subprocess.Popen(
-        [*command, *map(str, arguments)], env=loopback, stdout=subprocess.PIPE, text=True
-    )
+    command += ["--rdzv-conf=last_call_timeout=0", "-m", "ivme_train", *arguments]
+    own = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "IVME_CACHE": cache}
+    return subprocess.Popen(command, env=own, stdout=subprocess.PIPE, text=True)
 
 
-def on_ranks(count, *arguments, **per_rank):
+def on_ranks(count, *arguments, prelude=None, code=0, **per_rank):
     """As torchrun, without each rank's wait for importing torch. Returns what each showed."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
     logs = [Path(tempfile.mkdtemp(dir="."), "log") for _ in range(count)]
@@ -56,13 +61,14 @@ def on_ranks(count, *arguments, **per_rank):
         spawn(
             [*arguments, *(f"{key}={values[rank]}" for key, values in per_rank.items())],
             logs[rank],
+            prelude,
             RANK=str(rank),
             GLOO_SOCKET_IFNAME=LOOPBACK,
             **shared,
         )
         for rank in range(count)
     ]
-    assert list(map(exit_code, processes)) == [0] * count, logs[0].read_text()
+    assert list(map(exit_code, processes)) == [code] * count, logs[0].read_text()
     return [log.read_text() for log in logs]
 
 
@@ -116,19 +122,42 @@ def test_two_nodes_and_more_ranks_than_matrices(cli, small):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
-def test_a_killed_rank_and_a_signalled_one_end_in_the_same_bits(small):
-    options = [*small, *EVERY_LEVER, "steps=120", "save_every=10"]
+def test_two_machines_restart_after_a_kill_and_end_in_the_same_bits(small):
+    options, port = [*small, *EVERY_LEVER, "steps=60", "save_every=10"], free_port()
+    agents = [agent(port, cache, *options, "out=run") for cache in ("first", "second")]
+    try:
+        wait_for(lambda: logged_lines("run") > 15)
+        os.kill(ranks(agents[1])[0], signal.SIGKILL)
+        assert "Resuming from step" in "".join(map(finish, agents))
+    finally:
+        for process in agents:
+            process.terminate()
     on_ranks(2, *options, "out=unbroken")
-    process = torchrun(2, *options, "out=run", flags=["--max-restarts=2"])
-    wait_for(lambda: logged_lines("run") > 15)
-    os.kill(ranks(process)[-1], signal.SIGKILL)
-    wait_for(lambda: logged_lines("run") > 60)
-    os.kill(ranks(process)[-1], signal.SIGUSR1)
-    shown = finish(process)
-    assert shown.count("Resuming from step") == 2 and "Stopped and saved" in shown
-    assert "torchrun --nproc-per-node 2 -m ivme_train resume" in shown
     assert outcome("run") == outcome("unbroken") and summary("run")["hardware"]["processes"] == 2
     assert checkpoint_steps("run") == checkpoint_steps("unbroken")
+
+
+def impatient_and_slow_to_prepare():
+    from ivme_train.data import prepare
+    from ivme_train.runtime import world
+
+    real, world.STEP_TIMEOUT = prepare.write_tokens, timedelta(seconds=4)
+    if os.environ["RANK"] == "1":
+        os.environ["IVME_CACHE"] = "own"
+        prepare.write_tokens = lambda *arguments: time.sleep(5) or real(*arguments)
+        signal_during_step(9, signal.SIGUSR1)
+
+
+def test_ranks_wait_for_a_slow_machine_and_stop_as_one(small):
+    shown = on_ranks(2, *small, "out=run", prelude=impatient_and_slow_to_prepare, code=143)
+    assert "Stopped and saved at step 10" in shown[0] and Path("own/tokens").exists()
+
+
+def test_ranks_find_each_other_whatever_dead_ones_left():
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        names = [set(pool.map(lambda rank: _attempt(store, rank, 3), range(3))) for _ in range(2)]
+    assert list(map(len, names)) == [1, 1] and names[0] != names[1]
 
 
 def test_a_sweep_under_torchrun_is_refused_with_the_command(cli, monkeypatch):

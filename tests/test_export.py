@@ -8,11 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import EVERY_LEVER, die_at_sync, exit_code, snapshot, spawn, summary
-from tokenizers import Tokenizer
 
 import ivme_train
 from ivme_train.events import Listener
-from ivme_train.inference.sampling import Sampling, stream_text
 from ivme_train.interop import export_hf
 from ivme_train.interop.export import MANIFEST
 from ivme_train.interop.pretrained import open_pretrained
@@ -87,10 +85,11 @@ def test_llama_cpp_gives_the_same_tokens_and_continuation(cli, small, options, d
     Path("a.jsonl").write_text("\n".join(map(json.dumps, [counting, *TEXTS] * 30)))
     cli(*small, *LOUD, *options, "data.path=a.jsonl", "steps=250", "log_every=50", "out=run")
     cli("export", "run", "--format", "gguf", "--dtype", dtype, "--out", "model.gguf")
-    model, tokenizer = ivme_train.load("run")
+    tokenizer = ivme_train.load("run")[1]
     for text in TEXTS:
         assert llama_cpp_ids(text) == tokenizer.encode(text).ids
-    expected = "".join(stream_text(model, tokenizer, counting[:21], Sampling(20, temperature=0)))
+    whole = cli("sample", "run", counting[:21], "--length", 20, "--temperature", 0).out
+    expected = whole[21:]
     assert len(expected) > 30
     # Not llama-completion, which drops the end of its output when the machine is busy.
     printed = llama_cpp("llama-simple", "-n", "20", counting[:21])
@@ -187,11 +186,10 @@ def test_the_working_folder_or_a_mount_point_is_filled_in_place(cli, trained):
     ("change", "says"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "RoPE scaling"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling must be"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"head_dim": 64}, "head_dim"),
     ],
 )
 def test_an_unsupported_source_is_refused_by_name(cli, trained, change, says):
@@ -220,7 +218,7 @@ def test_a_real_llama_gives_transformers_logits():
     source = open_pretrained(from_hub(SMOL), Listener())
     ours = transformer.model_from_weights(source.model, source.weights())
     theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    ids = torch.tensor([Tokenizer.from_str(source.tokenizer_json).encode(" ".join(TEXTS)).ids])
+    ids = torch.tensor([source.codec.plain_ids(" ".join(TEXTS))])
     with torch.no_grad():
         torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-3, rtol=0)
 

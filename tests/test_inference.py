@@ -45,9 +45,9 @@ def test_sampling_frequencies(options, shares):
 
 
 def test_characters_that_span_tokens_arrive_whole(monkeypatch):
-    tokenizer = load_tokenizer("bytes")
-    monkeypatch.setattr(sampling, "generate", lambda *_: iter(tokenizer.encode("İ🙂a").ids))
-    assert list(stream_text(loud_model(), tokenizer, "界界", Sampling(9))) == ["İ", "🙂", "a"]
+    codec = load_tokenizer("bytes")
+    monkeypatch.setattr(sampling, "generate", lambda *_: iter(codec.plain_ids("İ🙂a")))
+    assert list(stream_text(loud_model(), codec, "界界", Sampling(9))) == ["İ", "🙂", "a"]
 
 
 def test_the_sample_command(cli, trained, monkeypatch):

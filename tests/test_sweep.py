@@ -228,7 +228,11 @@ def test_submitit_shares_trunks_and_requeues(cli, small):
     process = subprocess.Popen(command)
     wait_for(lambda: any(logged_lines(job) > 2 for job in Path("sweep").glob("*/")))
     (log,) = Path("sweep/.submitit").rglob("*_log.out")
-    os.kill(int(re.search(r"pid (\d+)", log.read_text())[1]), signal.SIGUSR2)
+    pid, (job,) = int(re.search(r"pid (\d+)", log.read_text())[1]), Path("sweep").glob("decay*")
+    os.kill(pid, signal.SIGTERM)  # as Slurm pre-empts
+    wait_for(lambda: checkpoint_steps(job))
+    assert checkpoint_steps(job)[0] < 80
+    os.kill(pid, signal.SIGUSR2)
     assert process.wait(240) == 0
     assert "Resuming from step" in log.read_text() and index()["steps_computed"] == 119
     assert_jobs_equal_lone_runs(cli)

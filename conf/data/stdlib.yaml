@@ -1,10 +1,15 @@
 # The source of Python's standard library, until data.path names other text.
 path: null # a file, folder, glob or hf://datasets/ address, or a list of them
 val_path: null # the same for validation; null holds out part of data.path
-text_field: text # the field or column with the text, in JSON, CSV and Parquet
+sources: {} # a mixture in place of path: {NAME: {path, weight, decay_weight, other reading keys}}
+format: null # text, jsonl, json, csv, tsv, parquet, arrow or tokens; null goes by the extension
+text_field: text # the field or column with the text; it may be a dotted path
 encoding: utf-8 # of the files
 separator: null # splits a text file into documents; null is one document a file
 max_bytes: null # stop after this much of data.path's text; null reads it all
 val_fraction: 0.02 # share held out when there is no val_path
 val_max_bytes: 2_000_000 # about the most that is held out
 shift_windows: false # cuts the training windows elsewhere in each epoch
+special_tokens: false # true reads the tokenizer's special tokens in the text as themselves
+token_bits: null # 16 or 32, of token files without a header; null is the least that fits
+version: 2 # of the rules for reading files; a run keeps the one that it began with

@@ -19,11 +19,12 @@ optim:
   rowwise: # row-wise Adagrad, for n-gram tables
     lr: 0.06 # peak rate
     beta: 0.99 # share of a row's summed squares kept at each use
+  custom: {} # your own, as {NAME: {_target_, lr, other arguments}}
   groups: # the last rule that matches a parameter wins
     embedding:
       match: ["embed.*", "lm_head.*"] # globs on parameter names
       ndim: null # only tensors with this many dimensions
-      optimizer: adamw # muon, adamw, rowwise or frozen
+      optimizer: adamw # muon, adamw, rowwise, frozen or a name in custom
       lr_scale: 1.0 # multiplies the optimizer's rate
       weight_decay: null # null is the optimizer's own
     attention: { match: "blocks.*.attn.*", ndim: 2, optimizer: muon, lr_scale: 1.0, weight_decay: null }

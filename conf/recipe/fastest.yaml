@@ -10,6 +10,7 @@ softmax_samples: 512
 
 model:
   pattern: ma
+  init_std: 0.008
   qk_norm: true
   tie_embeddings: false
   activation: relu2

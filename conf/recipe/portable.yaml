@@ -10,5 +10,6 @@ softmax_samples: 512
 
 model:
   pattern: ca
+  init_std: 0.008
   qk_norm: true
   tie_embeddings: false

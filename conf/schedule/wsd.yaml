@@ -7,4 +7,5 @@ schedule:
   name: wsd # or cosine
   decay_shape: linear # sqrt (1 - sqrt) or cosine
   final_lr_ratio: 0.0 # where the decay ends, as a share of the peak rate
+  custom: {} # {_target_, arguments} of a function of step and steps, which gives the multiplier
   default_warmup: 100 # see warmup

@@ -17,7 +17,7 @@ examples:
   ivme-train resume RUN steps=2000                       train a finished run for longer
 
 everyday overrides, with their defaults:
-  data.path=PATH      file, folder or glob: text, JSONL, JSON, CSV or Parquet
+  data.path=PATH      file, folder or glob: text, JSON(L), CSV, Parquet or archives
   data.val_path=PATH  validation text (default: 2% of data.path)
   model=NAME          auto, tiny (1.4M parameters), p1 (3M), base (24M), xl (126M)
   recipe=NAME         fastest, or portable if llama.cpp must run the model
@@ -37,6 +37,7 @@ commands (each has its own --help):
   prepare [KEY=VALUE ...]       tokenise the data and stop
   report DIR [DIR ...]          compare runs and sweeps
   sample RUN [PROMPT]           generate text
+  chat RUN [MESSAGE]            talk with a model from recipe=finetune
   eval RUN                      score held-out text or benchmark tasks
   export RUN --format hf|gguf --out PATH
 """
@@ -85,9 +86,35 @@ def _train() -> argparse.ArgumentParser:
     parser.usage = "ivme-train [-m] [KEY=VALUE ...]"
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=A,B")
     parser.add_argument(
-        "-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the config and stop"
+        "-c",
+        "--cfg",
+        nargs="?",
+        const="job",
+        choices=["job", "hydra", "all"],
+        help="print the config and stop",
     )
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's habit
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, fill in each ${...}")
+    parser.add_argument(
+        "-p", "--package", metavar="KEY", help="with --cfg, print only this section"
+    )
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    parser.add_argument(
+        "-i",
+        "--info",
+        nargs="?",
+        const="all",
+        choices=topics,
+        metavar="TOPIC",
+        help=", ".join(topics),
+    )
+    parser.add_argument("--hydra-help", action="store_true", help="Hydra's own help")
+    parser.add_argument(
+        "-sc",
+        "--shell-completion",
+        action="store_true",
+        help='eval "$(ivme-train -sc install=bash)"',
+    )
+    parser.set_defaults(parser=parser)
     parser.add_argument("--version", action="store_true", help="print the version and stop")
     return parser
 
@@ -119,6 +146,9 @@ def _resume() -> argparse.ArgumentParser:
     parser = _command("resume", "training:resume_command", text)
     parser.add_argument("run", metavar="RUN", help="the folder of a run or a sweep")
     parser.add_argument("--finish", action="store_true", help="decay now, and end soon")
+    parser.add_argument(
+        "--trust", action="store_true", help="import the optimizers and schedule that it names"
+    )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
     return parser
 
@@ -137,6 +167,17 @@ def _report() -> argparse.ArgumentParser:
 def _sample() -> argparse.ArgumentParser:
     parser = _with_model(_command("sample", "models:sample_command", "Generate text."))
     parser.add_argument("prompt", nargs="?", default="", metavar="PROMPT", help="text to continue")
+    return _with_sampling(parser)
+
+
+def _chat() -> argparse.ArgumentParser:
+    parser = _with_model(_command("chat", "models:chat_command", "Talk with a fine-tuned model."))
+    parser.add_argument("message", nargs="?", metavar="MESSAGE", help="print one reply and stop")
+    parser.add_argument("--system", metavar="TEXT", help="a system turn")
+    return _with_sampling(parser)
+
+
+def _with_sampling(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument(
         "--length", "--max-tokens", type=int, default=200, help="most new tokens (200)"
     )
@@ -155,6 +196,8 @@ def _eval() -> argparse.ArgumentParser:
     parser.add_argument("--data", nargs="+", metavar="PATH", help="text in any format of data.path")
     for option in ("text-field", "encoding", "separator"):
         parser.add_argument(f"--{option}", help="for --data (default: the run's own)")
+    formats = ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+    parser.add_argument("--format", choices=formats, help="of --data (default: by extension)")
     parser.add_argument(
         "--tasks", help="lm-eval tasks such as blimp,arc_easy,wikitext, or a folder of them"
     )
@@ -185,6 +228,7 @@ COMMANDS: dict[str, Callable[[], argparse.ArgumentParser]] = {
     "prepare": _prepare,
     "report": _report,
     "sample": _sample,
+    "chat": _chat,
     "eval": _eval,
     "export": _export,
 }

@@ -6,10 +6,11 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import re
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,6 +19,7 @@ from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
@@ -30,19 +32,20 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from ivme_train.cli.overrides import for_hydra, quoted, with_defaults_yielding
+from ivme_train.cli.overrides import BUILT_IN, as_mixture, for_hydra, quoted, with_defaults_yielding
 from ivme_train.config.ignored import key_of, refuse_ignored
 from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
 from ivme_train.errors import InputError, IvmeError, suggest
 from ivme_train.files import user_path
+from ivme_train.model.size import parameter_count
 from ivme_train.runtime.launch import available_cores
 
 if TYPE_CHECKING:
     from ivme_train.planning.task import Launch, Task
 
-BUILT_IN = Path(str(files("ivme_train.conf")))
 LAUNCHER_EXTRAS = {"joblib": "parallel", "submitit": "slurm"}
 MAX_JOBS = 10_000
+SMALL_MODEL, JOBS_A_GPU = 10**7, 4  # such a model leaves a GPU mostly idle
 
 
 @contextlib.contextmanager
@@ -58,7 +61,12 @@ def _hydra_errors() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         extra = LAUNCHER_EXTRAS.get(option.partition("_")[0])
-        if group == "hydra/launcher" and extra:
+        if group.partition("/")[0] == "data":
+            typed = (error.missing_cfg_file or "").removeprefix("data/")
+            advice = f"For your own text, use data.path={typed}"
+            advice = advice if Path(typed).exists() else suggest(typed, error.options or (), advice)
+            group, option = "ready dataset", typed
+        elif group == "hydra/launcher" and extra:
             advice = f"Install its extra from the project's folder: pip install '.[{extra}]'"
         else:
             advice = suggest(option, error.options) if error.options else "Check --config-dir."
@@ -102,6 +110,30 @@ class Composer:
 
     def config(self, arguments: Sequence[str]) -> Config:
         return self.compose(arguments).config()
+
+    def show(self, flags: Namespace, parser: ArgumentParser) -> None:
+        """Answers those of Hydra's own flags that print something and stop."""
+        hydra = Hydra("ivme-train", self.loader)
+        if flags.shell_completion:
+            # Hydra would read a subcommand as an override.
+            line = os.environ.get("COMP_LINE", "")
+            os.environ["COMP_LINE"] = re.sub(r"^(\S+) (tune|prepare)(?= )", r"\1", line)
+            try:
+                hydra.shell_completion(self.name, flags.overrides)
+            except ValueError as error:
+                raise InputError(f"{error}. Try -sc install=bash, zsh or fish.") from error
+            return
+        overrides = [for_hydra(argument, self.groups) for argument in flags.overrides]
+        with _hydra_errors():
+            if flags.hydra_help:
+                hydra.hydra_help(self.name, parser, flags)
+            elif flags.info:
+                hydra.show_info(flags.info, self.name, overrides)
+            else:
+                try:
+                    hydra.show_cfg(self.name, overrides, flags.cfg, flags.package, flags.resolve)
+                except SystemExit:  # Hydra has said that there is no such package
+                    raise InputError("Give -p a section of the config, such as optim.") from None
 
 
 def _checked(folder: Path) -> Path:
@@ -253,7 +285,10 @@ def changed(saved: Config, arguments: Sequence[str]) -> Config:
         values = saved.to_dict()
         if set(LENGTHS) & set(map(key_of, overrides)):
             values |= dict.fromkeys(LENGTHS)
-        config = Config.from_dict(_merged(values, _resolved(typed_now)))
+        changes = _resolved(typed_now)
+        if isinstance(data := changes.get("data"), dict) and data.get("sources"):
+            values["data"] = as_mixture(values["data"], data["sources"])
+        config = Config.from_dict(_merged(values, changes))
     refuse_ignored(config, overrides)
     return config
 
@@ -267,18 +302,25 @@ def _merged(base: object, changes: object) -> object:
 class TrunkSweeper:
     """Launches a wave at a time, so that branches find their trunk trained."""
 
-    def __init__(self, composed: Composed, jobs: int) -> None:
+    def __init__(self, composed: Composed, jobs: int, configs: Sequence[Config]) -> None:
         import torch
 
         self._composed, launcher = composed, composed.tree.hydra.launcher
         self.shares_trunks = composed.tree.hydra.sweeper._target_.endswith(".TrunkSweeper")
         self.kind: Launch = "here"
-        self.workers, self._added = 1, set[str]()
+        self.workers, self.reserves_gpu, self._added = 1, False, set[str]()
         if "submitit" in launcher._target_:
             self.kind, self.workers = "submitit", min(jobs, launcher.get("array_parallelism", jobs))
+            gpu_keys = ("gpus_per_node", "gpus_per_task", "gres")
+            self.reserves_gpu = "Slurm" in launcher._target_ and any(map(launcher.get, gpu_keys))
         elif "joblib" in launcher._target_:
             gpus = torch.cuda.device_count() if composed.tree.device != "cpu" else 0
-            everything = gpus or available_cores()
+            is_small = all(
+                not c.init_from and not c.auto and parameter_count(c.model) < SMALL_MODEL
+                for c in configs
+            )
+            sharing = max(gpus, min(gpus * JOBS_A_GPU, available_cores())) if is_small else gpus
+            everything = sharing or available_cores()
             wanted = launcher.n_jobs if launcher.n_jobs > 0 else everything + 1 + launcher.n_jobs
             launcher.n_jobs = max(1, min(jobs, wanted))
             self.kind, self.workers = "joblib", launcher.n_jobs

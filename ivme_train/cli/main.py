@@ -18,6 +18,7 @@ from ivme_train.text import printable
 
 # OpenMP's idle threads otherwise spin for milliseconds, on cores that have other work.
 OPENMP_SETTINGS = {"GOMP_SPINCOUNT": "5000"}
+HYDRAS_FLAGS = ("cfg", "package", "info", "hydra_help", "shell_completion")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else list(argv))
         arguments.started = command_started() if argv is None else time.monotonic()
+        if any(getattr(arguments, flag, None) for flag in HYDRAS_FLAGS):
+            arguments.handler = "inspecting:inspect_command"
         module, function = arguments.handler.split(":")
         command = getattr(importlib.import_module(f"ivme_train.cli.{module}"), function)
         code = int(command(arguments))

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: sample, eval and export."""
+"""The commands that use a trained model: sample, chat, eval and export."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from ivme_train.errors import InputError
 from ivme_train.files import user_path
+from ivme_train.inference.chat import Chat
 from ivme_train.inference.evaluation import score_text
 from ivme_train.inference.sampling import Sampling, stream_text
 from ivme_train.interop.export import export
@@ -18,16 +19,52 @@ from ivme_train.runs.trained import open_trained
 from ivme_train.text import printable, with_line_ends
 
 
-def sample_command(arguments: Namespace) -> int:
-    sampling = Sampling(
+def _sampling(arguments: Namespace) -> Sampling:
+    return Sampling(
         arguments.length, arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed
     )
+
+
+def sample_command(arguments: Namespace) -> int:
+    sampling = _sampling(arguments)
     trained = open_trained(arguments.run, Terminal(stderr=True), arguments.device, arguments.step)
     print(printable(arguments.prompt), end="", flush=True)
-    for text in stream_text(trained.model, trained.tokenizer, arguments.prompt, sampling):
+    for text in stream_text(trained.model, trained.codec, arguments.prompt, sampling):
         print(printable(text), end="", flush=True)
     print()
     return 0
+
+
+def chat_command(arguments: Namespace) -> int:
+    sampling, notes = _sampling(arguments), Terminal(stderr=True)
+    trained = open_trained(arguments.run, notes, arguments.device, arguments.step)
+    chat = Chat(trained, sampling, arguments.system)
+
+    def answer(message: str) -> None:
+        for text in chat.reply(message, notes):
+            print(printable(text), end="", flush=True)
+        print()
+
+    if arguments.message is not None:
+        answer(arguments.message)
+        return 0
+    if is_live := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (it gives input() line editing and history)
+        notes.notice("Ctrl-C stops a reply, /new starts afresh, and Ctrl-D leaves.", "dim")
+    while True:
+        try:
+            message = input("> " * is_live)
+        except (EOFError, KeyboardInterrupt) as leaving:
+            print(end="\n" * is_live)
+            return 130 * isinstance(leaving, KeyboardInterrupt)
+        try:
+            if message.strip() == "/new":
+                chat.messages.clear()
+            elif message.strip():
+                answer(message)
+        except KeyboardInterrupt:
+            print()
 
 
 def eval_command(arguments: Namespace) -> int:
@@ -40,7 +77,7 @@ def eval_command(arguments: Namespace) -> int:
     if arguments.data or not wants_tasks:
         reading = {
             key: with_line_ends(value) if key == "separator" else value
-            for key in ("text_field", "encoding", "separator")
+            for key in ("text_field", "encoding", "separator", "format")
             if (value := getattr(arguments, key))
         }
         results |= score_text(trained, arguments.data, reading, notes)
@@ -62,6 +99,13 @@ def eval_command(arguments: Namespace) -> int:
             ("bits per byte", "val_bpb"),
         ):
             table.add_row(f"{results['tokens']:,} tokens", name, number(results[key], ".4f"))
+    for name, own in results.get("sources", {}).items():
+        for metric, key in (
+            ("loss", "val_loss"),
+            ("bits per byte", "val_bpb"),
+            ("epochs", "epochs"),
+        ):
+            table.add_row(literal(name), metric, number(own[key], ".4f"))
     for task, metrics in results.get("tasks", {}).items():
         for name, value in metrics.items():
             table.add_row(literal(task), literal(name), number(value, ".4f"))

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import difflib
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
-from ivme_train.config.checks import dotted_keys
+from ivme_train.config.checks import Several, check, dotted_keys
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import LENGTHS, Config
-from ivme_train.config.sections import GroupRule
+from ivme_train.config.sections import GroupRule, SourceConfig
+from ivme_train.data.sources import absolute
 from ivme_train.errors import InputError, suggest
 from ivme_train.text import with_line_ends
 
+BUILT_IN = Path(str(files("ivme_train.conf")))
 KNOWN_KEYS = tuple(key for key in dotted_keys(Config) if key != "auto")
 DEFAULT_STEPS = 500
 PATH_LISTS = {"data.path", "data.val_path"}
+OPEN_SECTIONS = ("data.sources", "optim.custom", "schedule.custom")  # whose keys the user makes up
 NEVER_SWEPT = {"out", "data.separator"}
 AS_TYPED = (
     PATH_LISTS | NEVER_SWEPT | {"init_from", "tokenizer.name", "data.text_field", "data.encoding"}
@@ -58,6 +62,44 @@ def with_defaults_yielding(values: dict[str, Any], given: Collection[str]) -> di
     return values
 
 
+def from_mapping(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Overrides for a dict, whose keys may be dotted, nested or both."""
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from from_mapping(value, f"{key}.")
+        elif (BUILT_IN / key).is_dir() and isinstance(value, str):  # an option of a group
+            yield f"{key}={value}"
+        else:
+            yield f"{'++' * key.startswith('optim.groups.')}{key}={_spelled(value)}"
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        return quoted(os.fspath(value))
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_spelled, value))}]"
+    return "null" if value is None else str(value).lower()
+
+
+def as_mixture(saved: dict[str, Any], typed: Any) -> dict[str, Any]:
+    """A run's data.path becomes a source: the typed one that has its path, or else `main`."""
+    if saved["sources"] or not isinstance(typed, dict):
+        return saved
+    if not saved["path"]:
+        raise InputError(
+            "A run on the built-in text takes no sources. Start from it with init_from=."
+        )
+
+    def is_same(source: Any) -> bool:
+        paths = source.get("path", ()) if isinstance(source, dict) else ()
+        return [absolute(str(p)) for p in check(Several[Any], paths or "?")] == [*saved["path"]]
+
+    name = next((name for name, source in typed.items() if is_same(source)), "main")
+    source = {key: saved[key] for key in ("path", "val_path")}
+    return saved | {"path": None, "val_path": None, "sources": {name: source}}
+
+
 def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) -> str:
     target, equals, value = argument.partition("=")
     key = key_of(argument)
@@ -68,28 +110,31 @@ def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) ->
         )
     if key.partition("@")[0] not in groups:
         _check_key(key, groups)
+    if key.startswith(OPEN_SECTIONS) and not argument.startswith("~"):
+        target = f"++{key}"
+    key = re.sub(r"^data\.sources\.[^.]+", "data", key)
     if key in AS_TYPED and equals:
-        return f"{target}={_as_typed(key, value, sweeping)}"
-    return argument
+        value = _as_typed(key, value, sweeping)
+    return f"{target}{equals}{value}"
 
 
 def _check_key(key: str, groups: Collection[str]) -> None:
     if key in OTHER_NAMES:
         raise InputError(f"There is no key {key}. Use {OTHER_NAMES[key]}= instead.")
-    if key.startswith(("hydra.", "hydra/")):
+    if key.startswith(("hydra.", "hydra/", "optim.custom.", "schedule.custom.")):
         return
     known = [*KNOWN_KEYS, *groups]
     if rule := re.match(r"optim\.groups\.[^.]+", key):
         known = [rule[0], *dotted_keys(GroupRule, f"{rule[0]}.")]
+    if source := re.match(r"data\.sources\.[^.]+", key):
+        known = [source[0], *dotted_keys(SourceConfig, f"{source[0]}.")]
     if key not in known:
         last = key.rpartition(".")[2]
         same_ending = [name for name in known if name.rpartition(".")[2] == last]
         if same_ending:
             advice = f"Did you mean {' or '.join(same_ending)}?"
-        elif difflib.get_close_matches(key, known):
-            advice = suggest(key, known)
         else:
-            advice = "ivme-train --cfg job lists every key."
+            advice = suggest(key, known, otherwise="ivme-train --cfg job lists every key.")
         raise InputError(f"Unknown key {key}. {advice}")
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ivme_train.cli.hydra_edge import Composed, Composer, TrunkSweeper, changed
 from ivme_train.cli.overrides import as_typed_again
+from ivme_train.cli.trust import require_trust
 from ivme_train.config.identity import THE_RUN, differences, listed
 from ivme_train.config.ignored import ignored_overrides, key_of
 from ivme_train.config.run import Config
@@ -49,7 +50,9 @@ def tune_command(arguments: Namespace) -> int:
     composed = composer.compose(settings)
     over = arguments.over and [key.strip() for key in arguments.over.split(",")]
     asked = Asked(composed.config(), composed.overrides, arguments.cost, over)
-    launcher = TrunkSweeper(composer.compose(launching, sweeping=True), TRIALS_AT_ONCE)
+    launcher = TrunkSweeper(
+        composer.compose(launching, sweeping=True), TRIALS_AT_ONCE, [asked.config]
+    )
     return _search(output_path(asked.config.out), asked, launcher, _config_flags(arguments))
 
 
@@ -61,11 +64,12 @@ def _search(path: Path, wanted: Asked | Search, launcher: TrunkSweeper, flags: l
     return _exit_code(tune(path, wanted, launcher, terminal), path, terminal)
 
 
-def _resume_search(path: Path, launching: list[str], changes: list[str]) -> int:
+def _resume_search(path: Path, launching: list[str], changes: list[str], trust: bool) -> int:
     saved = saved_search(path)
+    require_trust([saved.config], trust)
     config = changed(saved.config, changes)
     _refuse_reshaping(saved.config, config)
-    launcher = TrunkSweeper(Composer().compose(launching, sweeping=True), TRIALS_AT_ONCE)
+    launcher = TrunkSweeper(Composer().compose(launching, sweeping=True), TRIALS_AT_ONCE, [config])
     return _search(path, dataclasses.replace(saved, config=config), launcher, [])
 
 
@@ -84,16 +88,16 @@ def _refuse_reshaping(saved: Config, config: Config) -> None:
         )
 
 
-def resume_sweep(path: Path, arguments: Sequence[str]) -> int:
+def resume_sweep(path: Path, arguments: Sequence[str], trust: bool) -> int:
     """The launcher comes from the command line alone: a saved one could name any code to run."""
     _refuse_torchrun(f"resume {shlex.quote(str(path))} hydra/launcher=joblib")
     launching, changes = _split(arguments)
     if is_search(path):
-        return _resume_search(path, launching, changes)
+        return _resume_search(path, launching, changes, trust)
     jobs, requests = list({job.dir: job for job in read_jobs(path)}.values()), []
     for job in jobs:
         if not RunFolder(path / job.dir).is_finished():
-            saved = _saved_config(path, job, jobs)
+            require_trust([saved := _saved_config(path, job, jobs)], trust)
             requests.append(Request(job.overrides, job.values, changed(saved, changes), job.dir))
             _refuse_reshaping(saved, requests[-1].config)
     terminal = SweepTerminal(_spelling([]))
@@ -147,7 +151,8 @@ def _run(
 ) -> int:
     for config in {request.config.trackers: request.config for request in requests}.values():
         check_trackers(config)
-    outcome = run_sweep(path, requests, TrunkSweeper(composed, len(requests)), terminal, dry_run)
+    launcher = TrunkSweeper(composed, len(requests), [request.config for request in requests])
+    outcome = run_sweep(path, requests, launcher, terminal, dry_run)
     return _exit_code(outcome, path, terminal)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib.metadata
 from argparse import Namespace
+from collections.abc import Callable
 
 from ivme_train.cli.hydra_edge import Composer, changed
+from ivme_train.cli.trust import require_trust
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError, IvmeError
@@ -13,8 +15,8 @@ from ivme_train.events import Listener
 from ivme_train.files import user_path
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.claim import output_path
-from ivme_train.runs.folder import RunFolder, config_yaml, split_checkpoint
-from ivme_train.runs.records import Summary
+from ivme_train.runs.folder import RunFolder, split_checkpoint
+from ivme_train.runs.records import Record, Summary
 from ivme_train.runs.sweep_index import is_sweep
 from ivme_train.runtime.launch import is_leader
 from ivme_train.runtime.signals import exit_code
@@ -33,9 +35,6 @@ def train_command(arguments: Namespace) -> int:
     composer = Composer(arguments.config_dir, arguments.config_name)
     sweeping = arguments.multirun or "hydra.mode=MULTIRUN" in arguments.overrides
     composed = composer.compose(arguments.overrides, sweeping)
-    if arguments.cfg:
-        print(config_yaml(composed.config()), end="", flush=True)
-        return 0
     if sweeping or composed.asks_for_a_sweep:
         from ivme_train.cli.sweeps import sweep_command
 
@@ -54,8 +53,9 @@ def resume_command(arguments: Namespace) -> int:
     if is_sweep(path):
         from ivme_train.cli.sweeps import resume_sweep
 
-        return resume_sweep(path, arguments.overrides)
+        return resume_sweep(path, arguments.overrides, arguments.trust)
     saved, notes = RunFolder(path).spec(), Terminal() if is_leader() else Listener()
+    require_trust([saved], arguments.trust)
     if step:
         notes.notice("A run resumes from its newest checkpoint. init_from= starts from any other.")
     config = finishing(saved, notes) if arguments.finish else saved.reopened()
@@ -72,11 +72,18 @@ def prepare_command(arguments: Namespace) -> int:
     terminal = Terminal()
     run = resolve(config, RunFolder(output_path(None)), Sources(), terminal, on_this_machine=False)
     show_data(terminal, run.data(), run.spec, run.expected_steps())
-    terminal.notice(f"Cache: {run.data().folder}")
+    for source in run.data().sources.values():
+        terminal.notice(f"{'Files' if source.shards else 'Cache'}: {source.folder}")
     return 0
 
 
-def run_and_show(config: Config, started: float, resuming: bool = False) -> Summary:
+def run_and_show(
+    config: Config,
+    started: float,
+    resuming: bool = False,
+    callback: Callable[[Record], object] | None = None,
+    quiet: bool = False,
+) -> Summary:
     from ivme_train.inference.sampling import Sampling, stream_text
     from ivme_train.planning.engine import Options, execute, preview
     from ivme_train.reporting.closing import show_closing
@@ -89,15 +96,20 @@ def run_and_show(config: Config, started: float, resuming: bool = False) -> Summ
     options = Options(resuming, started=started)
     if not is_leader():
         return {"status": "planned"} if config.dry_run else execute(config, RunListener(), options)
-    display = Display()
+    display = Display(callback=callback)
+    if quiet:
+        display.silence()
     if config.dry_run:
         show_overview(display, preview(config, display, options))
         return {"status": "planned"}
     summary, sample = execute(config, display, options), None
+    if quiet:
+        return summary
     if display.run and summary["status"] == "done":
         trained = open_trained(summary["out"], display, step="best")
         sampling = Sampling(SAMPLE_TOKENS, seed=0)
-        sample = "".join(stream_text(trained.model, trained.tokenizer, "", sampling))
+        sample = "".join(stream_text(trained.model, trained.codec, "", sampling))
+        sample = "" if display.run.data.has_chats else sample
     show_closing(display, summary, sample)
     return summary
 

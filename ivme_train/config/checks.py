@@ -42,6 +42,29 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _call(value: Any) -> dict[str, Any]:
+    """Plain data alone, with tuples for lists, so that a saved run repeats it and it hashes."""
+
+    def frozen(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return tuple(map(frozen, item))
+        if isinstance(item, dict):
+            raise InputError("The arguments of a _target_ must be numbers, text or lists of them.")
+        return _numeric(item) if isinstance(item, float) else item
+
+    if value in (None, {}):
+        return {}
+    if not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
+        raise ValueError("no target")
+    if not all(
+        isinstance(v, str | numbers.Real | list | tuple | dict | None) for v in value.values()
+    ):
+        raise ValueError("not plain data")
+    return {str(key): frozen(item) for key, item in value.items() if key not in HYDRAS_OWN}
+
+
+HYDRAS_OWN = ("_partial_", "_convert_", "_recursive_")
+Call = Annotated[dict[str, Any], PlainValidator(_call), "a _target_ and its arguments"]
 Whole = Annotated[int, BeforeValidator(_numeric)]
 Number = Annotated[float, BeforeValidator(_numeric)]
 Count = Annotated[Whole, Field(gt=0), "a whole number above 0"]
@@ -105,8 +128,8 @@ def check(kind: Any, value: Any, key: str = "") -> Any:
                 advice = suggest(f"{prefix}{part}", dotted_keys(section, prefix))
                 raise InputError(f"Unknown key {prefix}{part}. {advice}")
             kind = field_types(section)[str(part)]
-        elif get_origin(kind) is dict:
-            kind = get_args(kind)[1]
+        elif get_origin(section) is dict:
+            kind = get_args(section)[1]
         else:
             break
         key = f"{prefix}{part}"
@@ -123,7 +146,7 @@ def _describe(kind: Any) -> str:
     if origin in (Union, UnionType):
         return " or ".join(map(_describe, args))
     if origin is Literal:
-        return " or ".join(args)
+        return " or ".join(map(str, args))
     if origin is tuple:
         return f"{_describe(args[0])} or a list of such"
     return "null" if kind is NoneType else "a mapping"

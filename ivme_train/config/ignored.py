@@ -33,15 +33,26 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
     rate_keys = set(map(config.rate_key, trained))
     wsd = config.schedule.name == "wsd"
     unused: dict[str, tuple[object, str]] = {
-        "adamw_lr": ("adamw_lr" not in rate_keys, "every trained group takes its rate from lr"),
-        "lr": ("lr" not in rate_keys, "every trained group takes its rate from adamw_lr"),
+        "adamw_lr": ("adamw_lr" not in rate_keys, "no trained group takes its rate from it"),
+        "lr": ("lr" not in rate_keys, "no trained group takes its rate from it"),
         "optim.muon": ("muon" not in optimizers, "no group uses Muon"),
         "optim.adamw": ("adamw" not in optimizers, "no group uses AdamW"),
         "optim.rowwise": ("rowwise" not in optimizers, "the model has no n-gram tables"),
+        **{
+            f"optim.custom.{name}": (
+                name not in optimizers,
+                f"no group uses it, as optim.groups.mlp.optimizer={name} would",
+            )
+            for name in config.optim.custom
+        },
         "model.ngram_rows": (not config.model.has_tables, "model.ngrams=1 has no tables"),
         **{f"optim.groups.{name}": (True, "the model has no such part") for name in idle},
         "decay_frac": (not wsd, "schedule=cosine decays over the whole run"),
         "schedule.decay_shape": (not wsd, "schedule=cosine has its own shape"),
+        **{
+            f"data.sources.{name}.decay_weight": (not wsd, "schedule=cosine has no decay phase")
+            for name in config.data.sources
+        },
         "model.vocab_size": (config.tokenizer.name, "the given tokenizer decides it"),
         "tokenizer.sample_bytes": (config.tokenizer.name, "no tokenizer is trained"),
         "model": (config.init_from, "init_from decides the model"),

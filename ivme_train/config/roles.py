@@ -7,7 +7,7 @@ import enum
 
 class Role(enum.Enum):
     DEFINES = "changes what is learned, and is the role of a field that declares none"
-    RATES = "reaches the weights only through each step's rate"
+    RATES = "reaches the weights only through each step's rate and batch"
     RUNTIME = "changes the rounding, not the mathematics"
     LOCATION = "says where the text is, which is known by its fingerprint and so may move"
     FREE = "never changes the weights"

@@ -40,7 +40,7 @@ SIZED_KEYS = (
 )
 OPEN_STEPS = 10**12  # stands in for steps until a run in minutes has fixed them
 Device = Literal["cpu", "cuda", "mps"]
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +60,7 @@ class Config(Section):
     batch_size: Count
     micro_batch_size: Annotated[Count | None, Role.RUNTIME]
     seq_len: Count | None
+    inherit_seq_len: Annotated[Flag, Role.FREE] = False
     grad_clip: Positive | None
     softmax_samples: Count | None = None
     seed: Index
@@ -72,6 +73,7 @@ class Config(Section):
     out: Annotated[Text | None, Role.FREE]
     dry_run: Annotated[Flag, Role.FREE]
     log_every: Annotated[Count, Role.FREE]
+    stats: Annotated[Literal["groups", "layers"], Role.FREE] = "groups"
     eval_every: Annotated[Index | None, Role.FREE]
     eval_from: Annotated[Literal["auto"] | Count | None, Role.FREE] = None
     save_every: Annotated[Index | None, Role.FREE]
@@ -96,6 +98,8 @@ class Config(Section):
             raise InputError(
                 f"warmup={self.warmup} is longer than steps={self.steps}. Lower warmup."
             )
+        if self.schedule.custom and self.minutes:
+            raise InputError("schedule.custom needs to know the steps. Give steps= or tokens=.")
         if self.optim.main == "adamw" and self.optim.uses("muon"):
             raise InputError(
                 "A group uses Muon, which has no rate under optim=adamw. "
@@ -106,6 +110,8 @@ class Config(Section):
 
     def rate_key(self, rule: GroupRule) -> str:
         """The setting that gives a group its peak rate."""
+        if rule.optimizer in self.optim.custom:
+            return f"optim.custom.{rule.optimizer}.lr"
         if rule.optimizer == "rowwise":
             return "optim.rowwise.lr"
         return "adamw_lr" if rule.optimizer == "adamw" and self.optim.main == "muon" else "lr"
@@ -127,6 +133,16 @@ class Config(Section):
             *sections, name = key.split(".")
             functools.reduce(dict.__getitem__, sections, settings)[name] = value
         return Config.from_dict(settings)
+
+    @property
+    def targets(self) -> set[str]:
+        """The code that training would import."""
+        calls = [self.schedule.custom, *self.optim.custom.values()]
+        return {call["_target_"] for call in calls if call}
+
+    def with_data_version(self, begun: Config) -> Config:
+        """Work that has begun goes on reading its files as it did."""
+        return Config.of(self, data=dataclasses.replace(self.data, version=begun.data.version))
 
     def reopened(self) -> Config:
         """For a resume, which may be on another machine."""

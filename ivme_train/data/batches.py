@@ -39,20 +39,26 @@ class Batches:
     """
 
     def __init__(
-        self, tokens: Tokens, seq_len: int, batch_size: int, seed: int, shift: bool = False
+        self,
+        tokens: Tokens,
+        seq_len: int,
+        batch_size: int,
+        seed: int,
+        shift: bool = False,
+        packed: bool = False,
     ) -> None:
+        """`packed` tokens are whole windows already, which neither overlap nor shift."""
         self.tokens, self.seq_len, self.batch_size, self.seed = tokens, seq_len, batch_size, seed
-        self.windows, self.shift = (len(tokens) - 1) // seq_len, shift
+        self.stride, self.shift = seq_len + packed, shift and not packed
+        self.windows = (len(tokens) - 1 + packed) // self.stride
 
     def rows(self, step: int, rows: range) -> NDArray[np.int64]:
         """[rows, seq_len + 1]: a window's last token is only a target. Steps count from 1."""
-        return np.array(
-            [self._window((step - 1) * self.batch_size + row) for row in rows], np.int64
-        )
+        return np.array([self.window((step - 1) * self.batch_size + row) for row in rows], np.int64)
 
-    def _window(self, position: int) -> NDArray[np.integer[Any]]:
+    def window(self, position: int) -> NDArray[np.integer[Any]]:
         epoch, index = divmod(position, self.windows)
-        start = shuffled(index, self.windows, b"%d %d" % (self.seed, epoch)) * self.seq_len
+        start = shuffled(index, self.windows, b"%d %d" % (self.seed, epoch)) * self.stride
         if self.shift:
             start += int(epoch * GOLDEN_RATIO % 1 * self.seq_len)
         window = self.tokens[start : start + self.seq_len + 1]

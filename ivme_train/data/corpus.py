@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+import io
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ivme_train.config.sections import DataConfig
+from ivme_train.data import layout
+from ivme_train.data.containers import Packed
+from ivme_train.data.conversations import Conversation
 from ivme_train.data.formats import Document, TextFile
 from ivme_train.data.sources import Listing
 from ivme_train.errors import InputError
 
 PIECE_CHARS = 2**14
+DEEPEST_ARCHIVE = 2
+UNANSWERED = "conversations without a reply from the assistant"
+JSON_AS_TEXT = "Files that look like JSON lines were read as plain text. Add data.format=jsonl"
 # Cutting between a word and the white space after it does not change a byte-level BPE's tokens.
 _WORD_ENDS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=[ \t\n])", re.DOTALL))
 _LEADING_BLANK_LINES = re.compile(r"\ufeff*(?:[ \t]*\n)*")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SETTLED_MARGIN = 64  # later text can still change how the last characters compose
 
 
 class Piece(NamedTuple):
     text: str
     ends_document: bool
+    place: str = ""  # only of a conversation, whose text is its messages as JSON
 
 
 def clean(text: str) -> str:
@@ -32,7 +44,7 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def cut(document: Document, limit: int) -> Iterator[Piece]:
+def cut(document: Iterable[str], limit: int) -> Iterator[Piece]:
     """The cleaned document without blank ends, in pieces of up to `limit` characters.
 
     The cuts depend on the text alone, not on the chunks in which it arrives.
@@ -65,60 +77,85 @@ def _cut_point(text: str, start: int, latest: int) -> int:
 
 
 class Corpus:
-    """Can be read any number of times. Counts what the latest reading skipped."""
+    """Can be read any number of times. Counts what the latest reading skipped or repaired."""
 
     def __init__(self, listing: Listing, config: DataConfig, max_bytes: int | None = None) -> None:
         self.listing, self.config, self.max_bytes = listing, config, max_bytes
-        self.skipped: Counter[str] = Counter()
+        self.findings: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
-        self.capped = False
+        self.capped, self.unread_bytes = False, 0
 
     def versions(self) -> list[tuple[str, str]]:
         return [(file.name, file.version()) for file in self.listing.files]
 
     def pieces(self, limit: int, on_bytes: Callable[[int], None]) -> Iterator[Piece]:
-        self.skipped.clear()
-        room = self.max_bytes
-        for name, document in self._documents():
+        self.findings.clear()
+        room, self.unread_bytes = self.max_bytes, 0
+        for place, document in self._documents():
             piece = None
-            for piece in cut(document, limit):
-                size = _size(piece.text, name)
+            for piece in self._cut(place, document, limit):
+                try:
+                    size = len(piece.text.encode())
+                except UnicodeEncodeError:
+                    text, count = _SURROGATE.subn("\N{REPLACEMENT CHARACTER}", piece.text)
+                    self._note("Replaced halves of surrogate pairs", place, count)
+                    piece, size = piece._replace(text=text), len(text.encode())
                 on_bytes(size)
                 if room is not None and (room := room - size) <= 0:
                     self.capped = True
-                    yield Piece(piece.text, True)
+                    yield piece._replace(ends_document=True)
                     return
                 yield piece
             if piece is None:
-                self._skip("empty documents", name)
+                kind = UNANSWERED if isinstance(document, Conversation) else "empty documents"
+                self._note(f"Skipped {kind}", place)
 
-    def _documents(self) -> Iterable[tuple[str, Document]]:
+    def _cut(self, place: str, document: Document, limit: int) -> Iterable[Piece]:
+        if not isinstance(document, Conversation):
+            return cut(document, limit)
+        if not any(m["role"] == "assistant" and m["content"].strip() for m in document):
+            return []
+        messages = [message | {"content": clean(message["content"])} for message in document]
+        return [Piece(json.dumps(messages, ensure_ascii=False), True, place)]
+
+    def _documents(self) -> Iterator[tuple[str, Document]]:
         for source in self.listing.files:
             try:
-                file = TextFile(source.name, source.fetch(), self.config)
-                if file.holds_text():
-                    yield from ((file.name, document) for document in file.documents())
-                elif source.named_by_user:
-                    raise InputError(
-                        f"{file.name} is not text in a format that can be read. Convert it to "
-                        "text, JSONL, CSV or Parquet. For UTF-16 text, add data.encoding=utf-16."
-                    )
-                else:
-                    self._skip("non-text files", file.name)
+                size = (path := source.fetch()).stat().st_size
             except OSError as error:
                 raise InputError(f"Cannot read {source.name}: {error.strerror}.") from error
+            packed = Packed(source.name, functools.partial(io.FileIO, path))
+            yield from self._inside(packed, size, source.named_by_user, DEEPEST_ARCHIVE)
 
-    def _skip(self, kind: str, name: str) -> None:
-        self.skipped[kind] += 1
-        self.examples.setdefault(kind, name)
+    def _inside(
+        self, packed: Packed, size: int, is_named: bool, depth: int
+    ) -> Iterator[tuple[str, Document]]:
+        file = TextFile(packed, self.config, is_named and len(self.listing.files) == 1)
+        if file.format == "archive" and depth:
+            with file.explained(), packed.members() as members:
+                notes = set() if self.config.format == "text" else layout.notes_among(members)
+                for name in sorted(members, key=functools.partial(unicodedata.normalize, "NFC")):
+                    inner, (opener, size) = f"{packed.name}/{name}", members[name]
+                    if name in notes or any(map(layout.is_hidden, PurePosixPath(name).parts)):
+                        self._note("Skipped notes and hidden files in archives", inner)
+                    else:
+                        yield from self._inside(Packed(inner, opener), size, False, depth - 1)
+        elif file.format not in (None, "archive"):
+            yield from file.documents()
+            if file.looks_like_json_lines():
+                self._note(JSON_AS_TEXT, file.name)
+            for repair, count in file.repairs.items():
+                self._note(repair, file.name, count)
+        elif is_named:
+            raise InputError(
+                f"{file.name} is not text in a format that can be read. Convert it to text, JSONL, "
+                "CSV or Parquet. For UTF-16 text, add data.encoding=utf-16. For ready-made "
+                "tokens, add data.format=tokens and tokenizer.name."
+            )
+        else:
+            self._note("Skipped non-text files", file.name)
+            self.unread_bytes += size
 
-
-def _size(text: str, name: str) -> int:
-    try:
-        return len(text.encode())
-    except UnicodeEncodeError as error:
-        around = text[max(0, error.start - 30) : error.end]
-        raise InputError(
-            f"{name} has half of a surrogate pair, which is no character, at {around!a}. "
-            "Fix or remove that record."
-        ) from error
+    def _note(self, finding: str, place: str, count: int = 1) -> None:
+        self.findings[finding] += count
+        self.examples.setdefault(finding, place)

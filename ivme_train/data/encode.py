@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
+from ivme_train.data.codec import ANCHOR, Codec
 from ivme_train.data.corpus import Piece
-from ivme_train.data.tokenizer import end_id, vocab_size
+from ivme_train.data.fidelity import Fidelity
 from ivme_train.data.tokens import write_checksums
 
 BATCH_CHARS = 2**21
@@ -24,11 +25,10 @@ Batch = list[tuple[Piece, bool]]
 
 
 def write_tokens(
-    pieces: Iterable[tuple[Piece, bool]], tokenizer: Tokenizer, folder: Path
+    pieces: Iterable[tuple[Piece, bool]], codec: Codec, folder: Path
 ) -> dict[str, Any]:
     """Writes train.bin and val.bin, with an end token after each document. Returns their facts."""
-    dtype = np.dtype("<u2" if vocab_size(tokenizer) <= 2**16 else "<u4")
-    end = end_id(tokenizer)
+    dtype, fidelity = np.dtype("<u2" if codec.size <= 2**16 else "<u4"), Fidelity(codec)
     digests = {False: hashlib.sha256(), True: hashlib.sha256()}
     counts = {False: 0, True: 0}
     val_bytes, val_documents, document = 0, dict[int, list[int]](), 0
@@ -37,18 +37,19 @@ def write_tokens(
         (folder / "val.bin").open("wb") as val_file,
         (folder / "hashes").open("wb") as hash_file,
     ):
-        for batch, encodings in _encode_ahead(_batches(pieces), tokenizer):
+        for batch, encodings in _encode_ahead(_batches(pieces), codec):
+            fidelity.see([piece.text for piece, _ in batch], encodings)
             ids: dict[bool, list[int]] = {False: [], True: []}
             train_hashes = []
-            for ((text, ends_document), for_val), encoding in zip(batch, encodings, strict=True):
-                ids[for_val] += encoding.ids
+            for ((text, ends_document, _), for_val), own in zip(batch, encodings, strict=True):
+                ids[for_val] += own
                 if for_val:
                     val_bytes += len(text.encode())
                     val_documents.setdefault(document, []).append(hash(text))
                 else:
                     train_hashes.append(hash(text))
                 if ends_document:
-                    ids[for_val].append(end)
+                    ids[for_val].append(codec.end_id)
                     document += 1
             hash_file.write(np.array(train_hashes, np.int64).data)
             for for_val, file in ((False, train_file), (True, val_file)):
@@ -62,6 +63,8 @@ def write_tokens(
     (folder / "hashes").unlink()
     return {
         "dtype": dtype.str,
+        "notes": [],
+        "warnings": fidelity.warnings(),
         "train_tokens": counts[False],
         "val_tokens": counts[True],
         "val_bytes": val_bytes,
@@ -83,18 +86,25 @@ def _batches(pieces: Iterable[tuple[Piece, bool]]) -> Iterator[Batch]:
     yield batch
 
 
-def _encode_ahead(batches: Iterator[Batch], tokenizer: Tokenizer) -> Iterator[tuple[Batch, Any]]:
+def _encode_ahead(
+    batches: Iterator[Batch], codec: Codec
+) -> Iterator[tuple[Batch, list[list[int]]]]:
     """The tokenizer works on the next batch, on all cores, while Python reads and writes."""
+    anchor, skipped, is_inside = ANCHOR * bool(codec.anchor_ids), len(codec.anchor_ids), False
+    encode = functools.partial(codec.tokenizer.encode_batch_fast, add_special_tokens=False)
 
-    def encode(batch: Batch) -> tuple[Batch, Any]:
-        texts = [piece.text for piece, _ in batch]
-        return batch, tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    def submit(batch: Batch) -> tuple[Batch, list[bool], Future[Any]]:
+        nonlocal is_inside
+        *inside, is_inside = [is_inside, *(not piece.ends_document for piece, _ in batch)]
+        texts = [anchor * at + piece.text for at, (piece, _) in zip(inside, batch, strict=True)]
+        return batch, inside, pool.submit(encode, texts)
 
     with ThreadPoolExecutor(2) as pool:
-        futures = itertools.chain((pool.submit(encode, batch) for batch in batches), [None])
-        for current, _ahead in itertools.pairwise(futures):
-            if current is not None:
-                yield current.result()
+        for current, _ahead in itertools.pairwise(itertools.chain(map(submit, batches), [None])):
+            assert current
+            batch, inside, encodings = current
+            both = zip(inside, encodings.result(), strict=True)
+            yield batch, [e.ids[skipped:] if at else codec.begin_ids + e.ids for at, e in both]
 
 
 def _count_duplicates(val_documents: list[list[int]], train_hashes: Path) -> int:

@@ -3,196 +3,160 @@
 from __future__ import annotations
 
 import codecs
-import csv
+import contextlib
 import functools
-import gzip
 import io
 import itertools
 import json
 import mimetypes
-import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path, PurePath
-from typing import IO, Any
-
-import zstandard
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 
 from ivme_train.config.sections import DataConfig
-from ivme_train.errors import InputError, import_extra
+from ivme_train.data import fields, records
+from ivme_train.data.containers import DAMAGE, Packed, data_suffix
+from ivme_train.data.conversations import Conversation
+from ivme_train.data.tables import table_rows
+from ivme_train.errors import InputError
 
 CHUNK_CHARS = 2**20
-MAX_RECORD_CHARS = 2**25  # about ten times War and Peace
-DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    ".gz": gzip.open,
-    ".zst": lambda path: _ZstdFile(path),
-    ".zstd": lambda path: _ZstdFile(path),
-}
-NON_TEXT_SUFFIXES = {".pdf", ".rtf", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".7z", ".epub"}
-NON_TEXT_SUFFIXES |= {".doc", ".docx", ".xls", ".xlsx", ".bin", ".pyc", ".arrow", ".safetensors"}
+FORMATS = {f".{name}": name for name in ("jsonl", "json", "csv", "tsv", "parquet")}
+FORMATS |= {".ndjson": "jsonl"}
+LATER_FORMATS = {".arrow": "arrow", ".feather": "arrow", ".jsonlines": "jsonl", ".tab": "tsv"}
+MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
+NON_TEXT_SUFFIXES = {".pdf", ".rtf", ".7z", ".epub", ".doc", ".docx", ".xls", ".xlsx", ".bin"}
+NON_TEXT_SUFFIXES |= {".pyc", ".safetensors"}
+ZIPPED_SUFFIXES = {".odt", ".ods", ".pptx", ".jar", ".whl", ".npz", ".pt", ".pth", ".apk"}
+UNREAD_IN_VERSION_1 = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".arrow"}
 _MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own table, not the system's
 
-Document = Iterable[str]
-NumberedRecords = Iterator[tuple[int, Any]]
-
-
-class _BadRecord(Exception):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
-
-
-class _ZstdFile(io.RawIOBase):
-    """zstandard's own reader takes a truncated file for a shorter one, which would lose text."""
-
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
-        self._frame: Any = None
-        self._ready = memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            between_frames = self._frame is None or self._frame.eof
-            left_over = self._frame.unused_data if self._frame and self._frame.eof else b""
-            compressed = left_over or self._file.read(4096)
-            if not compressed:
-                if between_frames:
-                    return 0
-                raise EOFError("the file ends in the middle of a frame")
-            if between_frames:
-                self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-            self._ready = memoryview(self._frame.decompress(compressed))
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
+Document = Iterable[str] | Conversation
 
 
 class TextFile:
-    def __init__(self, name: str, path: Path, config: DataConfig) -> None:
-        self.name, self.path, self.config = name, path, config
-        lowered = PurePath(name.lower())
-        self.compression = lowered.suffix if lowered.suffix in DECOMPRESSORS else None
-        self.suffix = PurePath(lowered.stem).suffix if self.compression else lowered.suffix
+    def __init__(self, file: Packed, config: DataConfig, is_alone: bool) -> None:
+        self.name, self.config, self._file, self._is_alone = file.name, config, file, is_alone
+        self.repairs: Counter[str] = Counter()
 
-    def holds_text(self) -> bool:
-        media = _MEDIA_TYPES.get(self.suffix, "")
-        if self.suffix in NON_TEXT_SUFFIXES or media.startswith(("image/", "audio/", "video/")):
+    @functools.cached_property
+    def format(self) -> str | None:
+        """Also "archive". None is a file that holds no text."""
+        suffix = data_suffix(self.name)
+        media = _MEDIA_TYPES.get(suffix, "")
+        if suffix in NON_TEXT_SUFFIXES or media.startswith(("image/", "audio/", "video/")):
+            return self.config.format if self._is_alone else None
+        is_text = suffix == ".md" or media.startswith("text/")
+        if self.config.version == 1:
+            if {suffix, PurePath(self.name.lower()).suffix} & UNREAD_IN_VERSION_1:
+                return None
+            is_compressed = self.name.lower().endswith((".gz", ".zst", ".zstd"))
+            with self.explained():
+                is_read = suffix in FORMATS or is_text or not self._has_nul(is_compressed)
+            return FORMATS.get(suffix, "text") if is_read else None
+        with self.explained():
+            if self._file.is_archive():
+                return None if suffix in ZIPPED_SUFFIXES else "archive"
+            by_content = (
+                name for magic, name in MAGIC.items() if self._file.start.startswith(magic)
+            )
+            known = next(by_content, (FORMATS | LATER_FORMATS).get(suffix))
+            if known or is_text or self.config.format == "arrow" or not self._has_nul(True):
+                return self.config.format or known or "text"
+        return None
+
+    def looks_like_json_lines(self) -> bool:
+        if self.format != "text" or self.config.format:
             return False
-        if self.suffix in (*RECORD_READERS, ".parquet", ".md") or media.startswith("text/"):
-            return True
-        with self._open(errors="replace") as text:
-            return "\0" not in "".join(self._explained(map(text.read, [8192])))
+        with contextlib.suppress(ValueError, RecursionError):
+            first = next(self._lines(), "") if b"{" in self._file.start[:8] else ""
+            return isinstance(json.loads(first), dict)
+        return False
 
-    def documents(self) -> Iterator[Document]:
-        if self.suffix == ".parquet":
-            yield from self._explained(self._parquet())
+    def documents(self) -> Iterator[tuple[str, Document]]:
+        """Each with the place where it is."""
+        if self.format == "text":
+            chunks, separator = self._explained_chunks(), self.config.separator
+            for document in _split(chunks, separator) if separator else [chunks]:
+                yield self.name, document
             return
-        with self._open() as text:
-            if self.suffix in RECORD_READERS:
-                records = RECORD_READERS[self.suffix](text, self.config.text_field)
-                yield from self._explained([self._text_of(*record)] for record in records)
-            else:
-                chunks = self._explained(_chunks(text))
-                separator = self.config.separator
-                yield from _split(chunks, separator) if separator else [chunks]
+        field = self.config.text_field
+        field = field.casefold() if self.format in ("csv", "tsv") else field
+        with self.explained():
+            for line, record in self._records(field):
+                for found in fields.documents_in(record, field, line):
+                    yield f"{self.name}, line {line}", [found] if isinstance(found, str) else found
 
-    def _open_bytes(self) -> IO[bytes]:
-        stream: IO[bytes] = DECOMPRESSORS.get(self.compression or "", io.FileIO)(self.path)
-        return stream
-
-    def _open(self, errors: str = "strict") -> IO[str]:
-        is_utf8 = codecs.lookup(self.config.encoding).name == "utf-8"
-        encoding = "utf-8-sig" if is_utf8 else self.config.encoding
-        return io.TextIOWrapper(self._open_bytes(), encoding, errors)
-
-    def _explained(self, items: Iterator[Any]) -> Iterator[Any]:
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
         try:
-            yield from items
+            yield
         except UnicodeError as error:
             raise InputError(
-                f"{self.name} is not {self.config.encoding} text ({error}). Name its encoding, "
-                "such as data.encoding=cp1252 or data.encoding=utf-16, or save it as UTF-8."
+                f"{self.name} is not {self.config.encoding} text ({error}). "
+                + self._encoding_advice()
             ) from error
-        except _BadRecord as error:
+        except records.BadRecord as error:
             raise InputError(f"{self.name}, {error}") from error
-        except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
+        except PermissionError as error:
+            raise InputError(f"Cannot read {self.name}: {error.strerror}.") from error
+        except DAMAGE as error:
             raise InputError(f"{self.name} is damaged: {error}. Replace or remove it.") from error
 
-    def _text_of(self, line: int, record: Any) -> str:
-        key = self.config.text_field
-        if isinstance(record, dict):
-            if key not in record:
-                raise _BadRecord(line, _no_such_field(key, record))
-            record = record[key]
-        if not isinstance(record, str | None):
-            raise _BadRecord(line, _not_text(key, type(record).__name__))
-        return record or ""
+    def _records(self, field: str) -> records.NumberedRecords:
+        wanted = functools.partial(fields.is_wanted, field)
+        if self.format in ("parquet", "arrow"):
+            return records.columnar(self._file, self.format == "parquet", wanted)
+        if self.format in ("csv", "tsv"):
+            heads_text = {field, "messages", "conversations", "instruction"}.__contains__
+            delimiters = ",;\t|" if self.format == "csv" else "\t,;"
+            return table_rows(self._lines, delimiters, heads_text, self.config.version)
+        reader = records.json_lines if self.format == "jsonl" else records.json_values
+        return reader(self._lines, field)
 
-    def _parquet(self) -> Iterator[Document]:
-        parquet, arrow = (
-            import_extra("pyarrow.parquet", "parquet"),
-            import_extra("pyarrow", "parquet"),
+    def _encoding_advice(self) -> str:
+        advice = "Save it as UTF-8, or name its encoding, such as cp1252 or utf-16"
+        if self._is_alone:
+            return f"{advice}: data.encoding=cp1252"
+        rest = ",".join(json.dumps(path, ensure_ascii=False) for path in self.config.path or ())
+        own = json.dumps(self.name, ensure_ascii=False)
+        sources = f"data.sources={{rest:{{path:[{rest}]}},other:{{path:[{own}],encoding:cp1252}}}}"
+        return (
+            f"{advice}. If only some files have it, list those as a source of their own, in place "
+            f"of data.path:\n  {shlex.quote(sources)}\nIf all have it, data.encoding names it."
         )
-        key = self.config.text_field
-        with self._open_bytes() as stream:
-            # Parquet's index is at its end, so a compressed one has to be unpacked whole.
-            source = io.BytesIO(stream.read()) if self.compression else stream
-            try:
-                file = parquet.ParquetFile(source, buffer_size=CHUNK_CHARS, pre_buffer=False)
-                if key not in file.schema_arrow.names:
-                    raise InputError(f"{self.name}: {_no_such_field(key, file.schema_arrow.names)}")
-                for batch in file.iter_batches(256, columns=[key], use_threads=False):
-                    for value in batch.column(0).to_pylist():
-                        if not isinstance(value, str | None):
-                            raise InputError(f"{self.name}: {_not_text(key, type(value).__name__)}")
-                        yield [value or ""]
-            except arrow.ArrowException as error:
-                raise OSError(str(error)) from error
+
+    def _has_nul(self, unpacked: bool) -> bool:
+        start = self._file.start if unpacked else self._file.first_bytes
+        return "\0" in start.decode(self.config.encoding, "replace")
+
+    def _lines(self) -> Iterator[str]:
+        return records.lines_of(self._chunks())
+
+    def _explained_chunks(self) -> Iterator[str]:
+        with self.explained():
+            yield from self._chunks()
+
+    def _chunks(self) -> Iterator[str]:
+        is_utf8 = codecs.lookup(self.config.encoding).name == "utf-8"
+        was_blank, dropped = False, 0
+        with self._file.open() as file:
+            text = io.TextIOWrapper(file, "utf-8-sig" if is_utf8 else self.config.encoding)
+            while chunk := text.read(CHUNK_CHARS):
+                if nuls := chunk.count("\0"):
+                    if nuls > max(1, len(chunk.rstrip("\0")) / 8) and "\0" in chunk.rstrip("\0"):
+                        raise UnicodeError("it is full of NULs, as UTF-16 and binary files are")
+                    self.repairs["Dropped NUL characters"] = (dropped := dropped + nuls)
+                    chunk = chunk.replace("\0", "")
+                # Megabytes of white space are no text, and would have to wait in memory.
+                is_blank = len(chunk) == CHUNK_CHARS and chunk.isspace()
+                if not (is_blank and was_blank):
+                    yield chunk
+                was_blank = is_blank
 
 
-def _no_such_field(key: str, fields: Iterable[str]) -> str:
-    names = ", ".join(itertools.islice(fields, 30))[:500]
-    return f"no field '{key}'. Leave the file out, or set data.text_field to one of: {names}"
-
-
-def _not_text(key: str, kind: str) -> str:
-    return f"expected text in '{key}' but found a {kind}. Set data.text_field to a field of text."
-
-
-def _too_long(line: int) -> _BadRecord:
-    return _BadRecord(
-        line,
-        f"the record is broken or over the limit of {MAX_RECORD_CHARS:,} characters. "
-        "Split it, or save it as a .txt file, which may be of any size.",
-    )
-
-
-def _without_nul(text: str) -> str:
-    if "\0" in text:
-        raise UnicodeError("it has NUL characters, as UTF-16 and binary files do")
-    return text
-
-
-def _chunks(text: IO[str]) -> Iterator[str]:
-    while chunk := text.read(CHUNK_CHARS):
-        yield _without_nul(chunk)
-
-
-def _lines(text: IO[str]) -> Iterator[str]:
-    read_line = functools.partial(text.readline, MAX_RECORD_CHARS + 1)
-    for number, line in enumerate(iter(read_line, ""), 1):
-        if len(line) > MAX_RECORD_CHARS:
-            raise _too_long(number)
-        yield _without_nul(line).lstrip("\ufeff")  # joined files have a mark at each seam
-
-
-def _split(chunks: Iterator[str], separator: str) -> Iterator[Document]:
+def _split(chunks: Iterator[str], separator: str) -> Iterator[Iterable[str]]:
     def numbered() -> Iterator[tuple[int, str]]:
         number, tail = 0, ""
         for chunk in chunks:
@@ -208,123 +172,3 @@ def _split(chunks: Iterator[str], separator: str) -> Iterator[Document]:
 
     for _, parts in itertools.groupby(numbered(), key=lambda part: part[0]):
         yield (text for _, text in parts)
-
-
-def _json_lines(text: IO[str], _key: str) -> NumberedRecords:
-    for number, line in enumerate(_lines(text), 1):
-        if line.strip():
-            try:
-                yield number, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise _broken_json(number, error) from error
-
-
-def _broken_json(line: int, error: Exception) -> _BadRecord:
-    return _BadRecord(line, f"broken JSON ({getattr(error, 'msg', error)}). Fix or remove it.")
-
-
-class _JsonValues:
-    """The elements of a JSON array, or objects one after another, without holding the file."""
-
-    _SPACE = re.compile(r"[\s\ufeff]*")
-
-    def __init__(self, text: IO[str]) -> None:
-        self._text, self._buffer, self._at, self._line = text, "", 0, 1
-        self._decode = json.JSONDecoder().raw_decode
-
-    def __iter__(self) -> NumberedRecords:
-        while self._peek():
-            if self._take("["):
-                while not self._take("]"):
-                    yield self._value()
-                    if not self._take(",") and self._peek() != "]":
-                        raise _broken_json(self._line, ValueError("expected ',' or ']'"))
-            else:
-                yield self._value()
-
-    def _read_more(self) -> bool:
-        rest = self._buffer[self._at :]
-        if len(rest) > MAX_RECORD_CHARS:
-            raise _too_long(self._line)
-        more = self._text.read(min(max(CHUNK_CHARS, len(rest)), MAX_RECORD_CHARS + 1 - len(rest)))
-        self._buffer, self._at = rest + _without_nul(more), 0
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _peek(self) -> str:
-        while True:
-            space = self._SPACE.match(self._buffer, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._buffer) or not self._read_more():
-                return self._buffer[self._at : self._at + 1]
-
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
-        self._at += found
-        return found
-
-    def _value(self) -> tuple[int, Any]:
-        self._peek()
-        line = self._line
-        while True:
-            try:
-                value, end = self._decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                where = line + self._buffer.count("\n", self._at, error.pos)
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if not (cut_off and self._read_more()):
-                    raise _broken_json(where, error) from error
-            except (ValueError, RecursionError) as error:
-                raise _broken_json(line, error) from error
-            else:
-                self._advance(end)
-                return line, value
-
-
-def _table(delimiters: str, text: IO[str], key: str) -> NumberedRecords:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    lines, before_header = _lines(text), 0
-    for first in lines:
-        if first.strip(" \n" + delimiters) and not first.startswith("sep="):  # Excel's hint
-            break
-        before_header += 1
-    else:
-        return
-    # Spreadsheets in much of Europe write ';'. The right delimiter is the one that finds the field.
-    headers = [next(csv.reader([first], delimiter=d)) for d in delimiters]
-    folded = [[name.strip().casefold() for name in names] for names in headers]
-    wanted = key.casefold()
-    best = max(range(len(folded)), key=lambda i: (wanted in folded[i], len(folded[i])))
-    header, delimiter = folded[best], delimiters[best]
-    if wanted not in header:
-        raise _BadRecord(before_header + 1, _no_such_field(key, headers[best]))
-    if header.count(wanted) > 1:
-        raise _BadRecord(before_header + 1, f"two columns are named '{key}'. Rename one.")
-    column, named_columns = (
-        header.index(wanted),
-        max(i for i, name in enumerate(header) if name) + 1,
-    )
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
-    line = before_header + 2
-    try:
-        for row in rows:
-            if any(row[named_columns:]) or (any(map(str.strip, row)) and len(row) <= column):
-                raise csv.Error(f"{len(row)} cells under {len(header)} headings")
-            if row:
-                yield line, row[column] if column < len(row) else None
-            line = before_header + 2 + rows.line_num
-    except csv.Error as error:
-        advice = "Put text in double quotes, and double the quotes inside it."
-        raise _BadRecord(line, f"broken row ({error}). {advice}") from error
-
-
-RECORD_READERS: dict[str, Callable[[IO[str], str], NumberedRecords]] = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": lambda text, _key: iter(_JsonValues(text)),
-    ".csv": functools.partial(_table, ",;\t|"),
-    ".tsv": functools.partial(_table, "\t"),
-}

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import posixpath
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+from ivme_train.config.sections import DataConfig
+from ivme_train.data import layout
+from ivme_train.data.containers import data_suffix
 from ivme_train.data.location import cache_path
-from ivme_train.errors import InputError, IvmeError
+from ivme_train.errors import InputError, IvmeError, import_extra
+from ivme_train.events import Listener
 from ivme_train.files import write_json
 
 PREFIX = "hf://"
-ADDRESS = re.compile(r"hf://datasets/([^/]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
-REPOSITORY_NOTES = {"README.md", "dataset_infos.json"}
+ADDRESS = re.compile(
+    r"hf://datasets/([^/]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?"
+)
+UNREAD_IN_VERSION_1 = {"README.md", "dataset_infos.json"}
+NEVER_DATA = {".md", ".py", ".ipynb", ".yaml", ".yml", ".sh", ".png", ".jpg", ".pdf"}
 
 
 @dataclass(frozen=True)
@@ -43,24 +53,49 @@ class HubFile:
         return Path(found)
 
 
-def list_files(address: str) -> list[HubFile]:
+def list_files(address: str, config: DataConfig, listener: Listener) -> dict[str, HubFile]:
+    """By the path below their common folder."""
     parts = ADDRESS.fullmatch(address)
     if parts is None:
         raise InputError(f"{address} should read hf://datasets/OWNER/NAME/PATH.")
     repo, pattern = parts[1], (parts[3] or "*").rstrip("/")
-    commit, paths = _repository(repo, unquote(parts[2] or "main"))
-    files = [
-        HubFile(repo, commit, path, path == pattern)
-        for path in paths
-        if path == pattern or (_is_data(path) and _matches(path, pattern))
-    ]
-    if not files:
-        raise InputError(f"Nothing matches {address}. Its files include: {', '.join(paths[:8])}.")
-    return files
+    commit, sizes = _repository(repo, unquote(parts[2] or "main"))
+    paths = [p for p in sizes if p == pattern or (_is_data(p, config) and _matches(p, pattern))]
+    if not paths:
+        raise InputError(
+            f"Nothing matches {address}. Its files include: {', '.join([*sizes][:8])}."
+        )
+    common = posixpath.commonpath(list(map(posixpath.dirname, paths)))
+    below = {posixpath.relpath(path, common or "."): path for path in paths}
+    if config.version > 1 and "*" not in (parts[3] or ""):
+        _refuse_several_configs(
+            f"{address[: parts.end(2 if parts[2] else 1)]}/{common}", below, parts[3]
+        )
+    if any(data_suffix(path) in (".parquet", ".arrow") for path in paths):
+        import_extra("pyarrow", "parquet")
+    wanted = (p for name, p in below.items() if layout.split_of(name) != "test" or len(below) == 1)
+    if size := sum(sizes[path] for path in wanted if not _is_downloaded(repo, commit, path)):
+        limit = ", and only as far as data.max_bytes needs" * bool(config.max_bytes)
+        listener.notice(f"{address} has {size / 1e6:,.1f} MB to download, a file at a time{limit}.")
+    return {name: HubFile(repo, commit, path, path == pattern) for name, path in below.items()}
 
 
-def _is_data(path: str) -> bool:
-    return path not in REPOSITORY_NOTES and not Path(path).name.startswith(".")
+def _refuse_several_configs(root: str, paths: Collection[str], named: str | None) -> None:
+    """A config is a folder with splits of its own, or any folder of a bare repository."""
+    training = [path for path in paths if layout.split_of(path) == "train"]
+    folders = (PurePosixPath(path).parts[:-1] for path in training or (() if named else paths))
+    configs = {"/".join(itertools.takewhile(lambda p: not layout.split_of(p), f)) for f in folders}
+    if len(configs) > 1:
+        choices = "".join(f"\n  {root.rstrip('/')}/{name or '*'}" for name in sorted(configs)[:20])
+        raise InputError(f"This dataset has {len(configs)} configs. Name one, such as:{choices}")
+
+
+def _is_data(path: str, config: DataConfig) -> bool:
+    if config.version == 1:
+        return path not in UNREAD_IN_VERSION_1 and not Path(path).name.startswith(".")
+    is_hidden = any(map(layout.is_hidden, PurePosixPath(path).parts))
+    is_code = data_suffix(path) in NEVER_DATA and config.format != "text"
+    return not (is_hidden or is_code or layout.is_note(path))
 
 
 def _matches(path: str, pattern: str) -> bool:
@@ -68,8 +103,14 @@ def _matches(path: str, pattern: str) -> bool:
     return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
 
 
-def _repository(repo: str, revision: str) -> tuple[str, list[str]]:
-    """The commit and its files, pinned at first sight.
+def _is_downloaded(repo: str, commit: str, path: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(repo, path, revision=commit, repo_type="dataset"), str)
+
+
+def _repository(repo: str, revision: str) -> tuple[str, dict[str, int]]:
+    """The commit and its files' sizes, pinned at first sight.
 
     A run then survives new commits to the dataset, and a prepared one needs no network.
     """
@@ -78,12 +119,16 @@ def _repository(repo: str, revision: str) -> tuple[str, list[str]]:
     pinned = cache_path("hub", repo, revision)
     if not pinned.exists():
         try:
-            info = HfApi().dataset_info(repo, revision=revision, timeout=30)
+            commit = HfApi().dataset_info(repo, revision=revision, timeout=30).sha
+            tree = HfApi().list_repo_tree(
+                repo, recursive=True, revision=commit, repo_type="dataset"
+            )
+            sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
         except Exception as error:
             raise InputError(
                 f"Could not list the dataset {repo}: {error}\n"
                 "Check its name and the network. A private dataset needs HF_TOKEN."
             ) from error
-        write_json(pinned, [info.sha, [file.rfilename for file in info.siblings or []]])
-    commit, paths = json.loads(pinned.read_bytes())
-    return commit, paths
+        write_json(pinned, [commit, sizes])
+    pinned_commit, files = json.loads(pinned.read_bytes())
+    return pinned_commit, files if isinstance(files, dict) else dict.fromkeys(files, 0)

@@ -1,27 +1,31 @@
-"""Text to memory-mapped tokens, once. Cache entries are named by content."""
+"""Text to memory-mapped tokens, once. Each source has a cache entry, named by its content."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-from tokenizers import Tokenizer
 
 from ivme_train.config.sections import DataConfig, TokenizerConfig
+from ivme_train.data import shards
+from ivme_train.data.chats import write_chats
+from ivme_train.data.codec import UNUSED_PREFIX, Codec
+from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.encode import write_tokens
 from ivme_train.data.location import cache_folder, cache_path
-from ivme_train.data.split import SplitText
-from ivme_train.data.tokenizer import UNUSED_PREFIX, from_json, load_tokenizer, train_bpe
-from ivme_train.data.tokens import DamagedCache, Tokens
+from ivme_train.data.split import SplitText, listings
+from ivme_train.data.template import CHATML_MARKERS, with_chatml
+from ivme_train.data.tokenizer import load_tokenizer, train_bpe
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import (
     atomic,
+    checksum,
     discard,
     read_json,
     remove_partials,
@@ -30,64 +34,105 @@ from ivme_train.files import (
     write_json,
 )
 
-# Checking this many takes milliseconds. The rest are checked as training reads them.
-TOKENS_CHECKED_AT_ONCE = 2**25
+BYTES_A_TOKEN = 4  # roughly, for limits in bytes on ready-made tokens
 
 
-@dataclass(frozen=True)
-class Dataset:
-    """Plain data, so that a sweep can hand its jobs exactly the text that it checked."""
+class Texts:
+    """The sources of a config. Each is surveyed when it is first needed."""
 
-    tokenizer_json: str
-    folder: Path
-    dtype: str
-    facts: dict[str, Any]  # `data` in summary.json
-    notes: list[str]  # what was left out, for the user to see
+    def __init__(self, config: DataConfig, listener: Listener) -> None:
+        self.config, self.parts, self._listener = config, config.parts(), listener
+        self._named = {
+            p for c in self.parts.values() for p in (*(c.path or ()), *(c.val_path or ()))
+        }
+
+    @functools.cached_property
+    def split(self) -> dict[str, SplitText]:
+        """Of all but the ready-made tokens."""
+        texts = {}
+        for name, part in sorted(self.parts.items()):
+            with _in_source(name):
+                if part.format != "tokens":
+                    texts[name] = SplitText(part, self._listener, self._named)
+        return texts
 
     @property
-    def tokenizer(self) -> Tokenizer:
-        return from_json(self.tokenizer_json, "The tokenizer")
+    def has_chats(self) -> bool:
+        return any(text.is_chat for text in self.split.values())
 
-    def tokens(self, split: str) -> Tokens:
-        return Tokens(self.folder / f"{split}.bin", self.dtype, self.facts[f"{split}_tokens"])
+    @property
+    def bytes(self) -> int:
+        """Of the training text."""
+        ready = (self.shard_files(name)[0] for name in self.parts if name not in self.split)
+        size = sum(path.stat().st_size for paths in ready for path in paths) * BYTES_A_TOKEN // 2
+        return size + sum(text.readings[0].survey.bytes for text in self.split.values())
 
-    def is_intact(self) -> bool:
-        try:
-            for split in ("train", "val"):
-                self.tokens(split)[:TOKENS_CHECKED_AT_ONCE]
-        except (OSError, ValueError, DamagedCache):
-            return False
-        return True
+    def shard_files(self, name: str) -> list[list[Path]]:
+        """For training, and for validation."""
+        if not self.parts[name].path:
+            raise InputError("data.format=tokens needs data.path. Name the .bin files.")
+        both = []
+        for listing in listings(self.parts[name], self._listener, self._named):
+            files = listing.files if listing else []
+            kept = (f for f in files if f.named_by_user or f.name.lower().endswith(shards.SUFFIXES))
+            paths = (file.fetch() for file in kept)
+            both.append([*{p.with_suffix(".bin") if p.suffix == ".idx" else p: 0 for p in paths}])
+        return both
 
 
 def prepare(
-    config: DataConfig,
+    texts: Texts,
     tokenizing: TokenizerConfig,
     vocab_size: int,
+    seq_len: int,
     listener: Listener,
-    tokenizer_json: str | None = None,
+    codec: Codec | None = None,
 ) -> Dataset:
-    """A given tokenizer, such as a resumed run's own, takes the place of the configured one."""
+    """A given codec, such as a resumed run's own, takes the place of the configured one."""
+    codec = codec or (load_tokenizer(tokenizing.name) if tokenizing.name else None)
+    if not codec and any(part.format == "tokens" for part in texts.parts.values()):
+        raise InputError(
+            "Token files do not name their tokenizer. Add tokenizer.name, such as "
+            "tokenizer.name=openai-community/gpt2."
+        )
+    sources = {}
     try:
-        text = SplitText(config, listener)
-        tokenizer_json = tokenizer_json or _tokenizer_json(tokenizing, vocab_size, text, listener)
-        tokenizer = from_json(tokenizer_json, "The tokenizer")
-        entry = cache_path("tokens", text.identity, json.loads(tokenizer_json))
-        with _exclusive(entry, listener):
-            folder, notes = entry / "data", _notes(text, tokenizer)
-            facts = unsealed(read_json(folder / "facts.json"))
-            if not (facts and Dataset("", folder, facts["dtype"], facts, []).is_intact()):
-                facts = _tokenise(text, tokenizer, folder, listener)
+        codec = codec or _trained(texts, tokenizing.sample_bytes, vocab_size, listener)
+        codec = codec.with_manners(reads_special=texts.config.special_tokens)
+        for name in texts.parts:
+            text = texts.split.get(name)
+            with _in_source(name):
+                sources[name] = (
+                    _from_text(text, codec, seq_len, listener)
+                    if text
+                    else _from_shards(texts.shard_files(name), texts.parts[name], codec)
+                )
     except OSError as error:
         raise IvmeError(
             f"Cannot write the token cache in {cache_folder()}: {error.strerror}. "
             "Make room there, or set IVME_CACHE to another folder."
         ) from error
-    if not facts["val_tokens"]:
-        raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")
-    survey, dtype = text.readings[0].survey, facts.pop("dtype")
-    totals = {"documents": survey.documents, "bytes": survey.bytes, "val_digest": text.val_digest}
-    return Dataset(tokenizer_json, folder, dtype, totals | facts, notes)
+    if unused := sum(token.startswith(UNUSED_PREFIX) for token in codec.tokenizer.get_vocab()):
+        note = f"The text is too small to fill the vocabulary: {unused:,} entries are unused."
+        sources[name].notes.append(note)
+    return Dataset(codec, sources)
+
+
+@contextlib.contextmanager
+def _in_source(name: str) -> Iterator[None]:
+    """So that advice names the source's own keys."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(with_own_keys(str(error), name)) from error
+
+
+def with_own_keys(message: str, source: str) -> str:
+    for key in ("path", "val_path", "format", "text_field", "encoding", "separator", "max_bytes"):
+        message = (
+            message.replace(f"data.{key}", f"data.sources.{source}.{key}") if source else message
+        )
+    return message
 
 
 @contextlib.contextmanager
@@ -106,37 +151,100 @@ def _exclusive(entry: Path, listener: Listener) -> Iterator[None]:
         lock.release()
 
 
-def _tokenizer_json(config: TokenizerConfig, size: int, text: SplitText, listener: Listener) -> str:
-    if config.name:
-        return str(load_tokenizer(config.name).to_str())
-    entry = cache_path("tokenizers", text.identity, size, config.sample_bytes)
+def _trained(texts: Texts, sample_bytes: int, size: int, listener: Listener) -> Codec:
+    """Each source has an equal claim on the sample, and a small one leaves the rest to others."""
+    by_size = sorted(texts.split.values(), key=lambda text: (text.bytes, text.identity))
+    identities = [text.identity for text in by_size]
+
+    def sample(advance: Callable[[int], None]) -> Iterator[str]:
+        room = sample_bytes
+        for left, text in zip(itertools.count(len(by_size), -1), by_size, strict=False):
+            yield from text.training_sample(room // left, advance)
+            room -= min(room // left, text.readings[0].survey.bytes)
+
+    entry = cache_path("tokenizers", *identities, size, sample_bytes)
     with _exclusive(entry, listener):
         if not (cached := unsealed(read_json(entry / "trained.json"))):
-            with listener.task("Training the tokenizer", text.bytes) as advance:
-                trained = train_bpe(text.training_sample(config.sample_bytes, advance), size)
-            cached = {"tokenizer": trained.to_str()}
-            write_json(entry / "trained.json", sealed(cached))
-    return str(cached["tokenizer"])
+            with listener.task("Training the tokenizer", sum(t.bytes for t in by_size)) as advance:
+                trained = train_bpe(sample(advance), size, CHATML_MARKERS * texts.has_chats)
+            write_json(entry / "trained.json", sealed(cached := {"tokenizer": trained.json}))
+    codec = Codec(cached["tokenizer"])
+    return with_chatml(codec) if texts.has_chats else codec
 
 
-def _tokenise(
-    text: SplitText, tokenizer: Tokenizer, folder: Path, listener: Listener
-) -> dict[str, Any]:
-    if folder.exists():
-        discard(folder)
-    with atomic(folder) as partial, listener.task("Tokenising", text.bytes) as advance:
-        partial.mkdir()
-        facts = write_tokens(text.pieces(advance), tokenizer, partial)
-        write_json(partial / "facts.json", sealed(facts))
-    return facts
-
-
-def _notes(text: SplitText, tokenizer: Tokenizer) -> list[str]:
-    notes = [note for reading in text.readings for note in reading.skip_notes()]
-    if text.readings[0].survey.capped:
-        notes.append("Stopped reading at data.max_bytes. Raise it to use more of the text.")
-    if unused := sum(token.startswith(UNUSED_PREFIX) for token in tokenizer.get_vocab()):
-        notes.append(
-            f"The text is too small to fill the vocabulary: {unused:,} entries are unused."
+def _from_text(text: SplitText, codec: Codec, seq_len: int, listener: Listener) -> Source:
+    if text.is_chat and not codec.manners.chat_template:
+        raise InputError(
+            "These are conversations, and this run has no chat template. Start a new one from it, "
+            "with recipe=finetune init_from=RUN."
         )
-    return notes
+    entry = cache_path("tokens", text.identity, codec.sha256, text.is_chat and seq_len)
+    folder = entry / "data"
+
+    def source(stored: dict[str, Any]) -> Source:
+        survey, facts = text.readings[0].survey, dict(stored)
+        dtype, notes, warnings = map(facts.pop, ("dtype", "notes", "warnings"))
+        notes = [note for reading in text.readings for note in reading.notes()] + notes
+        notes += ["Stopped reading at data.max_bytes. Raise it to use more."] * survey.capped
+        warnings = [line for reading in text.readings for line in reading.warnings()] + warnings
+        totals = {"documents": survey.documents, "bytes": survey.bytes}
+        return Source(
+            folder, dtype, totals | facts | {"val_digest": text.val_digest}, notes, warnings
+        )
+
+    with _exclusive(entry, listener):
+        if not (
+            (facts := unsealed(read_json(folder / "facts.json"))) and source(facts).is_intact()
+        ):
+            if folder.exists():
+                discard(folder)
+            write = (
+                functools.partial(write_chats, seq_len=seq_len) if text.is_chat else write_tokens
+            )
+            with atomic(folder) as partial, listener.task("Tokenising", text.bytes) as advance:
+                partial.mkdir()
+                facts = write(text.pieces(advance), codec, partial)
+                write_json(partial / "facts.json", sealed(facts))
+    if not facts["val_tokens"]:
+        raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")
+    return source(facts)
+
+
+def _from_shards(files: list[list[Path]], config: DataConfig, codec: Codec) -> Source:
+    """Without files of its own, validation is the end of the training tokens."""
+    bits = config.token_bits or (16 if codec.size <= 2**16 else 32)
+    try:
+        train, val = (
+            shards.ShardTokens([shards.open_shard(path, bits) for path in paths], codec.size)
+            for paths in files
+        )
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    end = min(len(train), (config.max_bytes or 2**63) // BYTES_A_TOKEN)
+    if end < 2 or (config.val_path and not len(val)):
+        raise InputError(
+            "data.path or data.val_path has no .bin or .npy files with tokens in them."
+        )
+    if not len(val):
+        held_out = min(end * config.val_fraction, config.val_max_bytes / BYTES_A_TOKEN)
+        start = end - max(1, int(held_out))
+        val, end = shards.ShardTokens(train.between(start, end), codec.size), start
+    train = shards.ShardTokens(train.between(0, end), codec.size)
+    fingerprints = train.fingerprint(), val.fingerprint()
+    measured = cache_path("shards", fingerprints[1], codec.sha256)
+    if not (known := unsealed(read_json(measured))):
+        blocks = (val[at : at + 2**20].tolist() for at in range(0, len(val), 2**20))
+        size = sum(len(codec.tokenizer.decode(ids).encode()) for ids in blocks)
+        write_json(measured, sealed(known := {"val_bytes": max(1, size)}))
+    facts = known | {
+        "documents": len(train.shards),
+        "bytes": round(known["val_bytes"] * (1 + len(train) / len(val))),
+        "train_tokens": len(train),
+        "val_tokens": len(val),
+        "val_documents": len(val.shards),
+        "val_duplicates": 0,
+        "fingerprint": checksum(fingerprints),
+        "val_digest": fingerprints[1],
+    }
+    note = "Ready-made tokens: each file counts as a document, and the bytes are estimated."
+    return Source(files[0][0].parent, "", facts, [note], [], {"train": train, "val": val})

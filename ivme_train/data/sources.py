@@ -8,13 +8,15 @@ import sysconfig
 import time
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from ivme_train.data import hub
+from ivme_train.config.sections import DataConfig
+from ivme_train.data import hub, layout
 from ivme_train.errors import InputError
+from ivme_train.events import Listener
 
 # Tests, third-party packages, and generated tables or files that differ between installations.
 NOT_STANDARD_SOURCE = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings"}
@@ -55,6 +57,13 @@ class LocalFile:
 class Listing:
     files: list[SourceFile] = field(default_factory=list)
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    validation: list[SourceFile] = field(default_factory=list)  # the dataset's own split
+
+    def leave_out(self, names: Collection[str], reason: str) -> None:
+        """Unless that would leave nothing."""
+        if 0 < len(kept := [f for f in self.files if f.name not in names]) < len(self.files):
+            self.skipped[reason] += [file.name for file in self.files if file.name in names]
+            self.files = kept
 
 
 def absolute(pattern: str) -> str:
@@ -63,28 +72,49 @@ def absolute(pattern: str) -> str:
         return pattern
     if not os.path.lexists(pattern):
         pattern = os.path.expanduser(pattern)
-    if not os.path.lexists(pattern) and glob.has_magic(pattern):
-        return os.path.normpath(os.path.join(glob.escape(os.getcwd()), pattern))
-    return os.path.abspath(pattern)
+    whole = Path(os.path.abspath(pattern))
+    if os.path.lexists(whole) or not glob.has_magic(pattern):
+        return str(whole)
+    # A folder that exists is meant as it is written, whatever brackets its name has.
+    there = next(folder for folder in whole.parents if folder.is_dir())
+    return os.path.join(glob.escape(str(there)), whole.relative_to(there))
 
 
-def list_files(patterns: Sequence[str], key: str) -> Listing:
+def list_files(
+    patterns: Sequence[str], key: str, config: DataConfig, listener: Listener
+) -> Listing:
     """Patterns keep their order, the files of each are sorted, and no file comes twice."""
     listing, seen = Listing(), set()
     for pattern in patterns:
+        found: Mapping[str, SourceFile]  # by the path inside what was named
         if pattern.startswith(hub.PREFIX):
-            found: Sequence[SourceFile] = hub.list_files(pattern)
+            found, has_splits = hub.list_files(pattern, config, listener), True
         else:
             try:
-                found = _expand(absolute(pattern), key, listing)
+                files = _expand(root := absolute(pattern), key, listing)
             except OSError as error:
                 raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-        for file in sorted(found, key=lambda file: unicodedata.normalize("NFC", file.name)):
+            common = os.path.commonpath([os.path.dirname(file.name) for file in files] or [root])
+            found = {os.path.relpath(file.name, common): file for file in files}
+            has_splits = config.format == "tokens" or "dataset_dict.json" in found
+        is_sorted = config.version > 1
+        notes = layout.notes_among(found) if is_sorted and config.format != "text" else set()
+        splits = {path: layout.split_of(path) for path in found if is_sorted and has_splits}
+        wanted = "val" if key == "data.val_path" else "train"
+        present = set(splits.values())
+        for path in sorted(found, key=lambda path: unicodedata.normalize("NFC", path)):
+            file, split = found[path], splits.get(path) if wanted in present else None
             if file.name in seen:
                 listing.skipped["files named twice"].append(file.name)
-            else:
-                seen.add(file.name)
+            elif path in notes and not file.named_by_user:
+                listing.skipped["notes beside the data"].append(file.name)
+            elif split in (None, wanted):
                 listing.files.append(file)
+            elif split == "val" and not config.val_path:
+                listing.validation.append(file)
+            else:
+                listing.skipped["files of other splits"].append(file.name)
+            seen.add(file.name)
     return listing
 
 
@@ -126,7 +156,7 @@ def _walk(path: Path, listing: Listing, visited: set[Path]) -> Iterator[LocalFil
     elif path.resolve() not in visited:  # links may form a loop
         visited.add(path.resolve())
         for child in sorted(path.iterdir()):
-            if child.name.startswith(".") or child.name in ("__MACOSX", "desktop.ini"):
+            if layout.is_hidden(child.name):
                 listing.skipped["hidden files or folders"].append(str(child))
             elif _is_run(child):
                 listing.skipped["run folders"].append(str(child))

@@ -1,43 +1,45 @@
-"""Trains or loads a tokenizer. Every tokenizer here has an end-of-document token."""
+"""Trains a tokenizer, or loads one with its companion files."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from ivme_train.config.checks import check
+from ivme_train.data.codec import END_OF_TEXT, UNUSED_PREFIX, Codec, Manners
 from ivme_train.errors import InputError
-from ivme_train.files import checksum
+from ivme_train.files import read_json
 
-END_OF_TEXT = "<|endoftext|>"
-END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-UNUSED_PREFIX = "<|unused_"
+MANNERS = "manners.json"
+NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 BYTE_VOCAB_SIZE = 257
 # BPE training takes time quadratic in a word's length.
 _LONG_RUN = re.compile(r"\S{256}|\s{256}")
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+def train_bpe(texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Codec:
     """A byte-level BPE that splits words as GPT-2 does, which llama.cpp can reproduce.
 
     If the text runs out of merges, unused entries fill the vocabulary, so that the model's size
     does not depend on the text.
     """
-    if vocab_size < BYTE_VOCAB_SIZE:
+    if vocab_size < (least := BYTE_VOCAB_SIZE + len(markers)):
         raise InputError(
             f"model.vocab_size={vocab_size} cannot hold the 256 bytes and the end token. "
-            f"Use {BYTE_VOCAB_SIZE} or more."
+            f"Use {least} or more."
         )
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=[END_OF_TEXT],
+        special_tokens=[END_OF_TEXT, *markers],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -45,7 +47,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     saved = json.loads(tokenizer.to_str())
     vocab = saved["model"]["vocab"]
     vocab |= {f"{UNUSED_PREFIX}{index}|>": index for index in range(len(vocab), vocab_size)}
-    return from_json(json.dumps(saved), "the trained tokenizer")
+    return Codec(Codec(json.dumps(saved)).tokenizer.to_str())
 
 
 def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
@@ -57,26 +59,24 @@ def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
         yield text[start:]
 
 
-def load_tokenizer(name: str) -> Tokenizer:
+def load_tokenizer(name: str) -> Codec:
     """`bytes`, a tokenizer.json, a folder that holds one, or a Hugging Face name."""
     if name == "bytes":
         return train_bpe([], BYTE_VOCAB_SIZE)
     path = Path(name).expanduser()
     if path.is_dir():
-        path /= "tokenizer.json"
-    elif not path.exists() and path.suffix != ".json":
-        path = _download(name)
-    try:
-        return from_json(path.read_bytes().decode("utf-8-sig"), str(path))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read the tokenizer {path}: {error}. Check the path.") from error
+        return _from_files(path / "tokenizer.json", path.joinpath)
+    if not path.exists() and path.suffix != ".json":
+        return _from_files(_download(name, "tokenizer.json"), lambda file: _download(name, file))
+    # The files beside one with another name may belong to another tokenizer.
+    return _from_files(path, path.with_name if path.name == "tokenizer.json" else path.joinpath)
 
 
-def _download(name: str) -> Path:
+def _download(name: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "tokenizer.json"))
+        return Path(hf_hub_download(name, file))
     except Exception as error:
         raise InputError(
             f"tokenizer.name={name} is not 'bytes', a tokenizer.json, or a Hugging Face model "
@@ -84,28 +84,64 @@ def _download(name: str) -> Path:
         ) from error
 
 
-def from_json(text: str, origin: str) -> Tokenizer:
+def _from_files(path: Path, beside: Callable[[str], Path]) -> Codec:
+    def companion(file: str) -> Path:
+        with contextlib.suppress(InputError):
+            return beside(file)
+        return path / file  # which is not there
+
     try:
-        tokenizer = Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing more specific
-        raise InputError(f"{origin} is not a valid tokenizer.json: {error}") from error
-    tokenizer.no_truncation()
+        text = path.read_bytes().decode("utf-8-sig")
+        if (own := companion(MANNERS)).is_file():
+            return _checked(Codec(text, check(Manners, read_json(own), MANNERS)))
+        Codec(text).tokenizer  # noqa: B018
+        return _checked(Codec(text, _manners(Tokenizer.from_str(text), companion)))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read the tokenizer {path}: {error}. Check the path.") from error
+    except InputError as error:
+        raise InputError(f"Cannot use {path}: {error}") from error
+
+
+def _checked(codec: Codec) -> Codec:
+    return Codec(codec.tokenizer.to_str(), codec.with_manners(is_checked=True).manners)
+
+
+def _manners(tokenizer: Tokenizer, companion: Callable[[str], Path]) -> Manners:
+    settings = read_json(companion("special_tokens_map.json")) | {
+        key: value
+        for key, value in read_json(companion("tokenizer_config.json")).items()
+        if value is not None
+    }
+    generation = read_json(companion("generation_config.json"))
+    spelled = {key: _content(settings.get(key)) for key in NAMED_TOKENS}
+    named = {k: token for k, token in spelled.items() if tokenizer.token_to_id(token) is not None}
+
     tokenizer.no_padding()
-    end_token = next((t for t in END_TOKENS if tokenizer.token_to_id(t) is not None), END_OF_TEXT)
-    tokenizer.add_special_tokens([end_token])
-    tokenizer.encode_special_tokens = True  # "<|endoftext|>" inside a document stays text
-    return tokenizer
+    probe = tokenizer.encode("a")
+    begin = (
+        probe.tokens[: [*probe.special_tokens_mask, 0].index(0)]
+        if 0 in probe.special_tokens_mask
+        else []
+    )
+    if "add_bos_token" in settings and not (begin and settings["add_bos_token"]):
+        begin = [named["bos_token"]] if settings["add_bos_token"] and "bos_token" in named else []
+
+    template = settings.get("chat_template")
+    if isinstance(template, list):  # several, by name
+        template = next((t.get("template") for t in template if t.get("name") == "default"), None)
+    if (file := companion("chat_template.jinja")).is_file():
+        template = file.read_text("utf-8-sig")
+    found = {
+        "begin": begin,
+        "end": named.get("eos_token"),
+        "chat_template": template or None,
+        "named": named,
+        "generation": {k: v for k, v in generation.items() if k[:1] != "_" and "version" not in k},
+    }
+    manners: Manners = check(Manners, found, "its settings")
+    return manners
 
 
-@functools.lru_cache(maxsize=4)
-def tokenizer_sha256(text: str) -> str:
-    """Of the content, however the JSON is laid out."""
-    return checksum(json.loads(text))
-
-
-def end_id(tokenizer: Tokenizer) -> int:
-    return int(next(i for i in map(tokenizer.token_to_id, END_TOKENS) if i is not None))
-
-
-def vocab_size(tokenizer: Tokenizer) -> int:
-    return int(max(tokenizer.get_vocab().values())) + 1
+def _content(token: Any) -> str:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,13 @@ def write_checksums(path: Path, dtype: np.dtype[Any]) -> None:
             sums.write(zlib.crc32(block).to_bytes(4, "little"))
 
 
-class Tokens:
+class Tokens(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> NDArray[np.integer[Any]]: ...
+
+
+class TokenFile:
     def __init__(self, path: Path, dtype: str, count: int) -> None:
         """Raises ValueError if a file is short."""
         self._path, self._count = path, count

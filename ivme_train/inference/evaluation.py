@@ -12,67 +12,85 @@ from typing import Any
 import torch
 
 from ivme_train.data import sources
+from ivme_train.data.chats import write_chats
 from ivme_train.data.corpus import Corpus
+from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.encode import write_tokens
-from ivme_train.data.prepare import prepare
+from ivme_train.data.mixture import Mixture
+from ivme_train.data.prepare import Texts, prepare
 from ivme_train.data.split import Reading
-from ivme_train.data.tokenizer import end_id
-from ivme_train.data.tokens import Tokens
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.model.loss import NextTokenLoss
 from ivme_train.runs.checkpoint import Inputs
+from ivme_train.runs.history import mixture_of
 from ivme_train.runs.start import refuse_other_inputs
 from ivme_train.runs.trained import Trained
-from ivme_train.training.validation import ScoredWindows, bits_per_byte
+from ivme_train.runtime.world import World
+from ivme_train.training.validation import held_out_batches, scores
 
 BATCH_TOKENS = 4096
 
 
 def score_text(
     trained: Trained, paths: Sequence[str] | None, reading: dict[str, Any], listener: Listener
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Without paths, scores the run's own validation text. `reading` changes data settings."""
-    spec = trained.folder.spec()
+    spec, codec = trained.folder.spec(), trained.codec
+    sizes = spec.model.vocab_size, spec.seq_len
     if not paths:
-        tokenizer_json = trained.tokenizer.to_str()
-        data = prepare(spec.data, spec.tokenizer, spec.model.vocab_size, listener, tokenizer_json)
-        refuse_other_inputs(trained.checkpoint, spec, Inputs(data.facts["fingerprint"]))
-        return score_tokens(trained, data.tokens("val"), data.facts["val_bytes"], listener)
-    corpus = Corpus(sources.list_files(paths, "--data"), dataclasses.replace(spec.data, **reading))
-    text = Reading(corpus, "--data", listener)
-    for note in text.skip_notes():
-        listener.notice(note)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        data = prepare(Texts(spec.data, listener), spec.tokenizer, *sizes, listener, codec)
+        refuse_other_inputs(trained.checkpoint, spec, Inputs.of(data, spec.data))
+        return score_data(trained, data, listener, mixture_of(spec, data))
+    named = tuple(map(sources.absolute, paths))
+    own: dict[str, Any] = dict.fromkeys(["val_path", "max_bytes", "format"]) | reading
+    config = dataclasses.replace(spec.data, **own, path=named, sources={}, version=2)
+    if config.format == "tokens":
+        texts = Texts(dataclasses.replace(config, val_path=named), listener)
+        return score_data(
+            trained, prepare(texts, spec.tokenizer, *sizes, listener, codec), listener
+        )
+    text = Reading(
+        Corpus(sources.list_files(named, "--data", config, listener), config), "--data", listener
+    )
+    if (is_chat := text.survey.conversations) and not codec.manners.chat_template:
+        raise InputError("--data has conversations, and this model has no chat template.")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         with listener.task("Tokenising", text.survey.bytes) as advance:
-            pieces = ((piece, True) for piece in text.pieces(advance))
-            facts = write_tokens(pieces, trained.tokenizer, Path(folder))
+            pieces, folder = ((piece, True) for piece in text.pieces(advance)), Path(name)
+            facts = (
+                write_chats(pieces, codec, folder, spec.seq_len, trains=False)
+                if is_chat
+                else write_tokens(pieces, codec.with_manners(is_checked=True), folder)
+            )
+        dtype, _, warnings = map(facts.pop, ("dtype", "notes", "warnings"))
+        for note in text.notes():
+            listener.notice(note)
+        for warning in text.warnings() + warnings:
+            listener.warning(warning)
         if not facts["val_tokens"]:
             raise InputError("The tokenizer finds no tokens in --data. Give it other text.")
-        tokens = Tokens(Path(folder, "val.bin"), facts["dtype"], facts["val_tokens"])
-        return score_tokens(trained, tokens, facts["val_bytes"], listener)
+        return score_data(
+            trained, Dataset(codec, {"": Source(folder, dtype, facts, [], [])}), listener
+        )
 
 
-def score_tokens(
-    trained: Trained, tokens: Tokens, text_bytes: int, listener: Listener
-) -> dict[str, float]:
+def score_data(
+    trained: Trained, data: Dataset, listener: Listener, mixture: Mixture | None = None
+) -> dict[str, Any]:
     model, window = trained.model, trained.checkpoint.spec.seq_len
-    rows = max(1, min(BATCH_TOKENS, len(tokens)) // window)
-    span, end = range(len(tokens)), end_id(trained.tokenizer)
-    batches = ScoredWindows(tokens, span, end, window, rows, model.head.device)
-    loss, nats = NextTokenLoss(torch.float32, compiled=False), 0.0
-    with listener.task("Scoring", len(batches)) as advance:
-        for index in range(len(batches)):
-            nats += loss.score(model, *batches[index]).item()
-            advance(1)
-    mean = nats / len(tokens)
-    if not mean < 700:  # beyond this, the perplexity overflows
-        raise IvmeError(f"The model's loss is {mean:g}: its run has diverged.")
-    bpb = bits_per_byte(nats, text_bytes)
-    return {
-        "val_loss": mean,
-        "perplexity": math.exp(mean),
-        "val_bpb": bpb,
-        "tokens": len(tokens),
-        "bytes": text_bytes,
-    }
+    loss, nats = NextTokenLoss(torch.float32, compiled=False), dict.fromkeys(data.sources, 0.0)
+    for name, source in data.sources.items():
+        rows = max(1, min(BATCH_TOKENS, len(source.tokens("val"))) // window)
+        batches = held_out_batches(
+            source, data.codec.end_id, window, rows, World(), model.head.device
+        )
+        with listener.task(f"Scoring {name}".strip(), len(batches)) as advance:
+            for index in range(len(batches)):
+                nats[name] += loss.score(model, *batches[index]).item()
+                advance(1)
+    results, facts = scores(nats, data, mixture, trained.checkpoint.step), data.facts
+    if results["val_loss"] is None or results["val_loss"] > 700:  # the perplexity would overflow
+        raise IvmeError("The model's loss is enormous or not finite: its run has diverged.")
+    sizes = {"tokens": facts["val_tokens"], "bytes": facts["val_bytes"]}
+    return results | {"perplexity": math.exp(results["val_loss"])} | sizes

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 import yaml
 from torch.nn.utils.rnn import pad_sequence
 
-from ivme_train.data.tokenizer import end_id
 from ivme_train.errors import InputError, IvmeError, import_extra, suggest
 from ivme_train.inference.sampling import Sampling, encode, stream_text
 from ivme_train.runs.trained import Trained
@@ -27,15 +26,15 @@ Pair = tuple[list[int], list[int]]  # a context and its continuation
 class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(self, trained: Trained) -> None:
         super().__init__()
-        self._model, self._tokenizer = trained.model, trained.tokenizer
+        self._model, self._codec = trained.model, trained.codec
         self._window = trained.checkpoint.spec.seq_len
 
     @property
     def eot_token_id(self) -> int:
-        return end_id(self._tokenizer)
+        return self._codec.end_id
 
     def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
-        return encode(self._tokenizer, string)
+        return encode(self._codec, string)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each request ends in a Pair. A continuation beyond the window is scored in parts."""
@@ -64,14 +63,24 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _generate(self, prompt: str, options: dict[str, Any]) -> str:
         until = options.get("until") or []
         stops, text = [until] if isinstance(until, str) else until, ""
-        greedy = Sampling(options.get("max_gen_toks", 256), temperature=0)
-        for part in stream_text(self._model, self._tokenizer, prompt, greedy):
+        lengths = (options.get(key) for key in ("max_gen_toks", "max_new_tokens", "max_tokens"))
+        is_sampled = options.get("do_sample", bool(options.get("temperature")))
+        sampling = Sampling(
+            length=next(filter(None, lengths), 256),
+            temperature=options.get("temperature", 1) if is_sampled else 0,
+            top_k=max(0, options.get("top_k") or 0),
+            top_p=options.get("top_p") or 1,
+            seed=int(torch.randint(2**31, ())),  # which the harness has seeded
+        )
+        for part in stream_text(self._model, self._codec, prompt, sampling):
             text += part
             if found := [text.index(stop) for stop in stops if stop and stop in text]:
                 return text[: min(found)]
         return text
 
     def _windows(self, context: list[int], continuation: list[int]) -> Iterator[Pair]:
+        if begin := self._codec.begin_ids:  # in place of the end token that stands for no context
+            context = begin + context * (context != [self.eot_token_id])
         context = context or [self.eot_token_id]
         ids = context + continuation
         for start in range(len(context), len(ids), self._window):
@@ -109,11 +118,8 @@ def run_tasks(
     )
     for name in names:
         if name not in manager.all_tasks:
-            close = [task for task in manager.all_tasks if task[:1] == name[:1]][:2000] or ["blimp"]
-            advice = suggest(name, close)
-            raise InputError(
-                f"lm-eval has no task {name}. {advice if len(advice) < 200 else 'Try blimp.'}"
-            )
+            advice = suggest(name, manager.all_tasks, otherwise="Try blimp.")
+            raise InputError(f"lm-eval has no task {name}. {advice}")
     names += [name for folder in folders for name in _defined_in(Path(folder))]
     try:
         report = lm_eval.simple_evaluate(

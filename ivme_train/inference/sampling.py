@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from ivme_train.config.checks import Count, Index, NonNegative, Share, check, field_types
+from ivme_train.data.codec import UNUSED_PREFIX, Codec
 from ivme_train.data.corpus import clean
-from ivme_train.data.tokenizer import UNUSED_PREFIX, end_id
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.model.cache import Cache
 from ivme_train.model.transformer import Transformer
@@ -64,37 +64,44 @@ def generate(
         yield window[-1]
 
 
-def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def checked(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
         raise InputError(
             "The prompt is not valid text in this locale. Use a UTF-8 locale."
         ) from None
-    return list(tokenizer.encode(clean(text), add_special_tokens=False).ids)
+    return clean(text)
 
 
-def stream_text(
-    model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sampling
-) -> Iterator[str]:
+def encode(codec: Codec, text: str) -> list[int]:
+    return list(codec.prompt_tokenizer.encode(checked(text), add_special_tokens=False).ids)
+
+
+def stream_text(model: Transformer, codec: Codec, prompt: str, sampling: Sampling) -> Iterator[str]:
     """The continuation, up to the end of the document. An empty prompt starts a document."""
-    end = end_id(tokenizer)
-    allowed = torch.zeros(model.config.vocab_size, dtype=torch.bool)
+    ids = codec.begin_ids + encode(codec, prompt)
+    return stream_ids(model, codec, ids or [codec.end_id], sampling, starts_text=not prompt)
+
+
+def stream_ids(
+    model: Transformer, codec: Codec, ids: list[int], sampling: Sampling, starts_text: bool
+) -> Iterator[str]:
+    tokenizer, allowed = codec.tokenizer, torch.zeros(model.config.vocab_size, dtype=torch.bool)
     allowed[[i for t, i in tokenizer.get_vocab().items() if not t.startswith(UNUSED_PREFIX)]] = True
-    ids = encode(tokenizer, prompt) or [end]
     # A token's text can depend on the one before, and a character can span several tokens.
-    settled, pending = ids[-4:], list[int]()
+    stream = DecodeStream(None if starts_text else codec.plain_ids("."), skip_special_tokens=False)
+    stops, waiting = codec.stop_ids, False
     for token in generate(model, ids, sampling, allowed):
-        if token == end:
+        if token in stops:
             break
-        pending.append(token)
-        text = _text_after(tokenizer, settled, pending)
-        if not text.endswith("\N{REPLACEMENT CHARACTER}"):
+        try:
+            text = stream.step(tokenizer, token)
+        except Exception:  # a stray byte has spoilt a character that was shown already
+            stream = DecodeStream([*codec.plain_ids("."), token], skip_special_tokens=False)
+            text = "\N{REPLACEMENT CHARACTER}" + tokenizer.decode([token])
+        waiting = text is None
+        if text:
             yield text
-            settled, pending = pending, []
-    if pending:
-        yield _text_after(tokenizer, settled, pending)
-
-
-def _text_after(tokenizer: Tokenizer, before: list[int], new: list[int]) -> str:
-    return str(tokenizer.decode(before + new)[len(tokenizer.decode(before)) :])
+    if waiting:
+        yield "\N{REPLACEMENT CHARACTER}"

@@ -8,7 +8,6 @@ import yaml
 from safetensors.torch import save
 
 from ivme_train.data import hub
-from ivme_train.data.tokenizer import end_id
 from ivme_train.files import write_json, write_text
 from ivme_train.interop.llama import stock_weights, to_llama_config
 from ivme_train.model.stock import stock_class
@@ -18,6 +17,7 @@ MODELLING_FILE = Path(__file__).with_name("modeling_ivme.py")
 RECIPE_KEYS = (
     "lr",
     "adamw_lr",
+    "lr_scale",
     "steps",
     "warmup",
     "decay_frac",
@@ -34,9 +34,12 @@ RECIPE_KEYS = (
 
 
 def write_hf(trained: Trained, folder: Path) -> None:
-    config, end = trained.model.config, end_id(trained.tokenizer)
-    special_ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
-    end_token = trained.tokenizer.id_to_token(end)
+    config, codec = trained.model.config, trained.codec
+    named, stops = codec.named_tokens, codec.stop_ids
+    ids = {f"{key}_id": codec.tokenizer.token_to_id(token) for key, token in named.items()}
+    special_ids = {key: ids[key] for key in ("bos_token_id", "eos_token_id")} | {
+        "pad_token_id": None
+    }
     folder.mkdir()
     weights = trained.model.state_dict()
     if stock_class(config):
@@ -47,8 +50,12 @@ def write_hf(trained: Trained, folder: Path) -> None:
     write_json(
         folder / "config.json", to_llama_config(config) | special_ids | {"torch_dtype": "float32"}
     )
-    write_json(folder / "generation_config.json", special_ids | {"pad_token_id": end})
-    write_text(folder / "tokenizer.json", trained.tokenizer.to_str())
+    generation: dict[str, object] = {key: ids[key] for key in ("pad_token_id", "bos_token_id")}
+    generation |= codec.manners.generation | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    write_json(folder / "generation_config.json", generation)
+    write_text(folder / "tokenizer.json", codec.tokenizer.to_str())
+    if template := codec.manners.chat_template:
+        write_text(folder / "chat_template.jinja", template)
     write_json(
         folder / "tokenizer_config.json",
         {
@@ -56,9 +63,9 @@ def write_hf(trained: Trained, folder: Path) -> None:
             "model_max_length": config.context,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            "split_special_tokens": True,
+            "split_special_tokens": not codec.prompts_have_markers,
         }
-        | dict.fromkeys(["bos_token", "eos_token", "pad_token"], end_token),
+        | named,
     )
     write_text(folder / "README.md", _model_card(trained))
 
@@ -72,11 +79,41 @@ def _public_name(path: str) -> str:
     )
 
 
+def _history(trained: Trained) -> str:
+    parent = trained.checkpoint.spec.init_from
+    if trained.checkpoint.inputs.has_chats:
+        start = (
+            "fine-tuned from the model under `init_from` below"
+            if parent
+            else "trained from scratch"
+        )
+        return (
+            f"A chat model, {start} with ivme-train,\non conversations in which only the "
+            "assistant's turns were scored. That is no safety tuning."
+        )
+    if parent:
+        chats = " It keeps that model's chat template, but may chat less well now."
+        return (
+            "The model under `init_from` below, trained further on plain text with ivme-train.\n"
+            "No instruction or safety tuning was added."
+            + chats
+            * bool(trained.codec.manners.chat_template)
+        )
+    return (
+        "A base model trained with ivme-train. It continues text, and has had no\n"
+        "instruction or safety tuning."
+    )
+
+
 def _model_card(trained: Trained) -> str:
     spec = trained.checkpoint.spec
     settings = spec.to_dict()
     recipe = {key: settings[key] for key in RECIPE_KEYS} | {
-        "data": [_public_name(path) for path in spec.data.path or ["Python's standard library"]],
+        "data": [
+            _public_name(path)
+            for part in spec.data.parts().values()
+            for path in part.path or ["Python's standard library"]
+        ],
         "init_from": spec.init_from and _public_name(spec.init_from),
     }
     results = {
@@ -100,8 +137,7 @@ def _model_card(trained: Trained) -> str:
         [
             "---\nlibrary_name: transformers\npipeline_tag: text-generation\n---\n",
             "# An İvme language model\n",
-            "A base model trained with ivme-train. It continues text, and has had no",
-            f"instruction or safety tuning. {loading}\n",
+            f"{_history(trained)} {loading}\n",
             "## Results\n\n| | |\n|---|---|",
             *(f"| {name} | {value} |" for name, value in results.items()),
             "\n## Recipe\n",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ _THEIR_DEFAULTS = {
     "tie_word_embeddings": False,
     "initializer_range": 0.02,
 }
+_LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _ONLY_SUPPORTED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 
 
@@ -89,6 +91,11 @@ def to_llama_config(config: ModelConfig) -> dict[str, Any]:
         | {theirs: getattr(config, ours) for ours, theirs in _CONFIG_KEYS.items()}
         | {"num_key_value_heads": config.key_value_heads, "head_dim": config.head_dim}
     )
+    if config.rope_scaling:
+        scaling = dict(zip(_LLAMA3_ROPE, config.rope_scaling, strict=True))
+        settings["rope_stretch" if kind == "ivme" else "rope_scaling"] = {
+            "rope_type": "llama3"
+        } | scaling
     if kind == "ivme":
         classes = {"AutoConfig": "IvmeConfig", "AutoModelForCausalLM": "IvmeForCausalLM"}
         settings["auto_map"] = {auto: f"modeling_ivme.{own}" for auto, own in classes.items()}
@@ -110,13 +117,13 @@ def from_llama_config(settings: dict[str, Any], origin: str) -> ModelConfig:
     def refuse(what: str) -> InputError:
         return InputError(
             f"{origin} has {what}, which is not supported. init_from needs a Llama or Qwen3 with "
-            "plain RoPE, SwiGLU, no biases and unquantised weights."
+            "plain or Llama 3 RoPE, SwiGLU, no biases and unquantised weights."
         )
 
     if settings.get("model_type") not in ("llama", "qwen3"):
         raise refuse(f"the architecture {settings.get('model_type')}")
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "llama3"):
         raise refuse(f"RoPE scaling (rope_scaling of type {kind})")
     plain = {"use_sliding_window": False, "quantization_config": None, "partial_rotary_factor": 1}
     settings = _THEIR_DEFAULTS | settings | rope
@@ -127,8 +134,9 @@ def from_llama_config(settings: dict[str, Any], origin: str) -> ModelConfig:
     options = {
         "qk_norm": settings["model_type"] == "qwen3",
         "xsa": False,
+        "head_size": settings.get("head_dim"),
+        "rope_scaling": [rope.get(key) for key in _LLAMA3_ROPE] if kind == "llama3" else None,
     }
     config: ModelConfig = check(ModelConfig, values | options, f"{origin}: model")
-    if settings.get("head_dim") not in (None, config.head_dim):
-        raise refuse(f"head_dim={settings['head_dim']}, not hidden_size / num_attention_heads")
-    return config
+    is_usual = config.head_dim * config.heads == config.width
+    return dataclasses.replace(config, head_size=None) if is_usual else config

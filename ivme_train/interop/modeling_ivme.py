@@ -31,7 +31,14 @@ class Context:
         queries = keys[-time:, None]
         self.visible = ((keys <= queries) & (real[:, None] | (keys == queries)))[:, None]
         pairs = torch.arange(0, config.head_dim, 2, device=ids.device) / config.head_dim
-        self.angles = (real.cumsum(1)[:, None, -time:, None] - 1) * (1 / config.rope_base**pairs)
+        rates = 1 / config.rope_base**pairs
+        if stretch := getattr(config, "rope_stretch", None):
+            turns = rates * stretch["original_max_position_embeddings"] / (2 * torch.pi)
+            low, high = stretch["low_freq_factor"], stretch["high_freq_factor"]
+            rates = (rates / stretch["factor"]).lerp(
+                rates, ((turns - low) / (high - low)).clamp(0, 1)
+            )
+        self.angles = (real.cumsum(1)[:, None, -time:, None] - 1) * rates
 
     def with_past(self, keys: Tensor, values: Tensor) -> Any:
         if self.cache is None:
@@ -79,7 +86,8 @@ class Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width, self.size, self.xsa = config.hidden_size, config.head_dim, config.xsa
-        self.q, self.out = linear(width, width), linear(width, width)
+        inner = config.num_attention_heads * self.size
+        self.q, self.out = linear(width, inner), linear(inner, width)
         self.k, self.v = (linear(width, config.num_key_value_heads * self.size) for _ in "kv")
         norm = nn.RMSNorm if config.qk_norm else nn.Identity
         self.q_norm, self.k_norm = (norm(self.size, config.rms_norm_eps) for _ in "qk")

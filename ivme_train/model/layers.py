@@ -24,6 +24,14 @@ def rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
+def rope_stretch(
+    frequencies: Tensor, factor: float, low: float, high: float, context: int
+) -> Tensor:
+    """Llama 3 slows the waves that turn fewer than `low` times in its first context by `factor`."""
+    kept = ((frequencies * context / (2 * torch.pi) - low) / (high - low)).clamp(0, 1)
+    return 1 / (kept + (1 - kept) / factor)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -57,11 +65,11 @@ class Attention(nn.Module):
         super().__init__()
         self.head_dim, self.xsa = config.head_dim, config.xsa
         self.heads_per_key = config.heads // config.key_value_heads
-        kv_width = config.key_value_heads * config.head_dim
-        self.q = nn.Linear(config.width, config.width, bias=False)
+        q_width, kv_width = (n * config.head_dim for n in (config.heads, config.key_value_heads))
+        self.q = nn.Linear(config.width, q_width, bias=False)
         self.k = nn.Linear(config.width, kv_width, bias=False)
         self.v = nn.Linear(config.width, kv_width, bias=False)
-        self.out = nn.Linear(config.width, config.width, bias=False)
+        self.out = nn.Linear(q_width, config.width, bias=False)
         norm = RMSNorm if config.qk_norm else nn.Identity
         self.q_norm = norm(config.head_dim, config.norm_eps)
         self.k_norm = norm(config.head_dim, config.norm_eps)

@@ -46,11 +46,12 @@ def _shortlist_chunk_loss(
     offsets: Tensor, hidden: Tensor, head: Tensor, targets: Tensor, d_head: Tensor
 ) -> tuple[Tensor, Tensor]:
     """As `chunk_loss`. It is never compiled, because the shortlist's length changes each step."""
-    d_logits = torch.addmm(offsets.to(head.dtype), hidden, head.T).softmax(-1, dtype=torch.float32)
-    chosen = d_logits.gather(-1, targets[:, None])
-    d_logits = d_logits.scatter_(-1, targets[:, None], chosen - 1).to(head.dtype)
-    d_head += d_logits.T @ hidden
-    return -chosen.clamp(min=1e-37).log().sum(), d_logits @ head
+    d_logits = torch.addmm(offsets.to(head.dtype), hidden, head.T).softmax(-1)
+    scored, targets = (targets != PADDING)[:, None], targets.clamp(min=0)[:, None]
+    chosen = d_logits.gather(-1, targets)
+    d_logits.scatter_(-1, targets, chosen - 1)
+    d_head += d_logits.T @ (hidden * scored)
+    return -(chosen.float().clamp(min=1e-37).log() * scored).sum(), d_logits @ head * scored
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
@@ -122,7 +123,8 @@ class NextTokenLoss:
     ) -> Tensor:
         head, targets, chunk = model.head, targets.flatten().clone(), self._chunk
         if shortlist:
-            head, targets = F.embedding(shortlist.ids, head), shortlist.places[targets]
+            head = F.embedding(shortlist.ids, head)
+            targets = torch.where(targets == PADDING, PADDING, shortlist.places[targets])
             chunk = functools.partial(_shortlist_chunk_loss, shortlist.offsets)
         with _compiler_settings() if self.compiled else nullcontext():
             x = model.residual(inputs, self.dtype, self._block, noise=noise)

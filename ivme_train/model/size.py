@@ -27,7 +27,7 @@ def _layers(config: ModelConfig, kind: str) -> int:
 
 def body_matrices(config: ModelConfig) -> int:
     """The parameters in the blocks' matrices."""
-    attention = 2 * config.width + 2 * config.key_value_heads * config.head_dim
+    attention = 2 * (config.heads + config.key_value_heads) * config.head_dim
     mlp = config.ffn * (3 if config.activation == "swiglu" else 2)
     mixers = _layers(config, "a") * attention + _layers(config, "c") * 4 * config.width
     return config.width * (mixers + config.layers * mlp)
@@ -53,15 +53,18 @@ def flops_per_token(
     By that convention attention counts in full, unless `causal` halves it. `scored` is the size
     of the shortlist, if there is one.
     """
-    attention = (6 if causal else 12) * _layers(config, "a") * config.width * seq_len
+    attention = (
+        (6 if causal else 12) * _layers(config, "a") * config.heads * config.head_dim * seq_len
+    )
     return 6 * (body_matrices(config) + config.width * (scored or config.vocab_size)) + attention
 
 
-def training_bytes(config: ModelConfig, tokens_at_once: int) -> int:
-    """Roughly: weights, gradients, two moments and a copy, then the activations in fp32."""
+def training_bytes(config: ModelConfig, tokens: int, keys_kept: int, value_bytes: int) -> int:
+    """Roughly: weights, gradients, two moments and a copy, then the tokens' activations."""
     tables = table_parameters(config)
-    activations = tokens_at_once * config.layers * (12 * config.width + 4 * config.ffn)
-    return 4 * (5 * (parameter_count(config) - tables) + 4 * tables + activations)
+    values = config.layers * (12 * config.width + 4 * config.ffn)
+    values += _layers(config, "a") * config.heads * keys_kept
+    return 4 * (5 * (parameter_count(config) - tables) + 4 * tables) + value_bytes * tokens * values
 
 
 def peak_flops(hardware_name: str) -> float | None:

@@ -19,6 +19,10 @@ def beyond_stock(config: ModelConfig) -> dict[str, Any]:
     kinds = set(config.layer_kinds)
     if kinds == {"a"} or (kinds == {"a", "c"} and config.qk_norm):  # LFM2 always has QK-norm
         off["pattern"] = config.pattern
+    if kinds == {"a"}:
+        off["head_size"] = config.head_size
+    if kinds == {"a"} and not config.qk_norm:
+        off["rope_scaling"] = config.rope_scaling
     return {
         f"model.{name}": getattr(config, name)
         for name, value in off.items()

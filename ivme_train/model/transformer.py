@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ivme_train.config.sections import ModelConfig
 from ivme_train.model.cache import Cache
 from ivme_train.model.dropout import drop
-from ivme_train.model.layers import MLP, Attention, GatedConvolution, RMSNorm, Taps
+from ivme_train.model.layers import MLP, Attention, GatedConvolution, RMSNorm, Taps, rope_stretch
 from ivme_train.model.ngrams import NgramTables
 
 
@@ -115,6 +115,8 @@ class Transformer(nn.Module):
         frequencies = 1 / self.config.rope_theta ** (
             torch.arange(0, size, 2, device=x.device) / size
         )
+        if scaling := self.config.rope_scaling:
+            frequencies = frequencies / rope_stretch(frequencies, *scaling)
         angles = torch.arange(start, start + x.size(1), device=x.device)[:, None] * frequencies
         return torch.stack([angles.cos(), angles.sin()]).to(x.dtype)
 
@@ -143,3 +145,12 @@ def new_model(config: ModelConfig, seed: int) -> Transformer:
             deviation = owner.init_std if isinstance(owner, Taps) else config.init_std
             weights[name] = torch.randn(parameter.shape, generator=generator) * deviation
     return model_from_weights(config, weights)
+
+
+def with_new_tokens(weights: dict[str, Tensor], known: int, size: int) -> dict[str, Tensor]:
+    """Tokens from `known` up to `size` start as the mean of the others, which disturbs no logit."""
+    for name in {"embed.weight", "lm_head.weight"} & weights.keys() if size > known else ():
+        table = weights[name]
+        mean = table[:known].mean(0).expand(size - known, -1)
+        weights[name] = torch.cat([table[:known], mean, table[size:]])
+    return weights

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -20,6 +22,11 @@ class Group:
     @property
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters.values())
+
+    def param_group(self, without: Container[str] = ()) -> dict[str, Any]:
+        """As torch's optimizers take it."""
+        own = {} if self.rule.weight_decay is None else {"weight_decay": self.rule.weight_decay}
+        return own | {"params": [p for name, p in self.parameters.items() if name not in without]}
 
 
 def split_parameters(model: nn.Module, rules: dict[str, GroupRule]) -> list[Group]:

@@ -1,4 +1,4 @@
-"""Muon and AdamW side by side: for any module, and for the trainer's split rules."""
+"""The optimizers of a run, side by side."""
 
 from __future__ import annotations
 
@@ -7,38 +7,14 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import AdamW
 
 from ivme_train.config.sections import OptimConfig
+from ivme_train.optim.custom import CustomOptimizer
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon
 from ivme_train.optim.rowwise import RowwiseAdagrad
-
-
-def build_optimizers(
-    model: nn.Module,
-    muon_lr: float = 0.02,
-    adamw_lr: float = 3e-4,
-    weight_decay: float = 0.1,
-    betas: tuple[float, float] = (0.9, 0.95),
-) -> tuple[Muon, AdamW]:
-    """Muon for the body's matrices and AdamW for the rest. Step both, and schedule both.
-
-    The rest is all that is not a matrix, the tables of embedding layers whatever they are called,
-    and parameters with "embed" or "lm_head" in any of their names. Either side may be empty.
-    """
-    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if "embed" in name or "lm_head" in name:
-            tables.add(parameter)
-    body: list[Tensor] = []
-    rest: list[Tensor] = []
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            (body if parameter.ndim == 2 and parameter not in tables else rest).append(parameter)
-    adamw = AdamW([{"params": rest}], lr=adamw_lr, betas=betas, weight_decay=weight_decay)
-    return Muon(body, lr=muon_lr), adamw
 
 
 class HybridOptimizer:
@@ -51,6 +27,7 @@ class HybridOptimizer:
         peak_rates: dict[str, float],
         dtype: torch.dtype,
         elsewhere: Container[str] = (),
+        seed: int = 0,
     ) -> None:
         self._names: dict[Tensor, str] = {
             p: name for group in groups for name, p in group.parameters.items()
@@ -58,15 +35,7 @@ class HybridOptimizer:
 
         def param_groups(optimizer: str) -> list[dict[str, Any]]:
             return [
-                {
-                    "params": [p for name, p in group.parameters.items() if name not in elsewhere],
-                    "peak_lr": peak_rates[group.name],
-                }
-                | (
-                    {}
-                    if group.rule.weight_decay is None
-                    else {"weight_decay": group.rule.weight_decay}
-                )
+                group.param_group(elsewhere) | {"peak_lr": peak_rates[group.name]}
                 for group in groups
                 if group.rule.optimizer == optimizer
             ] or [{"params": [], "peak_lr": 0.0}]
@@ -76,13 +45,23 @@ class HybridOptimizer:
         self.adamw = AdamW(param_groups("adamw"), **adamw, fused=True)
         self.rowwise = RowwiseAdagrad(param_groups("rowwise"), config.rowwise.beta)
         self._all = (self.muon, self.adamw, self.rowwise)
+        self._peak_rates = peak_rates
+        self.custom = [
+            CustomOptimizer(name, call, own, seed)
+            for name, call in config.custom.items()
+            if (own := [group for group in groups if group.rule.optimizer == name])
+        ]
 
-    def step(self, multiplier: float, errors: dict[Tensor, Tensor] | None = None) -> None:
+    def step(
+        self, step: int, multiplier: float, errors: dict[Tensor, Tensor] | None = None
+    ) -> None:
         for group in (group for optimizer in self._all for group in optimizer.param_groups):
             group["lr"] = group["peak_lr"] * multiplier
         self.muon.step(errors=errors)
         self.adamw.step()
         self.rowwise.step()
+        for custom in self.custom:
+            custom.step({name: rate * multiplier for name, rate in self._peak_rates.items()}, step)
 
     def tensors(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
         """One optimizer's state as "parameter/entry". The schedule sets the rates."""
@@ -93,6 +72,8 @@ class HybridOptimizer:
         }
 
     def load_tensors(self, tensors: dict[str, Tensor]) -> None:
+        for custom in self.custom:
+            custom.load_tensors(tensors)
         holders = {
             self._names[parameter]: (optimizer, parameter)
             for optimizer in self._all

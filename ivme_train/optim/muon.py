@@ -42,6 +42,8 @@ class Muon(torch.optim.Optimizer):
             This waits for the device, so turn it off if the caller has checked already.
     """
 
+    measured_errors: dict[Tensor, Tensor] | None = None  # the `errors` of a step that names none
+
     def __init__(
         self,
         params: ParamsT,
@@ -90,6 +92,7 @@ class Muon(torch.optim.Optimizer):
         errors: dict[Tensor, Tensor] | None = None,
     ) -> Any:
         """One update. `errors`, if given, receives each update's orthogonality error."""
+        errors = self.measured_errors if errors is None else errors
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():

@@ -5,6 +5,7 @@ For a table with a sparse gradient, all of it is about the rows that the step us
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,13 +32,13 @@ def norm(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
 def dense_gradient(parameter: Tensor) -> Tensor | None:
     """The gradient's numbers, which may be changed in place."""
     gradient = parameter.grad
-    return gradient.values() if gradient is not None and gradient.is_sparse else gradient
+    return gradient.coalesce().values() if gradient is not None and gradient.is_sparse else gradient
 
 
 def _in_use(parameter: Tensor) -> Tensor:
     gradient = parameter.grad
     if gradient is not None and gradient.is_sparse:
-        return parameter.detach()[gradient.indices()[0]]
+        return parameter.detach()[gradient.coalesce().indices()[0]]
     return parameter.detach()
 
 
@@ -49,34 +50,46 @@ def weight_rms(groups: list[Group], device: torch.device) -> dict[str, float]:
     return {g.name: norm(g.parameters.values(), device).item() / math.sqrt(g.size) for g in groups}
 
 
+def one_by_one(groups: list[Group]) -> list[Group]:
+    return [Group(name, g.rule, {name: p}) for g in groups for name, p in g.parameters.items()]
+
+
 class UpdateMeter:
     """Create it before an update and read it after. It holds a copy of the weights meanwhile."""
 
     def __init__(self, groups: list[Group], device: torch.device) -> None:
-        self._groups, self._device = groups, device
-        self._before = [[_in_use(p).clone() for p in g.parameters.values()] for g in groups]
+        self._device = device
+        self._before = {p: _in_use(p).clone() for g in groups for p in g.parameters.values()}
         self.errors: dict[Tensor, Tensor] = {}
+
+    @functools.cached_property
+    def _norms(self) -> dict[Tensor, Tensor]:
+        """Of each parameter's weights and of their change."""
+        weights, changes = list(map(_in_use, self._before)), list(self._before.values())
+        torch._foreach_sub_(changes, weights)
+        both = [torch.stack(torch._foreach_norm(part)).float() for part in (weights, changes)]
+        return dict(zip(self._before, torch.stack(both, dim=1), strict=True))
 
     @torch.no_grad()
     def read(
         self,
+        groups: list[Group],
         rates: list[float],
         grad_norms: list[float],
-        sum_over_ranks: Callable[[Tensor], Tensor],
+        sum_over_ranks: Callable[[Tensor], Tensor] = lambda errors: errors,
     ) -> dict[str, dict[str, Any]]:
-        norms, errors = [], []
-        for group, before in zip(self._groups, self._before, strict=True):
-            weights = list(map(_in_use, group.parameters.values()))
-            torch._foreach_sub_(before, weights)
-            norms.append(torch.stack([norm(weights, self._device), norm(before, self._device)]))
+        norms, errors, zero = [], [], torch.zeros((), device=self._device)
+        for group in groups:
+            each = torch.stack([self._norms[p] for p in group.parameters.values()])
+            norms.append(torch.linalg.vector_norm(each, dim=0))
             own = [self.errors[p] for p in group.parameters.values() if p in self.errors]
-            errors.append(torch.stack(own).sum() if own else torch.zeros((), device=self._device))
+            errors.append(torch.stack(own).sum() if own else zero)
         table = torch.column_stack([torch.stack(norms), sum_over_ranks(torch.stack(errors))])
 
         statistics = {}
-        rows = zip(self._groups, self._before, rates, grad_norms, table.tolist(), strict=True)
-        for group, before, rate, grad_norm, (weight, update, error) in rows:
-            size = sum(tensor.numel() for tensor in before)
+        rows = zip(groups, rates, grad_norms, table.tolist(), strict=True)
+        for group, rate, grad_norm, (weight, update, error) in rows:
+            size = max(1, sum(self._before[p].numel() for p in group.parameters.values()))
             statistics[group.name] = {
                 "optimizer": group.rule.optimizer,
                 "lr": rate,

@@ -56,7 +56,15 @@ def default_keys(config: Config, repeats_text: bool) -> list[str]:
     """Those that gain most come first. Short trials cannot see what weight decay does for a
     text that the whole run repeats."""
     decay = [] if repeats_text else [f"optim.{config.optim.main}.weight_decay"]
-    keys = ["adamw_lr", "lr", "optim.muon.momentum", "decay_frac", *decay]
+    custom = [f"optim.custom.{name}.lr" for name in config.optim.custom]
+    keys = [
+        "adamw_lr",
+        *custom,
+        "lr",
+        "optim.muon.momentum",
+        *["decay_frac"] * (not config.schedule.custom),
+        *decay,
+    ]
     return [key for key in keys if not ignored_overrides(config, [key])]
 
 

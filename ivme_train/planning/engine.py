@@ -15,9 +15,11 @@ from dataclasses import dataclass, field
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
+from ivme_train.data.codec import Codec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.model.transformer import empty_model, new_model
+from ivme_train.model.transformer import empty_model, new_model, with_new_tokens
+from ivme_train.optim import targets
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.resolve import Resolved, resolve
 from ivme_train.planning.sources import Sources
@@ -53,7 +55,7 @@ class _Decision:
     spec: RunSpec
     start: Start
     inputs: Inputs
-    tokenizer_json: str
+    codec: Codec
     state: State
     spent_seconds: float
 
@@ -73,13 +75,13 @@ def execute(config: Config, listener: RunListener, options: Options) -> Summary:
         if not isinstance(decision, _Decision):
             return decision
         spec, start, inputs = decision.spec, decision.start, decision.inputs
-        run = Resolved(spec, options.sources, listener, decision.tokenizer_json, None)
+        run = Resolved(spec, options.sources, listener, decision.codec, None)
         data = world.everywhere(lambda: run.data(reading=True))
-        world.everywhere(lambda: _refuse_other_text(data.facts["fingerprint"], inputs))
+        world.everywhere(lambda: _refuse_other_text(Inputs.of(data, spec.data), inputs))
 
         _announce(start, spec, world, listener)
         with explaining(RunFolder.of(spec)):
-            world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer_json, listener))
+            world.from_leader(lambda: begin(start, spec, inputs, data.codec, listener))
         clock = Clock(options.started, decision.spent_seconds, run.step_seconds())
         info = _info(run, start, world.size)
         return train(info, decision.state, inputs, world, listener, clock, options.controls)
@@ -119,6 +121,7 @@ def _folder(config: Config) -> RunFolder:
 def _plan(
     config: Config, folder: RunFolder, listener: Listener, options: Options
 ) -> tuple[Resolved, Start]:
+    targets.allow(config.targets)  # a command has asked for --trust before it passes on a saved one
     run = resolve(config, folder, options.sources, listener, options.resuming)
     if run.spec.batch_size < (processes := process_count()):
         raise InputError(
@@ -155,28 +158,32 @@ def _loaded(run: Resolved, start: Start) -> _Decision:
             progress.inherited_steps = start.step
         state = State(checkpoint.tensors(WEIGHTS), checkpoint.tensors(OPTIMIZER), progress)
     elif parent := run.parent():
-        state = State(parent.weights(), {}, Progress())
+        state = State(
+            with_new_tokens(parent.weights(), parent.codec.size, run.data().codec.size),
+            {},
+            Progress(),
+        )
     else:
         state = State(new_model(run.spec.model, run.spec.seed).state_dict(), {}, Progress())
     state.progress.minutes = run.spec.minutes or state.progress.minutes
     spent = RunFolder.of(run.spec).wall_seconds()
-    return _Decision(run.spec, start, run.inputs(), run.data().tokenizer_json, state, spent)
+    return _Decision(run.spec, start, run.inputs(), run.data().codec, state, spent)
 
 
 def _done(run: Resolved, start: Start) -> Summary:
     folder, final = RunFolder.of(run.spec), start.checkpoint
     assert final
-    if not (tokenizer_json := folder.read_tokenizer(final.inputs.tokenizer_sha256)):
+    if not (codec := folder.read_codec(final.inputs.tokenizer_sha256)):
         refuse_other_inputs(final, run.spec, run.inputs())
-        tokenizer_json = run.data().tokenizer_json
-    mend(folder, final.spec, tokenizer_json, run.listener)
+        codec = run.data().codec
+    mend(folder, final.spec, codec, run.listener)
     run.listener.notice("This run is done already. A larger steps= extends it:")
     run.listener.notice(f"  {folder.resume_command} steps={2 * run.spec.steps}")
     return folder.summary() | {"out": run.spec.out}
 
 
-def _refuse_other_text(fingerprint: str, inputs: Inputs) -> None:
-    if fingerprint != inputs.fingerprint:
+def _refuse_other_text(here: Inputs, leaders: Inputs) -> None:
+    if here.changed_text(leaders):
         raise InputError("The text here differs from rank 0's. Copy the same files here.")
 
 
@@ -187,8 +194,9 @@ def _announce(start: Start, spec: RunSpec, world: World, listener: Listener) -> 
     if start.donor:
         listener.notice(f"Branching from {start.donor.folder.path.name} at step {start.step:,}.")
     elif saved and differences(saved, spec, Role.RATES):
+        what = "schedule or the mixture" if spec.data.sources else "schedule"
         listener.notice(
-            f"The schedule has changed: going on from step {start.step:,}.{_redone(spec, start)}"
+            f"The {what} has changed: going on from step {start.step:,}.{_redone(spec, start)}"
         )
     elif saved:
         listener.notice(f"Resuming from step {start.step:,}.")

@@ -27,9 +27,11 @@ def read_earlier(path: Path) -> list[Earlier]:
     for job in read_jobs(path):
         folder = RunFolder(path / job.dir)
         newest, summary = next(folder.checkpoints(Listener()), None), folder.summary()
-        inputs = newest.inputs if newest else summary and Inputs(summary["data"]["fingerprint"])
+        inputs = newest.inputs if newest else None
         if config := job.settings(path):
-            earlier.append(Earlier(job, config, inputs or None))
+            if summary and not (inputs or config.data.sources):
+                inputs = Inputs(summary["data"]["fingerprint"])
+            earlier.append(Earlier(job, config, inputs))
     return earlier
 
 
@@ -63,13 +65,14 @@ def refuse_other_inputs(path: Path, jobs: Sequence[Job], earlier: Sequence[Earli
 
     def named(config: Config) -> Hashable:
         values = settings(config, Role.DEFINES, also=swept).items()
-        return tuple(item for item in values if item[0].startswith(INPUT_KEYS))
+        inputs = (item for item in values if item[0].startswith(INPUT_KEYS))
+        return tuple(item for item in inputs if not item[0].endswith(".decay_weight"))
 
     alike = {named(job.spec): job for job in jobs}
     now = {key: job.run.inputs() for key, job in alike.items()}
     for old in earlier:
         if old.inputs and (inputs := now.get(named(old.config))):
-            if inputs.fingerprint != old.inputs.fingerprint:
+            if inputs.changed_text(old.inputs):
                 raise InputError(
                     f"The data's fingerprint has changed since {path / old.listed.dir} was "
                     "trained. Restore the text, or choose another out=."

@@ -77,6 +77,8 @@ def finishing(saved: RunSpec, listener: Listener) -> Config:
             f"{saved.out} has no checkpoint to decay from. Resume it without --finish."
         )
     start = max(newest.step, saved.warmup)
+    if saved.schedule.custom:
+        raise InputError("--finish cannot reshape schedule.custom. Give a smaller steps= instead.")
     if saved.schedule.name != "wsd" or schedule.decay_start < start:
         listener.notice("The decay has begun already, and goes on as planned.")
         return config

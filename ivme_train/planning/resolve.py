@@ -5,25 +5,30 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from ivme_train.config.checks import Call, check
 from ivme_train.config.ignored import idle_groups
 from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
 from ivme_train.config.sections import GroupRule, ModelConfig
-from ivme_train.data.prepare import Dataset
+from ivme_train.data.codec import Codec
+from ivme_train.data.dataset import Dataset
+from ivme_train.data.prepare import with_own_keys
 from ivme_train.data.sources import absolute
-from ivme_train.data.tokenizer import tokenizer_sha256
+from ivme_train.data.template import with_chatml
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
-from ivme_train.model.size import parameter_count
 from ivme_train.planning.lengths import expected_steps, first_validation, machine_pace, step_flops
+from ivme_train.planning.memory import fitted_to_memory
 from ivme_train.planning.sizing import as_sized_before, sized
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.checkpoint import Checkpoint, Inputs
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.history import schedule_of
 
 if TYPE_CHECKING:
     from ivme_train.interop.pretrained import Pretrained
@@ -45,17 +50,19 @@ class Resolved:
     spec: RunSpec
     sources: Sources
     listener: Listener
-    tokenizer_json: str | None  # None if it has yet to be trained
+    codec: Codec | None  # None if it has yet to be trained
     parent_sha256: str | None  # of the weights that the run began with, if that settles it
     on_this_machine: bool = True
 
     def data(self, reading: bool = False) -> Dataset:
-        data = self.sources.dataset(self.spec, self.tokenizer_json, self.listener, reading)
-        if data.facts["train_tokens"] <= self.spec.seq_len:
-            raise InputError(
-                f"The training text has {data.facts['train_tokens']:,} tokens, but one window "
-                f"needs {self.spec.seq_len + 1:,}. Give data.path more text, or lower seq_len."
-            )
+        data = self.sources.dataset(self.spec, self.codec, self.listener, reading)
+        for name, source in data.sources.items():
+            if (count := source.facts["train_tokens"]) <= self.spec.seq_len:
+                message = (
+                    f"The training text has {count:,} tokens, but one window needs "
+                    f"{self.spec.seq_len + 1:,}. Give data.path more text, or lower seq_len."
+                )
+                raise InputError(with_own_keys(message, name))
         return data
 
     def expected_steps(self) -> int:
@@ -71,11 +78,7 @@ class Resolved:
 
     def inputs(self) -> Inputs:
         data, parent = self.data(), self.sources.opened_parent(self.spec.init_from)
-        return Inputs(
-            data.facts["fingerprint"],
-            tokenizer_sha256(data.tokenizer_json),
-            parent.sha256 if parent else self.parent_sha256,
-        )
+        return Inputs.of(data, self.spec.data, parent.sha256 if parent else self.parent_sha256)
 
 
 def resolve(
@@ -88,7 +91,7 @@ def resolve(
 ) -> Resolved:
     """Settles every open choice. What the folder's run has settled already stays as it is."""
     saved, begun = folder.saved_spec(), next(folder.checkpoints(Listener()), None)
-    config = _anchored(config, folder)
+    config = _anchored(config.with_data_version(saved or config), folder)
     if saved and not (resuming or config.micro_batch_size):  # in a resume, that null was typed
         config = Config.of(config, micro_batch_size=saved.micro_batch_size)
     if on_this_machine:
@@ -100,18 +103,21 @@ def resolve(
             sources.parent(config.init_from, listener)
     if config.auto:
         config = as_sized_before(config, saved) if saved else sized(config, sources, listener)
-    model, tokenizer_json = _model_and_tokenizer(config, folder, begun, sources, listener)
+    model, codec = _model_and_codec(config, folder, begun, sources, listener)
+    if config.inherit_seq_len and not config.seq_len:
+        config = Config.of(config, seq_len=_parents_context(config, saved, sources, listener))
     config = _with_model(config, model)
     if on_this_machine:
-        _refuse_unless_it_fits(config)
-        check_rules(config.model, tuple(config.optim.groups.items()))
+        config = fitted_to_memory(config, is_new=not saved)
 
     def facts() -> dict[str, Any]:
-        return sources.dataset(config, tokenizer_json, listener).facts
+        return sources.dataset(config, codec, listener).facts
 
     spec = RunSpec.of(config, **_length(config, saved, begun, facts), tokens=None, epochs=None)
+    if on_this_machine:
+        check_optimizers(spec)
     parent_sha256 = begun.inputs.parent_sha256 if begun else None
-    return Resolved(spec, sources, listener, tokenizer_json, parent_sha256, on_this_machine)
+    return Resolved(spec, sources, listener, codec, parent_sha256, on_this_machine)
 
 
 def _length(
@@ -143,34 +149,30 @@ def _length(
 def _anchored(config: Config, folder: RunFolder) -> Config:
     """With paths that work from any folder."""
 
-    def paths(patterns: tuple[str, ...] | None) -> tuple[str, ...] | None:
-        return patterns and tuple(map(absolute, patterns))
-
     def local(name: str | None) -> str | None:
         return (
             str(user_path(name)) if name and name != "bytes" and user_path(name).exists() else name
         )
 
-    data = config.data
     return Config.of(
         config,
         out=str(folder.path),
         init_from=local(config.init_from),
-        data=dataclasses.replace(data, path=paths(data.path), val_path=paths(data.val_path)),
+        data=config.data.with_paths(absolute),
         tokenizer=dataclasses.replace(config.tokenizer, name=local(config.tokenizer.name)),
     )
 
 
-def _model_and_tokenizer(
+def _model_and_codec(
     config: Config,
     folder: RunFolder,
     begun: Checkpoint | None,
     sources: Sources,
     listener: Listener,
-) -> tuple[ModelConfig, str | None]:
+) -> tuple[ModelConfig, Codec | None]:
     model, names = config.model, (config.init_from, config.tokenizer.name)
     # The run's own copy comes first, because what it was made from may be gone.
-    own = begun and folder.read_tokenizer(begun.inputs.tokenizer_sha256)
+    own = begun and folder.read_codec(begun.inputs.tokenizer_sha256)
     if begun and own and names == (begun.spec.init_from, begun.spec.tokenizer.name):
         if config.init_from:
             return begun.spec.model, own
@@ -178,11 +180,24 @@ def _model_and_tokenizer(
         return dataclasses.replace(model, vocab_size=size), own
     if config.init_from:
         parent = sources.parent(config.init_from, listener)
-        return parent.model, parent.tokenizer_json
-    if config.tokenizer.name:
-        tokenizer_json, size = sources.tokenizer(config.tokenizer.name)
-        return dataclasses.replace(model, vocab_size=size), tokenizer_json
-    return model, None
+        model, codec, rows = parent.model, parent.codec, parent.model.vocab_size
+    elif config.tokenizer.name:
+        codec, rows = sources.codec(config.tokenizer.name), 0
+    else:
+        return model, None
+    if config.data.version == 1:
+        codec = Codec(codec.json)
+    elif sources.has_chats(config.data, listener):
+        codec = with_chatml(codec)
+    return dataclasses.replace(model, vocab_size=max(rows, codec.size)), codec
+
+
+def _parents_context(
+    config: Config, saved: RunSpec | None, sources: Sources, listener: Listener
+) -> int:
+    if not config.init_from:
+        raise InputError("recipe=finetune needs a model to start from. Add init_from=RUN.")
+    return saved.seq_len if saved else sources.parent(config.init_from, listener).context
 
 
 def _with_model(config: Config, model: ModelConfig) -> Config:
@@ -214,23 +229,19 @@ def _with_runtime(config: Config, saved: RunSpec | None, listener: Listener) -> 
     return Config.of(config, **dataclasses.asdict(choose_runtime(config, listener, saved)))
 
 
-def _refuse_unless_it_fits(config: Config) -> None:
-    from ivme_train.runtime.memory import total_bytes
-
-    count, available = parameter_count(config.model), total_bytes(config.device)
-    # At the least: fp32 weights and, unless they are frozen, their gradients and one momentum.
-    needed = count * (4 if config.optim.uses("frozen") else 12)
-    if needed > available:
-        raise InputError(
-            f"A model of {count:,} parameters needs over {needed // 10**9:,} GB of memory to "
-            f"train, and there are {available / 1e9:,.0f} GB ({config.device}). Lower "
-            "model.width, model.layers or model.vocab_size."
-        )
+def check_optimizers(spec: RunSpec) -> None:
+    _rehearse(spec.model, tuple(spec.optim.groups.items()), json.dumps(spec.optim.custom))
+    for step in {0, spec.steps // 2, spec.steps - 1} if spec.schedule.custom else ():
+        schedule_of(spec).multiplier(step)
 
 
 @functools.lru_cache(maxsize=256)
-def check_rules(model: ModelConfig, rules: tuple[tuple[str, GroupRule], ...]) -> None:
+def _rehearse(model: ModelConfig, rules: tuple[tuple[str, GroupRule], ...], custom: str) -> None:
     from ivme_train.model.transformer import empty_model
+    from ivme_train.optim.custom import rehearse
     from ivme_train.optim.groups import split_parameters
 
-    split_parameters(empty_model(model), dict(rules))
+    groups = split_parameters(empty_model(model), dict(rules))
+    for name, call in json.loads(custom).items():
+        if own := [group for group in groups if group.rule.optimizer == name]:
+            rehearse(name, check(Call, call), own)

@@ -29,7 +29,7 @@ def sized(config: Config, sources: Sources, listener: Listener) -> Config:
     if config.init_from:
         raise InputError("model=auto has no effect: init_from decides the model. Remove it.")
     text_bytes = sources.text_bytes(config.data, listener)
-    given_size = sources.tokenizer(config.tokenizer.name)[1] if config.tokenizer.name else None
+    given_size = sources.codec(config.tokenizer.name).size if config.tokenizer.name else None
     candidates = list(_candidates(config, text_bytes, given_size))
     if not candidates:
         raise InputError("model=auto finds no width that suits these heads. Set model.width too.")
@@ -53,7 +53,9 @@ def shape_of_width(width: int, text_bytes: float) -> dict[str, int]:
         "model.layers": max(2, round(width / 64)),
         "model.heads": max(1, width // (32 if width < 256 else 64)),
         "model.ffn": 3 * width,
-        "model.vocab_size": max(512, _power_of_two(min(32 * width, 1.2 * math.sqrt(text_bytes)))),
+        "model.vocab_size": max(
+            512, _power_of_two(min(32 * max(width, 128), 0.9 * math.sqrt(text_bytes)))
+        ),
         "model.context": min(max(256, _power_of_two(width)), _power_of_two(text_bytes / 128 + 8)),
     }
 

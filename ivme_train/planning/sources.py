@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from ivme_train.config.run import Config
 from ivme_train.config.sections import DataConfig
-from ivme_train.data.prepare import Dataset, prepare
-from ivme_train.data.split import SplitText
-from ivme_train.data.tokenizer import load_tokenizer, vocab_size
+from ivme_train.data.codec import Codec
+from ivme_train.data.dataset import Dataset
+from ivme_train.data.prepare import Texts, prepare
+from ivme_train.data.tokenizer import load_tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 class Sources:
     def __init__(self) -> None:
         self._parents: dict[str, Pretrained] = {}
-        self._tokenizers: dict[str, tuple[str, int]] = {}
-        self._sizes: dict[DataConfig, int] = {}
+        self._codecs: dict[str, Codec] = {}
+        self._surveys: dict[DataConfig, tuple[int, bool]] = {}
         self._datasets: dict[Hashable, Dataset] = {}
 
     def parent(self, name: str, listener: Listener, sha256: str | None = None) -> Pretrained:
@@ -40,29 +41,41 @@ class Sources:
     def opened_parent(self, name: str | None) -> Pretrained | None:
         return self._parents.get(name or "")
 
-    def tokenizer(self, name: str) -> tuple[str, int]:
-        """Its JSON and its vocabulary's size."""
-        if name not in self._tokenizers:
-            tokenizer = load_tokenizer(name)
-            self._tokenizers[name] = tokenizer.to_str(), vocab_size(tokenizer)
-        return self._tokenizers[name]
+    def codec(self, name: str) -> Codec:
+        if name not in self._codecs:
+            self._codecs[name] = load_tokenizer(name)
+        return self._codecs[name]
 
     def text_bytes(self, config: DataConfig, listener: Listener) -> int:
-        if config not in self._sizes:
-            self._sizes[config] = SplitText(config, listener).readings[0].survey.bytes
-        return self._sizes[config]
+        return self._survey(config, listener)[0]
+
+    def has_chats(self, config: DataConfig, listener: Listener) -> bool:
+        return self._survey(config, listener)[1]
+
+    def _survey(self, config: DataConfig, listener: Listener) -> tuple[int, bool]:
+        if (key := _as_read(config)) not in self._surveys:
+            texts = Texts(config, listener)
+            self._surveys[key] = texts.bytes, texts.has_chats
+        return self._surveys[key]
 
     def dataset(
-        self, config: Config, tokenizer_json: str | None, listener: Listener, reading: bool = False
+        self, config: Config, codec: Codec | None, listener: Listener, reading: bool = False
     ) -> Dataset:
         """`reading` says that the tokens are about to be read, so their files must be intact."""
-        reading_keys = dataclasses.replace(config.data, shift_windows=False)
-        key = reading_keys, config.tokenizer, config.model.vocab_size
-        known = self._datasets.get((key, tokenizer_json))
+        sizes = config.model.vocab_size, config.seq_len or config.model.context
+        key = _as_read(config.data), config.tokenizer, sizes
+        known = self._datasets.get((key, codec))
         if known and (not reading or known.is_intact()):
             return known
-        data = prepare(*key, listener, tokenizer_json)
+        data = prepare(Texts(config.data, listener), config.tokenizer, *sizes, listener, codec)
         if known and known.facts != data.facts:
             raise InputError("The text has changed since this command began. Restore it.")
-        self._datasets[key, tokenizer_json] = self._datasets[key, data.tokenizer_json] = data
+        self._datasets[key, codec] = self._datasets[key, data.codec] = data
         return data
+
+
+def _as_read(config: DataConfig) -> DataConfig:
+    """Without the settings that only say how the tokens are drawn."""
+    replace = dataclasses.replace
+    sources = {n: replace(s, weight=None, decay_weight=None) for n, s in config.sources.items()}
+    return replace(config, shift_windows=False, sources=sources)

@@ -17,9 +17,10 @@ from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import remove_partials
+from ivme_train.optim import targets
 from ivme_train.planning import ledger
 from ivme_train.planning.jobs import Earlier, Job, Request, with_folders
-from ivme_train.planning.resolve import Resolved, check_rules, resolve
+from ivme_train.planning.resolve import Resolved, check_optimizers, resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.task import (
     STOP_FILE,
@@ -36,7 +37,7 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import is_due
 from ivme_train.runs.sweep_index import is_search, is_sweep
-from ivme_train.runtime.launch import available_cores
+from ivme_train.runtime.launch import default_threads
 from ivme_train.runtime.signals import StopRequest
 
 CHECKING = "Checking the jobs"
@@ -46,6 +47,7 @@ class Launcher(Protocol):
     kind: Launch
     workers: int
     shares_trunks: bool
+    reserves_gpu: bool
 
     def launch(self, task: Task) -> list[str | None]:
         """Calls the task for each work, a wave at a time, and returns what the calls did."""
@@ -95,6 +97,7 @@ def run_jobs(
     dry_run: bool = False,
 ) -> Outcome:
     """In a folder that the caller has claimed."""
+    targets.allow(target for request in requests for target in request.config.targets)
     jobs = _checked_jobs(path, requests, sources, launcher, listener)
     distinct = {job.folder.path: job for job in jobs}
     finished = {at: job for at, job in distinct.items() if job.folder.is_finished()}
@@ -106,7 +109,16 @@ def run_jobs(
     if launcher.shares_trunks:
         to_run = [job for at, job in distinct.items() if at not in finished]
         # A job in minutes must spend its own time, so it shares nothing.
-        kinds = (j.folder.path if j.spec.minutes else (j.family(), j.spec.warmup) for j in to_run)
+        kinds = (
+            j.folder.path
+            if j.spec.minutes
+            else (
+                j.family(),
+                schedule_of(j.spec).mixture,
+                j.spec.warmup * (not j.spec.schedule.custom),
+            )
+            for j in to_run
+        )
         waves = plan([(kind, schedule_of(j.spec)) for kind, j in zip(kinds, to_run, strict=True)])
     else:
         to_run, waves = jobs, [[Assignment(index) for index in range(len(jobs))]]
@@ -148,7 +160,7 @@ def _checked_jobs(
         ledger.refuse_other_settings(path, jobs, earlier)
     by_data = defaultdict(list)
     for job in jobs:
-        by_data[job.run.data().folder].append(job)
+        by_data[job.run.data().facts["fingerprint"]].append(job)
     for members in by_data.values():
         longest = max(members, key=lambda job: job.run.expected_steps() * job.spec.step_tokens)
         listener.prepared(longest.run)
@@ -165,15 +177,17 @@ def _resolved(
     listener: Listener,
 ) -> Job:
     config, folder = request.config, RunFolder(path / (request.dir or "not-placed-yet"))
+    if earlier:
+        config = config.with_data_version(earlier[0].config)
     if launcher.kind == "joblib" and not (config.threads or folder.exists()):
-        config = Config.of(config, threads=max(1, available_cores() // launcher.workers))
+        config = Config.of(config, threads=max(1, default_threads() // launcher.workers))
     if request.dir and config.init_from and not folder.checkpoint_steps():
         same = (old.inputs for old in earlier if old.config.init_from == config.init_from)
         pinned = next((inputs.parent_sha256 for inputs in same if inputs), None)
         sources.parent(config.init_from, listener, pinned)
     here = launcher.kind != "submitit"
     run = resolve(config, folder, sources, listener, bool(request.dir), here)
-    check_rules(run.spec.model, tuple(run.spec.optim.groups.items()))  # also for another machine
+    check_optimizers(run.spec)  # also for another machine
     return Job(request, run)
 
 
@@ -194,6 +208,8 @@ def _works(
         config, kin = job.config, relatives[digest(job.spec, roles=[Role.DEFINES])]
         if launcher.kind == "joblib":
             config = Config.of(config, threads=job.spec.threads)
+        if launcher.reserves_gpu and config.device == "auto":  # or it might train on the CPU
+            config = Config.of(config, device="cuda")
         return Work(
             job.request,
             config,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -87,6 +88,15 @@ def own_slot(sweep: Path, slots: int) -> Iterator[int]:
             return
 
 
+_until_exit = contextlib.ExitStack()
+
+
+@functools.cache
+def _lasting_slot(sweep: Path, slots: int) -> int:
+    """A worker never changes GPU, because it would keep its memory on the old one."""
+    return _until_exit.enter_context(own_slot(sweep, slots))
+
+
 @dataclass(frozen=True)
 class Task:
     sweep: Path
@@ -116,14 +126,19 @@ class Task:
         listener = self.watcher(
             Place(work.request.label, number, len(self.works), steps_after, in_worker)
         )
-        # submitit ignores SIGTERM, and turns the SIGUSR2 that Slurm sends next into a requeue.
-        signals = ("SIGUSR2",) if self.launch == "submitit" else STOP_SIGNALS
-        controls = Controls(work.branch_points, signals, self.must_stop)
+        controls = Controls(work.branch_points, STOP_SIGNALS, self.must_stop)
+        if self.launch == "submitit":
+            # It turns SIGUSR2 into a requeue. Slurm pre-empts with SIGTERM, and then kills and
+            # requeues by itself, but only a job that has not exited.
+            controls = Controls(work.branch_points, ["SIGUSR2"], self.must_stop, ["SIGTERM"])
         donors, resuming = [RunFolder(path) for path in work.donors], bool(work.request.dir)
         try:
-            with self._own_gpu():
-                options = Options(resuming, donors, self.sources, controls, time.monotonic())
-                summary = execute(work.config, listener, options)
+            if self.launch == "joblib" and torch.cuda.device_count() > 1:
+                torch.cuda.set_device(
+                    _lasting_slot(self.sweep, self.workers) % torch.cuda.device_count()
+                )
+            options = Options(resuming, donors, self.sources, controls, time.monotonic())
+            summary = execute(work.config, listener, options)
         except Exception as error:
             if not isinstance(error, IvmeError):
                 traceback.print_exc()
@@ -141,12 +156,3 @@ class Task:
     def must_stop(self) -> int:
         orphaned = self.launch == "joblib" and self.sweeper_pid not in (os.getpid(), os.getppid())
         return signal.SIGTERM if orphaned else stop_signal(self.sweep)
-
-    @contextlib.contextmanager
-    def _own_gpu(self) -> Iterator[None]:
-        if self.launch != "joblib" or torch.cuda.device_count() < 2:
-            yield
-            return
-        with own_slot(self.sweep, self.workers) as slot:
-            torch.cuda.set_device(slot % torch.cuda.device_count())
-            yield

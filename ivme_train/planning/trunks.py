@@ -58,4 +58,8 @@ def _trunk_first(one: Schedule, other: Schedule) -> int:
     step = one.shared_steps(other)
     if step == min(one.steps, other.steps):
         return one.steps - other.steps
-    return -1 if one.multiplier(step) > other.multiplier(step) else 1
+    first, second = (
+        (s.multiplier(step), s.mixture_at(step) == s.mixture, s.mixture_at(step))
+        for s in (one, other)
+    )
+    return -1 if first > second else 1

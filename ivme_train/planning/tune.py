@@ -19,6 +19,7 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError
 from ivme_train.files import read_json, write_json
+from ivme_train.optim import targets
 from ivme_train.planning import ledger
 from ivme_train.planning.dials import Dial, default_keys, dials
 from ivme_train.planning.jobs import Request
@@ -86,6 +87,7 @@ def tune(
 ) -> Outcome:
     if not is_search(path) and not any(path.glob("trial_*")):
         refuse_foreign(path, "search")
+    targets.allow(wanted.config.targets)
     dry_run, sources = wanted.config.dry_run, Sources()
     with contextlib.nullcontext() if dry_run else claim(path):
         plan = _planned(path, wanted, sources, launcher, listener)

@@ -13,6 +13,16 @@ MEASURED_STEPS = range(50, 5001)
 STARVED_SHARE = 0.5
 
 
+def rate_warnings(spec: RunSpec) -> list[str]:
+    is_muons_scale = spec.optim.main == "muon" and spec.optim.muon.scale == "shape"
+    if spec.init_from and spec.lr * spec.lr_scale >= (0.01 if is_muons_scale else 2e-3):
+        return [
+            f"lr={spec.lr:g} suits random weights, and may undo what the model from init_from has "
+            "learned. recipe=finetune has rates for this."
+        ]
+    return []
+
+
 def advice(spec: RunSpec, log: Iterable[Record]) -> list[str]:
     if spec.init_from or spec.steps not in MEASURED_STEPS:
         return []

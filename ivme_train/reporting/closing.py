@@ -5,6 +5,8 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
+from ivme_train.config.run import RunSpec
+from ivme_train.optim.targets import is_torchs
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.advice import advice
 from ivme_train.reporting.display import Display, validation_text
@@ -20,7 +22,7 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
     folder = RunFolder(Path(summary["out"]))
     if summary["status"] == "stopped":
         display.notice(f"\nStopped and saved at step {summary['steps']:,}. Continue with:")
-        display.notice(f"  {folder.resume_command}", "bold")
+        display.notice(f"  {folder.resume_command}{_trust(folder)}", "bold")
         return
     if summary["skipped_steps"]:
         display.notice(
@@ -30,12 +32,19 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
         display.notice(f"\nDone: {validation_text(summary)}", "bold green")
     if display.run and sample is not None:
         lines = [line for line in sample.splitlines() if line.strip()][:SAMPLE_LINES]
-        display.notice("Sample:")
-        display.notice("".join(f"  {line}\n" for line in lines), "italic")
+        if display.run.data.has_chats:
+            display.notice(f"Talk with it: ivme-train chat {shlex.quote(str(folder.path))}")
+        else:
+            display.notice("Sample:")
+            display.notice("".join(f"  {line}\n" for line in lines), "italic")
         _show_verdict(display, summary, folder)
         for hint in advice(folder.spec(), folder.log):
             display.console.print(f"Hint: {hint}", style="cyan", markup=False)
     display.notice(f"Run folder: {folder.path}")
+
+
+def _trust(folder: RunFolder) -> str:
+    return " --trust" * any(not is_torchs(target) for target in folder.spec().targets)
 
 
 def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None:
@@ -49,7 +58,11 @@ def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None
             "yellow",
         )
         display.notice(f"  ivme-train sample {path} --step best", "bold")
-        cure = "shorten the run" if spec.model.dropout else "train again with model=auto"
+        cure = (
+            "shorten the run"
+            if spec.model.dropout or spec.init_from
+            else "train again with model=auto"
+        )
         display.notice(f"Add text, or {cure}." if epochs > 1 else "Try a lower lr.")
     elif epochs > MANY_EPOCHS:
         display.notice(
@@ -58,6 +71,9 @@ def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None
         )
         display.notice(f"  ivme-train sample {path}", "bold")
     else:
-        redone = max(0, spec.steps - schedule_of(spec).decay_start)
+        redone = spec.steps - schedule_of(spec).shared_steps(
+            schedule_of(RunSpec.of(spec, steps=2 * spec.steps))
+        )
+        redone = max(redone, spec.steps - schedule_of(spec).decay_start)
         display.notice(f"Still improving. To train on, redoing the last {redone:,} steps:")
-        display.notice(f"  {folder.resume_command} steps={2 * spec.steps}", "bold")
+        display.notice(f"  {folder.resume_command}{_trust(folder)} steps={2 * spec.steps}", "bold")

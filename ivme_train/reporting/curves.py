@@ -100,6 +100,43 @@ def loss_figure(curves: list[Curve]) -> Figure:
     return figure
 
 
+def layer_figure(curve: Curve) -> Figure:
+    logged = [record for record in curve.training if record.get("layers")]
+    names, steps = list(logged[-1]["layers"]), [record["step"] for record in logged]
+    figure = Figure((WIDTH, 1.2 + 0.15 * len(names)))
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, key in zip(panels, ("grad_norm", "update_ratio"), strict=True):
+        cells = [
+            [record["layers"].get(name, {}).get(key) or np.nan for record in logged]
+            for name in names
+        ]
+        if np.isfinite(values := np.array(cells, float)).any():
+            mesh = axes.pcolormesh(steps, range(len(names)), values, norm="log", rasterized=True)
+            figure.colorbar(mesh, aspect=40, format="{x:g}").minorticks_off()
+        axes.set(title=GROUP_PANELS[key], xlabel="step")
+        axes.grid(False)
+    panels[0].set_yticks(
+        range(len(names)), [label(n.removesuffix(".weight")) for n in names], size=7.5
+    )
+    panels[0].invert_yaxis()
+    return figure
+
+
+def source_figure(curves: list[Curve], names: list[str]) -> Figure:
+    columns = min(4, len(names))
+    rows = -(-len(names) // columns)
+    figure = Figure((WIDTH, 0.6 + 2.8 * rows))
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for curve in reversed(curves):
+            own = ((r["step"], r.get("sources", {}).get(name, {})) for r in curve.validation)
+            points = [(step, scores["val_bpb"]) for step, scores in own if scores.get("val_bpb")]
+            axes.plot(*np.reshape(points, (-1, 2)).T, "o-", markersize=3.5, **curve.line)
+        axes.set(title=label(name, 24), xlabel="step", ylabel="bits per byte")
+    _legend(figure, curves)
+    return figure
+
+
 def _training_line(axes: Axes, curve: Curve, steps: Any, loss: Any) -> None:
     """Phases and branches begin at their own steps, which need not be logged ones."""
     branch, spec = curve.entry.summary.get("inherited_steps", 0), curve.entry.spec

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -14,12 +16,14 @@ from rich.text import Text
 
 from ivme_train.config.run import OPEN_STEPS, RunSpec
 from ivme_train.model.size import flops_per_token, peak_flops
+from ivme_train.reporting.group_stats import COLUMNS, group_table
 from ivme_train.reporting.overview import show_overview
-from ivme_train.reporting.terminal import Terminal, duration, literal, number, plain_table
+from ivme_train.reporting.terminal import Terminal, duration, number
 from ivme_train.reporting.trackers import Tracker, open_trackers
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Record, Summary, is_validation
+from ivme_train.text import printable
 from ivme_train.training.clock import most_steps
 from ivme_train.training.listener import RunInfo
 
@@ -27,14 +31,6 @@ CURVE_WIDTH = 40
 VALIDATION_WIDTH = 16
 REFRESHES_PER_SECOND = 2
 PHASE_STYLES = {"warmup": "yellow", "stable": "green", "decay": "cyan"}
-COLUMNS = {
-    "lr": ("\nlr", ".2e"),
-    "grad_norm": ("grad\nnorm", ".3g"),
-    "weight_rms": ("weight\nrms", ".3g"),
-    "update_rms": ("update\nrms", ".2e"),
-    "update_ratio": ("update\nratio", ".2e"),
-    "orthogonality_error": ("orth.\nerror", ".2f"),
-}
 
 
 def sparkline(values: list[float], blocks: str) -> str:
@@ -53,12 +49,17 @@ def sparkline(values: list[float], blocks: str) -> str:
 
 
 class Display(Terminal):
-    def __init__(self, prefix: str = "", brief: bool = False) -> None:
+    def __init__(
+        self,
+        prefix: str = "",
+        brief: bool = False,
+        callback: Callable[[Record], object] | None = None,
+    ) -> None:
         """`brief` leaves out the overview, which a sweep has shown already."""
         super().__init__(prefix=prefix)
         self.run: RunInfo | None = None
         self.steps_after_this_run = 0  # a sweep's, for its time left
-        self._brief = brief
+        self._brief, self._callback = brief, callback
         self._live: Live | None = None
         self._trackers: list[Tracker] = []
         self._losses: list[float] = []
@@ -109,6 +110,8 @@ class Display(Terminal):
 
     def logged(self, record: Record) -> None:
         self._remember(record)
+        if self._callback:
+            self._callback(copy.deepcopy(record))
         if record.get("skipped"):
             self.warning(
                 f"Step {record['step']:,} was skipped: its loss or gradient is not finite."
@@ -208,7 +211,7 @@ class Display(Terminal):
         parts: list[RenderableType] = [top, loss]
         if self._validation:
             parts.append(
-                Text(f"{validation_text(self._validation)} at step {self._validation['step']:,}")
+                Text(validation_text(self._validation, f" at step {self._validation['step']:,}"))
             )
         if self._best:
             worse = self._best is not self._validation
@@ -217,15 +220,12 @@ class Display(Terminal):
             parts.append(Text.assemble("trend   ", (trend, "cyan"), (best, "yellow" * worse)))
         if self._progress.skipped_steps:
             parts.append(Text(f"skipped steps: {self._progress.skipped_steps:,}", "yellow"))
-        table = plain_table(
-            ["\ngroup", "\noptimizer"], [heading for heading, _ in COLUMNS.values()]
-        )
-        for name, group in self._training.get("groups", {}).items():
-            cells = (number(group.get(key), form) for key, (_, form) in COLUMNS.items())
-            table.add_row(literal(name), literal(group["optimizer"]), *cells)
-        return Group(*parts, "", table)
+        return Group(*parts, "", group_table(self._training.get("groups", {})))
 
 
-def validation_text(record: Record) -> str:
+def validation_text(record: Record, when: str = "") -> str:
     loss, bits = number(record["val_loss"], ".4f"), number(record["val_bpb"], ".4f")
-    return f"validation loss {loss}, {bits} bits per byte"
+    return f"validation loss {loss}, {bits} bits per byte{when}" + "".join(
+        f"\n  {printable(name)}: {number(own['val_bpb'], '.4f')} after {own['epochs']:,.2f} epochs"
+        for name, own in record.get("sources", {}).items()
+    )

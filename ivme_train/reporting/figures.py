@@ -8,7 +8,13 @@ from collections.abc import Iterator
 import matplotlib
 from matplotlib.figure import Figure
 
-from ivme_train.reporting.curves import group_figure, loss_figure, read_curves
+from ivme_train.reporting.curves import (
+    group_figure,
+    layer_figure,
+    loss_figure,
+    read_curves,
+    source_figure,
+)
 from ivme_train.reporting.drawing import STYLE, svg
 from ivme_train.reporting.grids import heat_map, responses
 from ivme_train.reporting.leaderboard import Board, boards
@@ -33,11 +39,19 @@ def _figures(entries: list[Entry]) -> Iterator[Titled]:
             "A ring marks a branch."
         )
         yield "Loss", caption, loss_figure(curves)
+    if names := [*{n: 0 for c in curves for r in c.validation for n in r.get("sources", ())}]:
+        yield "Sources", "Each source's own validation text.", source_figure(curves, names)
     for board in boards(entries):
         yield from _grids(board)
     if curves:
         caption = "Gradient norms are before clipping. The ratio is of the real change."
         yield "Parameter groups", caption, group_figure(curves)
+    if best := next((c for c in curves if any(r.get("layers") for r in c.training)), None):
+        yield (
+            "Layers",
+            "A heat map of every parameter, in the best run that logged them.",
+            layer_figure(best),
+        )
 
 
 def _grids(board: Board) -> Iterator[Titled]:

@@ -33,17 +33,20 @@ class Board:
     def table(self, keys: list[str]) -> tuple[list[str], list[str], list[list[str]]]:
         """The headings of its text, those of its numbers, and the cells."""
         costs = self._costs_differ()
+        sources = list(self.rows[0].entries[0].summary.get("sources", {}))
         cells = [
             [
                 "" if row.mean is None else str(place),
                 *(str(row.values[key]) for key in keys),
                 row.status,
                 *(_cost_cells(row.entries[0]) if costs else ()),
+                *(_source_cell(row, name) for name in sources),
                 _score_text(row),
             ]
             for place, row in enumerate(self.rows, 1)
         ]
-        return ["rank", *keys, "status"], ["tokens", "seconds"] * costs + ["bits per byte"], cells
+        numbers = ["tokens", "seconds"] * costs + [f"{name} (epochs)" for name in sources]
+        return ["rank", *keys, "status"], [*numbers, "bits per byte"], cells
 
     def _costs_differ(self) -> bool:
         specs = [row.entries[0].spec for row in self.rows]
@@ -67,6 +70,12 @@ def boards(entries: list[Entry]) -> list[Board]:
 def _score_text(row: Row) -> str:
     spread = f" ± {statistics.stdev(row.scores):.4f}" if len(row.scores) > 1 else ""
     return number(row.mean, ".4f") + spread
+
+
+def _source_cell(row: Row, name: str) -> str:
+    own = [entry.summary.get("sources", {}).get(name, {}) for entry in row.entries]
+    scores = [source["val_bpb"] for source in own if source.get("val_bpb")]
+    return f"{statistics.fmean(scores):.4f} ({own[0].get('epochs', 0):.2g})" if scores else "-"
 
 
 def _cost_cells(entry: Entry) -> list[str]:

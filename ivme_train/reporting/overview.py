@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.prepare import Dataset
-from ivme_train.model.size import parameter_count, table_parameters, training_bytes
+from ivme_train.data.dataset import Dataset
+from ivme_train.data.mixture import Mixture
+from ivme_train.data.prepare import with_own_keys
+from ivme_train.model.size import parameter_count, table_parameters
 from ivme_train.model.stock import stock_class
 from ivme_train.planning.lengths import MANY_EPOCHS, SET_UP_SECONDS
+from ivme_train.planning.memory import bytes_to_train
+from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.terminal import Terminal, duration, literal, plain_table
-from ivme_train.runs.history import schedule_of
+from ivme_train.runs.history import mixture_of, schedule_of
 from ivme_train.training.listener import RunInfo
 
 # Under this, most of a model's weights stay about as random as they began.
@@ -18,25 +22,45 @@ PROCESS_BYTES = 500e6
 
 def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> None:
     facts = data.facts
-    epochs = steps * spec.batch_size / ((facts["train_tokens"] - 1) // spec.seq_len)
-    origin = "" if spec.data.path else " of Python's standard library"
-    terminal.notice(f"Data: {facts['documents']:,} documents, {facts['bytes']:,} bytes{origin}")
+    mixture = mixture_of(RunSpec.of(spec, steps=max(steps, spec.warmup), minutes=None), data)
+    epochs = steps * spec.batch_size / sum(own.windows for own in mixture.batches.values())
+    origin = "" if spec.data.path or spec.data.sources else " of Python's standard library"
+    kind = (
+        "conversations" if all(source.is_chat for source in data.sources.values()) else "documents"
+    )
+    terminal.notice(f"Data: {facts['documents']:,} {kind}, {facts['bytes']:,} bytes{origin}")
     terminal.notice(
         f"Tokens: {facts['train_tokens']:,} for training ({epochs:,.2f} epochs), "
         f"{facts['val_tokens']:,} for validation"
     )
-    for note in data.notes:
-        terminal.notice(note)
-    if epochs > MANY_EPOCHS and not spec.model.dropout:
-        terminal.warning(
-            f"The run repeats the data {epochs:,.1f} times, so the model may memorise it. "
-            "Add text, shorten the run, or try model=auto."
-        )
+    if spec.data.sources:
+        _show_sources(terminal, data, mixture, steps)
+    for name, source in data.sources.items():
+        for show, lines in ((terminal.notice, source.notes), (terminal.warning, source.warnings)):
+            for line in lines:
+                show(f"{name}: " * bool(name) + with_own_keys(line, name))
+    for name, repeats in mixture.epochs(steps).items():
+        if repeats > MANY_EPOCHS and (name or not spec.model.dropout):
+            what = f"the source {name}" if name else "the data"
+            cure = "lower its weight" if name else "try model=auto" * (not spec.init_from)
+            terminal.warning(
+                f"The run repeats {what} {repeats:,.1f} times, so the model may memorise it. "
+                f"Add text{', ' if cure else ' or '}shorten the run{f', or {cure}' * bool(cure)}."
+            )
     if facts["val_duplicates"]:
         terminal.warning(
             f"{facts['val_duplicates']:,} of {facts['val_documents']:,} validation documents have "
             "exact duplicates in the training text, which flatters the validation loss."
         )
+
+
+def _show_sources(terminal: Terminal, data: Dataset, mixture: Mixture, steps: int) -> None:
+    table = plain_table(["source"], ["documents", "tokens", "share", "in the decay", "epochs"])
+    for name, epochs in mixture.epochs(steps).items():
+        sizes = (f"{data.sources[name].facts[key]:,}" for key in ("documents", "train_tokens"))
+        shares = (f"{float(d.shares.get(name, 0)):.1%}" for d in (mixture.stable, mixture.decay))
+        table.add_row(literal(name), *sizes, *shares, f"{epochs:,.2f}")
+    terminal.console.print("", table, "")
 
 
 def show_overview(terminal: Terminal, run: RunInfo) -> None:
@@ -46,15 +70,18 @@ def show_overview(terminal: Terminal, run: RunInfo) -> None:
     terminal.notice(
         f"Device: {spec.device} ({run.hardware['name']}), {spec.precision}, "
         f"{'compiled' if spec.compile else 'eager'}, threads: {spec.threads}"
+        + (f", micro_batch_size: {spec.micro_batch_size}" if spec.micro_batch_size else "")
         + (f", processes: {processes}" if processes > 1 else "")
     )
     show_schedule(terminal, run)
     show_cost(terminal, run)
+    for warning in rate_warnings(spec):
+        terminal.warning(warning)
     show_exports(terminal, spec, run.data)
     table = plain_table(["group", "optimizer"], ["tensors", "parameters", "peak lr"])
     for group in run.groups:
         sizes = f"{len(group.parameters)}", f"{group.size:,}", f"{spec.peak_rates[group.name]:g}"
-        table.add_row(literal(group.name), group.rule.optimizer, *sizes)
+        table.add_row(literal(group.name), literal(group.rule.optimizer), *sizes)
     tensors, size = sum(len(g.parameters) for g in run.groups), sum(g.size for g in run.groups)
     table.add_row("total", "", f"{tensors}", f"{size:,}", "", style="bold")
     if tables := table_parameters(spec.model):
@@ -63,11 +90,9 @@ def show_overview(terminal: Terminal, run: RunInfo) -> None:
 
 
 def show_cost(terminal: Terminal, run: RunInfo) -> None:
-    from ivme_train.training.passes import plan_passes
-
-    spec, processes = run.spec, run.hardware["processes"]
-    lanes, rows = plan_passes(spec, -(-spec.batch_size // processes), processes)
-    memory = PROCESS_BYTES + training_bytes(spec.model, lanes * rows * spec.seq_len)
+    spec = run.spec
+    at_once = spec.micro_batch_size or -(-spec.batch_size // run.hardware["processes"])
+    memory = PROCESS_BYTES + bytes_to_train(spec, at_once)
     steps = max(0, run.expected_steps - run.start_step)
     seconds = SET_UP_SECONDS[spec.compile] + steps * run.step_seconds
     size = parameter_count(spec.model) - table_parameters(spec.model)
@@ -88,7 +113,7 @@ def show_cost(terminal: Terminal, run: RunInfo) -> None:
 def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
     from ivme_train.interop.export_gguf import gguf_refusal
 
-    stock, refusal = stock_class(spec.model), gguf_refusal(spec.model, data.tokenizer)
+    stock, refusal = stock_class(spec.model), gguf_refusal(spec.model, data.codec)
     hf = f"as a stock {stock.capitalize()}" if stock else "with its own modelling file"
     gguf = f". No gguf: {refusal}" if refusal else ", and gguf"
     terminal.notice(f"Exports: hf ({hf}){gguf}")
@@ -99,6 +124,12 @@ def show_schedule(terminal: Terminal, run: RunInfo) -> None:
         terminal.notice(
             f"Steps of {spec.batch_size} x {spec.seq_len} tokens: about {run.expected_steps:,} in "
             f"minutes={spec.minutes:g}, with warmup={spec.warmup}. The run fixes steps as it goes."
+        )
+        return
+    if custom := spec.schedule.custom:
+        size = f"{spec.batch_size} x {spec.seq_len}"
+        terminal.notice(
+            f"Steps of {size} tokens: {spec.steps:,}, at the rates of {custom['_target_']}"
         )
         return
     schedule = schedule_of(spec)

@@ -14,6 +14,7 @@ from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sweep import SweepListener
 from ivme_train.planning.task import JobListener, Place, Watcher
 from ivme_train.planning.trunks import Assignment
+from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.display import Display, validation_text
 from ivme_train.reporting.html import write_report
 from ivme_train.reporting.leaderboard import show_leaderboard, write_csv
@@ -69,6 +70,8 @@ class SweepTerminal(Terminal, SweepListener):
                 )
             for job in {job.spec.model: job for job in jobs}.values():
                 show_exports(self, job.spec, job.run.data())
+            for warning in rate_warnings(min((job.spec for job in jobs), key=lambda s: s.lr)):
+                self.warning(warning)
             self._show_plan(jobs, [assignment for wave in waves for assignment in wave])
             self._show_schedule_notes(jobs)
 

@@ -39,7 +39,7 @@ class _Forgiving:
 
 def _console(stderr: bool, interactive: bool | None = None) -> Console:
     stream: Any = _Forgiving(sys.stderr if stderr else sys.stdout)
-    return Console(file=stream, highlight=False, force_interactive=interactive)
+    return Console(file=stream, highlight=False, force_interactive=interactive, force_jupyter=False)
 
 
 def print_result(table: Table) -> None:
@@ -81,6 +81,11 @@ class Terminal(RunListener):
         self.console = _console(stderr, interactive=False if prefix else None)
         self._errors = _console(stderr=True)
         self._prefix = prefix
+
+    def silence(self) -> None:
+        self.console = self._errors = Console(
+            quiet=True, force_interactive=False, force_jupyter=False
+        )
 
     def notice(self, message: str, style: str = "") -> None:
         self._say(self.console, message, style)

@@ -23,7 +23,7 @@ class Tracker(Protocol):
 
 def scalars(record: Record) -> dict[str, float]:
     values = {key: value for key, value in record.items() if key != "step"}
-    for group, statistics in record.get("groups", {}).items():
+    for group, statistics in (record.get("groups") or record.get("sources", {})).items():
         values |= {f"{key}/{group}": value for key, value in statistics.items()}
     return {key: float(value) for key, value in values.items() if isinstance(value, int | float)}
 

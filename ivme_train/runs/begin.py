@@ -11,7 +11,8 @@ import shutil
 from pathlib import Path
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.tokenizer import tokenizer_sha256
+from ivme_train.data.codec import Codec
+from ivme_train.data.tokenizer import MANNERS
 from ivme_train.events import Listener
 from ivme_train.files import (
     atomic,
@@ -19,7 +20,6 @@ from ivme_train.files import (
     file_sha256,
     link_or_copy,
     remove_partials,
-    write_text,
 )
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Inputs
 from ivme_train.runs.folder import CONFIG, LOG, SUMMARY, TOKENIZER, RunFolder
@@ -27,13 +27,11 @@ from ivme_train.runs.history import carried_records, schedule_of
 from ivme_train.runs.start import Origin, Start
 
 
-def begin(
-    start: Start, spec: RunSpec, inputs: Inputs, tokenizer_json: str, listener: Listener
-) -> None:
+def begin(start: Start, spec: RunSpec, inputs: Inputs, codec: Codec, listener: Listener) -> None:
     folder, kept_step = RunFolder.of(spec), start.own.checkpoint.step if start.own else 0
     later = [step for step in folder.checkpoint_steps() if step > kept_step]
     _keep_model_so_far(folder, later, listener)
-    mend(folder, spec, tokenizer_json, listener)
+    mend(folder, spec, codec, listener)
     (folder.path / SUMMARY).unlink(missing_ok=True)
     for step in later:
         discard(folder.checkpoint_path(step))
@@ -46,16 +44,17 @@ def begin(
         _branch(start.donor, spec, inputs, listener)
 
 
-def mend(folder: RunFolder, spec: RunSpec, tokenizer_json: str, listener: Listener) -> None:
+def mend(folder: RunFolder, spec: RunSpec, codec: Codec, listener: Listener) -> None:
     """Writes again the small files that are missing or damaged."""
     for part in ("", "checkpoints", "earlier", "damaged"):
         remove_partials(folder.path / part)
     if not folder.written_spec():
         set_aside(folder.path / CONFIG, listener)
         folder.write_spec(spec)
-    if folder.read_tokenizer(tokenizer_sha256(tokenizer_json)) is None:
-        set_aside(folder.path / TOKENIZER, listener)
-        write_text(folder.path / TOKENIZER, tokenizer_json)
+    if not folder.read_codec(codec.sha256):
+        for name in (TOKENIZER, MANNERS):
+            set_aside(folder.path / name, listener)
+        folder.write_codec(codec)
     if folder.log.is_damaged():
         set_aside(folder.log.path, listener)
         folder.log.replace(folder.log)
@@ -97,7 +96,7 @@ def _copy_run(folder: RunFolder, steps: set[int], name: str) -> Path:
     target.parent.mkdir(exist_ok=True)
     with atomic(target) as partial:
         (partial / "checkpoints").mkdir(parents=True)
-        for file in (CONFIG, TOKENIZER, LOG, SUMMARY):
+        for file in (CONFIG, TOKENIZER, MANNERS, LOG, SUMMARY):
             if (folder.path / file).is_file():
                 shutil.copyfile(folder.path / file, partial / file)
         for step in steps:

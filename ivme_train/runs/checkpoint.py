@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ivme_train.config.run import RunSpec
+from ivme_train.config.sections import DataConfig
+from ivme_train.data.dataset import Dataset, joined_hash
 from ivme_train.errors import InputError
 from ivme_train.files import ABSENT, atomic, file_sha256, link_or_copy, read_json, sealed, unsealed
 
@@ -39,15 +41,39 @@ class Progress:
     inherited_steps: int = 0  # taken over from another job of a sweep
     wall_seconds: float = 0.0  # over all commands
     minutes: float | None = None  # the length that was asked for
+    loss_scale: float = 2.0**16  # for fp16
 
 
 @dataclass(frozen=True)
 class Inputs:
     """What a run learns from, known by content. Older checkpoints have only the fingerprint."""
 
-    fingerprint: str  # of the tokens
+    fingerprint: str  # of the tokens that come before the decay
     tokenizer_sha256: str | None = None
     parent_sha256: str | None = None  # of init_from's weights
+    source_fingerprints: dict[str, str] | None = None
+    has_chats: bool | None = None
+
+    def changed_text(self, other: Inputs) -> tuple[str, str] | None:
+        """The first two fingerprints that should be equal and are not."""
+        ours, theirs = self.source_fingerprints or {}, other.source_fingerprints or {}
+        pairs = [
+            (self.fingerprint, other.fingerprint),
+            *((ours[n], theirs[n]) for n in ours if n in theirs),
+        ]
+        return next((pair for pair in pairs if pair[0] != pair[1]), None)
+
+    @classmethod
+    def of(cls, data: Dataset, config: DataConfig, parent_sha256: str | None = None) -> Inputs:
+        each = {name: source.facts["fingerprint"] for name, source in data.sources.items()}
+        stable = joined_hash([each[name] for name in config.weights(decaying=False)])
+        return cls(
+            stable,
+            data.codec.sha256,
+            parent_sha256,
+            each if config.sources else None,
+            data.has_chats,
+        )
 
     def parent_differs(self, other: Inputs) -> bool:
         return len({self.parent_sha256, other.parent_sha256} - {None}) > 1

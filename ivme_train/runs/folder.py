@@ -12,8 +12,10 @@ from pathlib import Path
 
 import yaml
 
+from ivme_train.config.checks import check
 from ivme_train.config.run import Config, RunSpec
-from ivme_train.data.tokenizer import tokenizer_sha256
+from ivme_train.data.codec import Codec, Manners
+from ivme_train.data.tokenizer import MANNERS
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import ABSENT, discard, read_json, write_json, write_text
@@ -77,14 +79,19 @@ class RunFolder:
         (self.path / "checkpoints").mkdir(exist_ok=True)
         write_text(self.path / CONFIG, config_yaml(spec))
 
-    def read_tokenizer(self, sha256: str | None) -> str | None:
-        """The text of tokenizer.json, unless it is missing, damaged or has another hash."""
+    def read_codec(self, sha256: str | None) -> Codec | None:
+        """Unless its files are missing, damaged or have another hash."""
         try:
-            text = (self.path / TOKENIZER).read_text("utf-8-sig")
-            actual = tokenizer_sha256(text)
+            manners = check(Manners, read_json(self.path / MANNERS))
+            codec = Codec((self.path / TOKENIZER).read_text("utf-8-sig"), manners)
+            return codec if codec.sha256 == (sha256 or codec.sha256) else None
         except (*ABSENT, ValueError):
             return None
-        return text if sha256 in (None, actual) else None
+
+    def write_codec(self, codec: Codec) -> None:
+        write_text(self.path / TOKENIZER, codec.json)
+        if codec.manners != Manners() or (self.path / MANNERS).exists():
+            write_json(self.path / MANNERS, dataclasses.asdict(codec.manners))
 
     def summary(self) -> Summary:
         """Empty while the run is live, after a kill, and if it is damaged."""

@@ -1,16 +1,20 @@
 """What two runs have in common.
 
 One rule covers resuming, extending and branching. A checkpoint at step n serves any run that has
-the same settings, the same inputs and the same rates up to step n.
+the same settings, the same inputs and the same rates and batches up to step n.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
+from fractions import Fraction
 
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
 from ivme_train.config.run import RunSpec
+from ivme_train.data.dataset import Dataset
+from ivme_train.data.mixture import Mixture
 from ivme_train.optim.schedule import Schedule
 from ivme_train.runs.checkpoint import Checkpoint
 from ivme_train.runs.log import Log, is_due, validates_at
@@ -18,7 +22,27 @@ from ivme_train.runs.records import Record, is_validation
 
 
 def schedule_of(spec: RunSpec) -> Schedule:
-    return Schedule.from_options(spec.schedule, spec.steps, spec.warmup, spec.decay_frac)
+    schedule = Schedule.from_options(spec.schedule, spec.steps, spec.warmup, spec.decay_frac)
+    stable, decay = (_shares(spec.data.weights(decaying)) for decaying in (False, True))
+    switches = decay != stable and spec.schedule.name == "wsd"
+    return dataclasses.replace(
+        schedule,
+        mixture=repr(stable) if len(stable) > 1 else "",  # a lone source's name is no part of it
+        decay_mixture=f"decay {decay}" if switches else "",
+    )
+
+
+def mixture_of(spec: RunSpec, data: Dataset) -> Mixture:
+    schedule = schedule_of(spec)
+    switch = schedule.decay_start if schedule.decay_mixture else None
+    return Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch)
+
+
+def _shares(weights: dict[str, float | None]) -> dict[str, object]:
+    if None in weights.values():
+        return dict(weights) if len(weights) > 1 else dict.fromkeys(weights, Fraction(1))
+    exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
+    return {name: weight / sum(exact.values()) for name, weight in exact.items()}
 
 
 def latest_usable_step(old: RunSpec, new: RunSpec) -> int:
@@ -42,6 +66,8 @@ def carried_records(log: Log, checkpoint: Checkpoint, new: RunSpec) -> Iterator[
         at, validates = record["step"], is_validation(record)
         if at > step or (validates and at == new.steps):  # the loop ends by validating
             continue
+        if validates and record.get("sources", {}).keys() != new.data.sources.keys():
+            continue  # it was scored on other text
         if at == old.steps != new.steps:  # perhaps logged only for being the last
             logged = at == 1 or is_due(at, new.log_every) or record.get("skipped")
             if not (validates_at(at, new) if validates else logged):

@@ -27,18 +27,16 @@ def relocated(saved: C, folder: Path) -> C:
                 return moved
         return path
 
-    def texts(paths: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    def text(path: str) -> str:
         """A relative path means text that travels inside the run."""
-        return paths and tuple(
-            path if path.startswith(hub.PREFIX) else followed(str(folder / path)) for path in paths
-        )
+        return path if path.startswith(hub.PREFIX) else followed(str(folder / path))
 
-    data, name = saved.data, saved.tokenizer.name
+    name = saved.tokenizer.name
     return dataclasses.replace(
         saved,
         out=str(folder),
         init_from=saved.init_from and followed(saved.init_from),
-        data=dataclasses.replace(data, path=texts(data.path), val_path=texts(data.val_path)),
+        data=saved.data.with_paths(text),
         tokenizer=dataclasses.replace(saved.tokenizer, name=name and followed(name)),
     )
 

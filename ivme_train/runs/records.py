@@ -39,12 +39,20 @@ class TrainingForm(Form):
     grad_norm: float | None
     tokens_per_s: float
     groups: dict[str, GroupForm]
+    layers: dict[str, GroupForm] = {}
+
+
+class SourceForm(Form):
+    val_loss: float | None
+    val_bpb: float | None
+    epochs: float
 
 
 class ValidationForm(Form):
     step: int
     val_loss: float | None
     val_bpb: float | None
+    sources: dict[str, SourceForm] = {}
 
 
 class DataForm(Form):
@@ -66,6 +74,7 @@ class SummaryForm(Form):
     inherited_steps: int
     wall_seconds: float = 0
     train_seconds: float = 0
+    sources: dict[str, SourceForm] = {}
     data: DataForm
     hardware: HardwareForm
 

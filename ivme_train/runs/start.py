@@ -65,7 +65,7 @@ def decide(
         own = Origin(whole, folder)
         is_done = summary.get("status") == "done" and summary["steps"] == whole.step
         if is_done and not differences(saved, spec, Role.RATES):
-            if not resuming:
+            if not resuming or saved.data.sources.keys() != spec.data.sources.keys():
                 refuse_other_inputs(whole, spec, read_inputs())
             return Start("done", own)
         if whole.step > (limit := latest_usable_step(saved, spec)):
@@ -94,12 +94,14 @@ def _refuse_other_settings(
 
 def refuse_other_inputs(checkpoint: Checkpoint, spec: RunSpec, now: Inputs) -> None:
     then = checkpoint.inputs
-    if now.fingerprint != then.fingerprint:
+    if pair := then.changed_text(now):
         moved = listed(differences(checkpoint.spec, spec, Role.LOCATION))
         raise InputError(
             f"The data has changed since this run began: its fingerprint was "
-            f"{then.fingerprint[:12]} and is now {now.fingerprint[:12]}.{moved}\n"
+            f"{pair[0][:12]} and is now {pair[1][:12]}.{moved}\n"
             "Restore the text, point data.path at the original, or choose another out=."
+            + " A source that joins for the decay needs weight:0."
+            * bool(spec.data.sources)
         )
     if then.parent_differs(now):
         raise InputError(
@@ -123,7 +125,8 @@ def _best_donor(
         if (
             found is not None
             and found.step > beyond
-            and found.inputs.fingerprint == inputs.fingerprint
+            and not found.inputs.changed_text(inputs)
+            and found.inputs.tokenizer_sha256 in (None, inputs.tokenizer_sha256)
             and found.inputs.parent_sha256 == inputs.parent_sha256
             and not differences(found.spec, spec, Role.DEFINES)
             and not rounding_changes(found, spec, 1)

@@ -7,11 +7,9 @@ import os
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from tokenizers import Tokenizer
-
 from ivme_train.config.checks import Count, check
-from ivme_train.config.run import OPEN_STEPS
-from ivme_train.data.tokenizer import from_json, vocab_size
+from ivme_train.config.run import OPEN_STEPS, RunSpec
+from ivme_train.data.codec import Codec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
@@ -29,7 +27,7 @@ class Trained:
     folder: RunFolder
     checkpoint: Checkpoint
     model: Transformer
-    tokenizer: Tokenizer
+    codec: Codec
 
 
 def find_weights(
@@ -56,24 +54,26 @@ def find_weights(
     return folder, checkpoint
 
 
-def own_tokenizer(folder: RunFolder, checkpoint: Checkpoint) -> Tokenizer:
-    text = folder.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
-    tokenizer = from_json(text, str(folder.path / TOKENIZER)) if text else None
-    if not tokenizer or vocab_size(tokenizer) > checkpoint.spec.model.vocab_size:
+def own_codec(folder: RunFolder, checkpoint: Checkpoint) -> Codec:
+    codec = folder.read_codec(checkpoint.inputs.tokenizer_sha256)
+    if not codec or codec.size > checkpoint.spec.model.vocab_size:
         raise InputError(
             f"{folder.path / TOKENIZER} is missing, or is not the one that the model was trained "
             f"with. Restore it, or make it again with: {folder.resume_command}"
         )
-    return tokenizer
+    return codec
+
+
+def trained_context(spec: RunSpec) -> int:
+    """Positions past seq_len were never trained, unless a parent's were."""
+    return spec.model.context if spec.init_from else spec.seq_len
 
 
 def open_trained(
     run: str | os.PathLike[str], listener: Listener, device: str = "cpu", step: Step = None
 ) -> Trained:
     folder, checkpoint = find_weights(run, listener, step)
-    spec, shape = checkpoint.spec, checkpoint.spec.model
-    if not spec.init_from:  # positions past seq_len were never trained
-        shape = dataclasses.replace(shape, context=spec.seq_len)
-    tokenizer = own_tokenizer(folder, checkpoint)
+    shape = dataclasses.replace(checkpoint.spec.model, context=trained_context(checkpoint.spec))
+    codec = own_codec(folder, checkpoint)
     model = model_from_weights(shape, checkpoint.tensors(WEIGHTS))
-    return Trained(folder, checkpoint, model.to(choose_device(device)).eval(), tokenizer)
+    return Trained(folder, checkpoint, model.to(choose_device(device)).eval(), codec)

@@ -9,6 +9,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import subprocess
 import sys
 import sysconfig
@@ -23,9 +24,14 @@ from ivme_train.config.run import Config, Device, Precision, RunSpec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.runtime.cores import fastest_dtype
-from ivme_train.runtime.launch import available_cores, local_process_count, process_count
+from ivme_train.runtime.launch import (
+    available_cores,
+    default_threads,
+    local_process_count,
+    process_count,
+)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -36,16 +42,47 @@ class Runtime:
     threads: int
 
 
+@functools.cache
+def gpu_problem() -> str | None:
+    """Why torch cannot use the NVIDIA GPU that this machine has, and the fix."""
+    older = "install a torch built for an older CUDA, such as 12.6 (pytorch.org/get-started)."
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability()
+        built_for = [
+            int(found[1]) for a in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", a))
+        ]
+        if torch.version.cuda and 10 * major + minor < min(built_for, default=0):
+            return f"This torch has no code for GPUs of compute capability {major}.{minor}: {older}"
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and (gpu := _nvidia_gpu()):
+        if not torch.version.cuda:
+            return f"This torch was built without CUDA. For the {gpu}, install a CUDA build."
+        needs = f"This torch needs CUDA {torch.version.cuda}, and cannot use the {gpu}."
+        return f"{needs} Update the driver, or {older}"
+    return None
+
+
+def _nvidia_gpu() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        lines = subprocess.run(query, capture_output=True, check=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return lines.partition("\n")[0].replace(", ", " with driver ")
+
+
 def available_devices() -> list[str]:
     """Best first."""
     mps = torch.backends.mps.is_available() and process_count() == 1
-    return ["cuda"] * torch.cuda.is_available() + ["mps"] * mps + ["cpu"]
+    return ["cuda"] * (torch.cuda.is_available() and not gpu_problem()) + ["mps"] * mps + ["cpu"]
 
 
 def choose_device(name: str) -> torch.device:
     devices = available_devices()
     if name not in ("auto", *devices):
-        raise InputError(f"device={name} is not available here. Use device={devices[0]}.")
+        problem = gpu_problem() if name == "cuda" else None
+        raise InputError(
+            f"device={name} is not available here. {problem or f'Use device={devices[0]}.'}"
+        )
     device = torch.device(devices[0] if name == "auto" else name)
     if device.type == "cuda" and process_count() > 1:
         if local_process_count() > torch.cuda.device_count():
@@ -63,9 +100,9 @@ def missing_compiler(device: str) -> str | None:
         return "Triton"
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     try:
-        subprocess.run(
-            [os.environ.get("CXX", default), "--version"], capture_output=True, check=True
-        )
+        compiler = os.environ.get("CXX", default)
+        flag = "/help" if Path(compiler).stem.lower() == "cl" else "--version"  # which MSVC lacks
+        subprocess.run([compiler, flag], capture_output=True, check=True, stdin=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError):
         return "C++ compiler"
     return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python.h"
@@ -88,9 +125,16 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
             f"threads={cores} is faster, and rounds differently."
         )
     device = choose_device(config.device)
-    native_bf16 = fastest_dtype(device) == torch.bfloat16
-    if config.precision == "bf16" and not native_bf16:
-        listener.warning("This hardware emulates bf16, which is slow. precision=fp32 is faster.")
+    if config.device == "auto" and device.type != "cuda" and (problem := gpu_problem()):
+        listener.warning(f"The run will not use the GPU. {problem}")
+    native = "bf16" if fastest_dtype(device) == torch.bfloat16 else "fp32"
+    if native == "fp32" and device.type == "cuda" and torch.cuda.get_device_capability() >= (7, 0):
+        native = "fp16"
+    is_emulated = device.type == "cpu" if config.precision == "fp16" else native != "bf16"
+    if config.precision in ("bf16", "fp16") and is_emulated:
+        listener.warning(
+            f"This hardware emulates {config.precision}, which is slow. Use precision={native}."
+        )
     missing = config.compile and missing_compiler(device.type)
     if missing and config.compile is True:
         raise InputError(
@@ -98,13 +142,13 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
         )
     if missing:
         listener.notice(f"Found no {missing}, so the model runs in eager mode, which is slower.")
-    precision: Any = config.precision
+    precision: Any = native if config.precision == "auto" else config.precision
     chosen: Any = device.type
     return Runtime(
         device=chosen,
-        precision=("bf16" if native_bf16 else "fp32") if precision == "auto" else precision,
+        precision=precision,
         compile=bool(config.compile) and not missing,
-        threads=config.threads or available_cores(),
+        threads=config.threads or default_threads(),
     )
 
 

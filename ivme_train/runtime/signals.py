@@ -21,7 +21,10 @@ class StopRequest:
         names: Iterable[str] = STOP_SIGNALS,
         from_outside: Callable[[], int] = lambda: 0,
         on_signal: Callable[[int], None] = lambda number: None,
+        save_on: Iterable[str] = (),
     ) -> None:
+        """The signals of `save_on` ask for a checkpoint, after which the run goes on."""
+        self._save_on, self._wants_save = [getattr(signal, name) for name in save_on], False
         self._received, self._from_outside, self._on_signal = 0, from_outside, on_signal
         self._numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
         self._previous: dict[int, Any] = {}
@@ -30,9 +33,15 @@ class StopRequest:
     def signal(self) -> int:
         return self._received or self._from_outside()
 
+    def take_save_request(self) -> bool:
+        wanted = self._wants_save
+        if wanted:
+            self._wants_save = False
+        return wanted
+
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in self._numbers:
+            for number in self._numbers + self._save_on:
                 under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
                 if not under_nohup:
                     self._previous[number] = signal.signal(number, self._receive)
@@ -43,6 +52,9 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _receive(self, number: int, _frame: FrameType | None) -> None:
+        if number in self._save_on:
+            self._wants_save = True
+            return
         if self._received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = self._received or number

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -93,15 +94,37 @@ class World:
         return {name: tensor for part in parts or [] for name, tensor in part.items()}
 
 
+def _attempt(store: Any, rank: int, size: int) -> str:
+    """A name that the live ranks agree on.
+
+    torchrun keeps its store over a restart, and the dead ranks' addresses with it. Each machine
+    counts its own restarts, so that count is no such name. Instead each rank posts a fresh
+    question, and the leader answers whichever it finds until every rank has heard it.
+    """
+    fresh = uuid.uuid4().hex
+    if rank:
+        store.set(f"ivme/question/{rank}", fresh)
+        name = str(store.get(f"ivme/answer/{fresh}").decode())
+        store.set(f"ivme/heard/{name}/{rank}", "")
+        return name
+    waiting, deadline = set(range(1, size)), time.monotonic() + STEP_TIMEOUT.total_seconds()
+    while waiting := {r for r in waiting if not store.check([f"ivme/heard/{fresh}/{r}"])}:
+        if time.monotonic() > deadline:
+            raise IvmeError(f"Rank {min(waiting)} has not joined. See what its machine printed.")
+        for question in (f"ivme/question/{r}" for r in waiting):
+            if store.check([question]):
+                store.set(f"ivme/answer/{store.get(question).decode()}", fresh)
+        time.sleep(0.02)
+    return fresh
+
+
 @contextlib.contextmanager
 def join_world(device: str) -> Iterator[World]:
     if process_count() == 1:
         yield World()
         return
     store, rank, size = next(rendezvous("env://", timeout=STEP_TIMEOUT))
-    # torchrun keeps its store over a restart, and the dead ranks' addresses with it.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"attempt-{attempt}", store)  # type: ignore[attr-defined]
+    store = dist.PrefixStore(_attempt(store, rank, size), store)  # type: ignore[attr-defined]
     # With device=auto, a resumed run may yet turn out to be a CPU run.
     backend = "cpu:gloo,cuda:nccl" if device != "cpu" and torch.cuda.is_available() else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)

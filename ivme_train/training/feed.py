@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.batches import Batches
-from ivme_train.data.tokens import Tokens
+from ivme_train.data.dataset import Dataset
 from ivme_train.model.dropout import draw_noise
+from ivme_train.model.loss import PADDING
 from ivme_train.model.shortlist import Shortlist, draw_shortlist
+from ivme_train.runs.history import mixture_of
 from ivme_train.runtime.world import World
 
 
 @dataclass(frozen=True)
 class Batch:
-    windows: Tensor  # [this rank's rows, seq_len + 1]
+    inputs: Tensor  # [this rank's rows, seq_len]
+    targets: Tensor
+    scored: int  # targets over all ranks that are not padding
     shortlist: Shortlist | None
     noise: Tensor | None
 
@@ -29,12 +32,15 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def inputs_and_targets(windows: Tensor) -> tuple[Tensor, Tensor]:
+    """A negative number is the complement of a token that is read but not scored."""
+    return torch.maximum(windows, ~windows)[:, :-1], windows[:, 1:].clamp(min=PADDING)
+
+
 class Feed:
-    def __init__(self, tokens: Tokens, spec: RunSpec, world: World, device: torch.device) -> None:
+    def __init__(self, data: Dataset, spec: RunSpec, world: World, device: torch.device) -> None:
         self._spec, self._device, self._own = spec, device, world.share(spec.batch_size)
-        self._batches = Batches(
-            tokens, spec.seq_len, spec.batch_size, spec.seed, spec.data.shift_windows
-        )
+        self.mixture, self._has_chats = mixture_of(spec, data), data.has_chats
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[Batch]] = {}
 
@@ -42,7 +48,9 @@ class Feed:
         made = self._ahead[step].result() if step in self._ahead else self._make(step)
         self._ahead = {step + 1: self._reader.submit(self._make, step + 1)}
         return Batch(
-            self._moved(made.windows),
+            self._moved(made.inputs),
+            self._moved(made.targets),
+            made.scored,
             made.shortlist and Shortlist(*map(self._moved, made.shortlist)),
             None if made.noise is None else self._moved(made.noise),
         )
@@ -52,12 +60,13 @@ class Feed:
 
     def _make(self, step: int) -> Batch:
         spec, own, shortlist, noise = self._spec, self._own, None, None
-        rows = range(spec.batch_size) if spec.softmax_samples else own
-        windows = torch.from_numpy(self._batches.rows(step, rows))
+        rows = range(spec.batch_size) if spec.softmax_samples or self._has_chats else own
+        inputs, targets = inputs_and_targets(torch.from_numpy(self.mixture.rows(step, rows)))
+        scored = int((targets != PADDING).sum()) if self._has_chats else spec.step_tokens
         if spec.softmax_samples:
             sizes = spec.model.vocab_size, spec.softmax_samples
-            shortlist = draw_shortlist(windows[:, 1:], *sizes, spec.seed, step)
-            windows = windows[own.start : own.stop]
+            shortlist = draw_shortlist(targets.clamp(min=0), *sizes, spec.seed, step)
         if spec.model.dropout:
             noise = draw_noise(spec.model, spec.seq_len, spec.seed, step, own)
-        return Batch(windows, shortlist, noise)
+        mine = slice(own.start - rows.start, own.stop - rows.start)
+        return Batch(inputs[mine], targets[mine], scored, shortlist, noise)

@@ -12,7 +12,7 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Record, Summary
 
 if TYPE_CHECKING:
-    from ivme_train.data.prepare import Dataset
+    from ivme_train.data.dataset import Dataset
     from ivme_train.optim.groups import Group
 
 

@@ -36,8 +36,8 @@ def train_steps(
         logged = step == 1 or is_last or is_due(step, spec.log_every)
 
         started = time.perf_counter()
-        votes = [float(stop.signal), float(recorder.wants_timed_save())]
-        result = learner.step(step, schedule.multiplier(step - 1), logged, votes)
+        votes = [float(stop.signal), float(stop.take_save_request() or recorder.wants_timed_save())]
+        result = learner.step(step, schedule.multiplier(step - 1), logged, votes, progress)
         seconds = time.perf_counter() - started
         must_stop, must_save = result.votes
         if learner.world.size == 1:  # with nobody to agree with, a signal counts at once
@@ -51,14 +51,14 @@ def train_steps(
             progress.timed_seconds += seconds
         steps_since_log, seconds_since_log = steps_since_log + 1, seconds_since_log + seconds
 
-        if result.groups is not None:
+        if result.statistics:
             record = {
                 "step": step,
                 "phase": schedule.phase(step - 1),
                 "loss": finite(result.loss),
                 "grad_norm": finite(result.grad_norm),
                 "tokens_per_s": steps_since_log * spec.step_tokens / seconds_since_log,
-                "groups": result.groups,
+                **result.statistics,
             }
             recorder.log(record | ({"skipped": True} if result.skipped else {}))
             steps_since_log, seconds_since_log = 0, 0.0
@@ -73,6 +73,7 @@ def train_steps(
             fitting = recorder.clock.steps_that_fit(spec, progress, facts)
             if fixed := fixed_if_due(spec, step, learner.world.leaders(fitting)):
                 spec, schedule = fixed, schedule_of(fixed)
+                learner.follow(spec)
                 recorder.fix_length(spec, learner, progress)
         if must_stop or must_save or recorder.saves_at(step):
             recorder.save(learner, progress)
@@ -81,7 +82,7 @@ def train_steps(
 
     validation = recorder.validate(learner, progress)
     recorder.prune()
-    epochs = spec.steps * spec.step_tokens / facts["train_tokens"]
+    epochs = max(learner.feed.mixture.epochs(spec.steps).values())
     if health.ended_badly(validation["val_loss"], progress, vocab_size, epochs):
         return Ending("diverged")
     return Ending("done", validation)

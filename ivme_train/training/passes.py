@@ -13,8 +13,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ivme_train.config.run import RunSpec
-from ivme_train.data.tokens import Tokens
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.data.dataset import Source
 from ivme_train.model.loss import NextTokenLoss
 from ivme_train.model.transformer import Transformer
 from ivme_train.runtime.cores import map_on_cores
@@ -22,12 +22,16 @@ from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
 from ivme_train.training.exchange import GradientExchange
 from ivme_train.training.feed import Batch
-from ivme_train.training.validation import ScoredWindows
+from ivme_train.training.validation import held_out_batches
 
 # Each lane needs its own gradients and its turn with Python's lock, so many lanes do not pay.
 MAX_LANES = 4
 # On a CPU, passes with a residual stream larger than this cost memory and gain no speed.
 CPU_PASS_ELEMENTS = 2**18
+
+
+def most_cpu_sequences(config: Config, threads: int) -> int:
+    return CPU_PASS_ELEMENTS * threads // ((config.seq_len or 1) * config.model.width)
 
 
 def plan_passes(spec: RunSpec, sequences: int, processes: int) -> tuple[int, int]:
@@ -41,7 +45,7 @@ def plan_passes(spec: RunSpec, sequences: int, processes: int) -> tuple[int, int
     threads = spec.threads
     most = MAX_LANES if processes == 1 else 1
     lanes = max(n for n in range(1, min(most, at_once) + 1) if threads % n == sequences % n == 0)
-    fits = CPU_PASS_ELEMENTS * (threads // lanes) // (spec.seq_len * spec.model.width)
+    fits = most_cpu_sequences(spec, threads // lanes)
     limit = max(1, min(at_once // lanes, fits))
     # Equal passes need only one compiled shape.
     even = max(n for n in range(1, limit + 1) if sequences // lanes % n == 0)
@@ -72,25 +76,26 @@ class Passes:
             else NextTokenLoss(dtype, compiled=False)
         )
 
-    def backward(self, batch: Batch) -> Tensor:
-        """Leaves the batch's mean gradient on the model. Returns this rank's part of the loss."""
-        tokens = self._spec.step_tokens
-        passes = batch.windows.split(self._rows)
+    def backward(self, batch: Batch, scale: float = 1) -> Tensor:
+        """Leaves `scale` times the mean gradient. Returns this rank's part of the loss."""
+        passes = list(
+            zip(batch.inputs.split(self._rows), batch.targets.split(self._rows), strict=True)
+        )
         noises = [None] * len(passes) if batch.noise is None else batch.noise.split(self._rows)
 
         def run(model: Transformer, index: int) -> Tensor:
             if self._exchange and index == len(passes) - 1:
                 self._exchange.before_last_pass()
-            inputs, targets = passes[index][:, :-1], passes[index][:, 1:]
-            loss = self._loss(model, inputs, targets, True, batch.shortlist, noises[index]) / tokens
-            loss.backward()  # type: ignore[no-untyped-call]
+            total = self._loss(model, *passes[index], True, batch.shortlist, noises[index])
+            loss = total / batch.scored
+            (loss if scale == 1 else loss * scale).backward()  # type: ignore[no-untyped-call]
             return loss.detach()
 
         self._lanes[0].zero_grad()
         if self._exchange:
             self._exchange.zero()
         with torch.enable_grad():
-            losses = self._on_lanes(run, len(passes), training=True)
+            losses = self._on_lanes(run, len(passes), self._loss, training=True)
         for lane in self._lanes[1:]:  # in a fixed order, so that the sum is reproducible
             for total, part in zip(self._lanes[0].parameters(), lane.parameters(), strict=True):
                 if total.grad is not None and part.grad is not None:
@@ -102,23 +107,26 @@ class Passes:
             table.grad = cast(Tensor, table.grad).coalesce()
         return losses.sum()
 
-    def total_nats(self, tokens: Tokens, end_id: int) -> float:
-        """The loss summed over every one of `tokens`."""
-        window = self._spec.seq_len
-        share = self._world.share(-(-len(tokens) // window))
-        span = range(share.start * window, min(share.stop * window, len(tokens)))
-        batches = ScoredWindows(tokens, span, end_id, window, self._rows, self._device)
+    def total_nats(self, source: Source, end_id: int) -> float:
+        """The loss summed over the source's validation text."""
+        batches = held_out_batches(
+            source, end_id, self._spec.seq_len, self._rows, self._world, self._device
+        )
+        # Conversations come in many shapes, each of which would be compiled.
+        loss = NextTokenLoss(self._loss.dtype, compiled=False) if source.is_chat else self._loss
         losses = self._on_lanes(
-            lambda model, index: self._loss.score(model, *batches[index]),
-            len(batches),
-            training=False,
+            lambda model, index: loss.score(model, *batches[index]), len(batches), loss, False
         )
         return self._world.sum_number(math.fsum(losses.tolist()))
 
     def _on_lanes(
-        self, run: Callable[[Transformer, int], Tensor], passes: int, training: bool
+        self,
+        run: Callable[[Transformer, int], Tensor],
+        passes: int,
+        loss: NextTokenLoss,
+        training: bool,
     ) -> Tensor:
-        cold = self._loss.compiled and training not in self._loss.warm_modes
+        cold = loss.compiled and training not in loss.warm_modes
         count, turn = len(self._lanes), threading.Lock()
         losses = torch.zeros(passes, device=self._device)
 
@@ -131,7 +139,7 @@ class Passes:
                     losses[index] = run(self._lanes[lane], index)
 
         map_on_cores(run_lane, range(count), count)
-        self._loss.warm_modes.add(training)
+        loss.warm_modes.add(training)
         return losses
 
 

@@ -53,7 +53,7 @@ class Recorder:
             self.listener.logged(record)
 
     def validate(self, learner: Learner, progress: Progress) -> Record:
-        started, scores = time.monotonic(), learner.validate()
+        started, scores = time.monotonic(), learner.validate(progress.step)
         self.clock.validation_seconds = time.monotonic() - started
         self.log(record := {"step": progress.step} | scores)
         is_best = (scores["val_bpb"] or math.inf) < self._best.get("val_bpb", math.inf)

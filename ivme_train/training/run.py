@@ -41,6 +41,7 @@ class Controls:
     branch_points: frozenset[int] = frozenset()  # steps that later jobs start from
     stop_signals: Sequence[str] = STOP_SIGNALS
     stop_from_outside: Callable[[], int] = lambda: 0  # a signal that reached the sweep, or 0
+    save_signals: Sequence[str] = ()
 
 
 def train(
@@ -55,7 +56,9 @@ def train(
     spec, data, progress = run.spec, run.data, state.progress
     with (
         devices.applied(spec) as device,
-        StopRequest(controls.stop_signals, controls.stop_from_outside) as stop,
+        StopRequest(
+            controls.stop_signals, controls.stop_from_outside, save_on=controls.save_signals
+        ) as stop,
     ):
         summary: Summary = {
             "status": "failed",

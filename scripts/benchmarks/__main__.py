@@ -16,7 +16,7 @@ from ivme_train.reporting.terminal import Terminal, literal, plain_table
 BENCHMARKS = {
     "race": "the usual stack's training seconds, over ours to reach its loss",
     "ablation": "recipe=fastest with each of its parts taken back",
-    "sizing": "a ladder of widths at three budgets of arithmetic, and the best at each",
+    "sizing": "a ladder of widths at three budgets of time",
     "auto": "model=auto beside a ladder of sizes and tiny, each given the same minutes",
     "tune": "ivme-train tune beside a grid, random search and Optuna",
     "muon": "the Muon step and its error, beside torch.optim.Muon",
@@ -27,6 +27,8 @@ BENCHMARKS = {
     "sweep": "a sweep with shared trunks, beside Hydra's stock sweeper",
     "report": "a report on many long runs",
     "shards": "the busiest rank's Muon time and state, as a share of one process's",
+    "gpu": "the CUDA tests, and step and muon on a GPU, as one table",
+    "mixture": "what eight sources, chat masks and stats=layers add to a step",
     "kills": "random kills, each checked against an unbroken run",
 }
 
@@ -40,11 +42,16 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for ivme-train")
     parser.add_argument("--models", help="presets, such as tiny,base; for race, recipes and peers")
     parser.add_argument(
-        "--size", type=int, help="steps, or else rounds, MB (data), GFLOP (sizing), runs or kills"
+        "--size", type=int, help="steps, rounds, MB, seconds (sizing), runs or kills"
     )
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     arguments = parser.parse_intermixed_args()
-    if arguments.benchmark not in ("muon", "step", "race"):  # where a peer keeps OpenMP's defaults
+    if arguments.benchmark not in (
+        "muon",
+        "step",
+        "race",
+        "gpu",
+    ):  # where a peer keeps OpenMP's defaults
         os.environ.update(OPENMP_SETTINGS | os.environ)
     try:
         with contextlib.redirect_stdout(sys.stderr):

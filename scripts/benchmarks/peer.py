@@ -14,21 +14,20 @@ import torch.nn.functional as F
 
 from benchmarks.turns import Pause
 from ivme_train.config.run import RunSpec
-from ivme_train.data.batches import Batches
-from ivme_train.data.prepare import Dataset, prepare
-from ivme_train.data.tokenizer import end_id
+from ivme_train.data.dataset import Dataset
 from ivme_train.events import Listener
 from ivme_train.interop.llama import llama_name, to_llama_config
 from ivme_train.model.loss import PADDING
 from ivme_train.model.transformer import empty_model
 from ivme_train.optim.groups import split_parameters
-from ivme_train.runs.history import schedule_of
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.history import mixture_of, schedule_of
 from ivme_train.runtime.devices import applied
 from ivme_train.training.validation import ScoredWindows, bits_per_byte
 
 
 def data_of(spec: RunSpec) -> Dataset:
-    return prepare(spec.data, spec.tokenizer, spec.model.vocab_size, Listener())
+    return Sources().dataset(spec, None, Listener())
 
 
 def new_llama(spec: RunSpec) -> Any:
@@ -41,7 +40,7 @@ def new_llama(spec: RunSpec) -> Any:
 
 
 def train_llama(spec: RunSpec, after_step: Pause) -> Any:
-    batches = Batches(data_of(spec).tokens("train"), spec.seq_len, spec.batch_size, spec.seed)
+    batches = mixture_of(spec, data_of(spec))
     schedule, defaults = schedule_of(spec), spec.optim.adamw
     with applied(spec) as device:
         model, groups = new_llama(spec).to(device), []
@@ -73,7 +72,7 @@ def train_llama(spec: RunSpec, after_step: Pause) -> Any:
 def score_llama(model: Any, spec: RunSpec) -> float:
     """Bits per byte, on the windows that our own validation scores."""
     data = data_of(spec)
-    tokens, end, nats = data.tokens("val"), end_id(data.tokenizer), 0.0
+    tokens, end, nats = data.sources[""].tokens("val"), data.codec.end_id, 0.0
     windows = ScoredWindows(tokens, range(len(tokens)), end, spec.seq_len, 8, model.device)
     for index in range(len(windows)):
         ids, targets = windows[index]

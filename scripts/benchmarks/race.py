@@ -24,7 +24,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.errors import IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import checksum
-from ivme_train.inference.evaluation import score_tokens
+from ivme_train.inference.evaluation import score_data
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.trained import open_trained
 
@@ -34,7 +34,7 @@ PEERS = {
     "usual": (TUNED_ADAMW, 1),
     "reshaped": ([*TUNED_ADAMW, "model.layers=2", "batch_size=8"], 2),
 }
-RECIPES = {"fastest": 0.6, "portable": 1.0, "fast": 0.6}
+RECIPES = {"fastest": 1.0, "portable": 1.5, "fast": 0.6}
 RUNG, MOST_RUNGS = 1.3, 6  # the ratio of the lengths that are tried
 TURN, ROUNDS = 10, 8
 
@@ -79,7 +79,7 @@ def measure(arguments: Namespace) -> list[Row]:
 
 def _kept_name(spec: RunSpec) -> str:
     data = data_of(spec)
-    return f"{digest(spec)}-{checksum([data.facts['train_tokens'], data.tokenizer_json])[:8]}"
+    return f"{digest(spec)}-{checksum([data.facts['train_tokens'], data.codec.json])[:8]}"
 
 
 def _peer_score(spec: RunSpec, kept: Path) -> float:
@@ -95,7 +95,7 @@ def _our_score(settings: list[str], kept: Path) -> float:
     if not RunFolder(path := kept / f"run-{_kept_name(spec)}").is_finished():
         run_command(*settings, f"out={path}")
     data, trained = data_of(spec), open_trained(path, Listener(), spec.device)
-    return score_tokens(trained, data.tokens("val"), data.facts["val_bytes"], Listener())["val_bpb"]
+    return float(score_data(trained, data, Listener())["val_bpb"])
 
 
 def _steps_to_reach(target: float, settings: list[str], first: int, kept: Path) -> float:

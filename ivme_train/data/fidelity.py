@@ -1,0 +1,69 @@
+"""Checks, as a text is tokenised, that its tokens still say what it said."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections import Counter
+
+from tokenizers import pre_tokenizers
+
+from ivme_train.data.codec import Codec
+from ivme_train.errors import InputError
+
+# Of the characters. Some real vocabularies lack a few control bytes.
+TOLERATED_LOSS = 1e-4
+
+
+class Fidelity:
+    def __init__(self, codec: Codec) -> None:
+        self._codec, self._may_lose = codec, codec.manners.is_checked and not _is_byte_level(codec)
+        spelled = () if codec.manners.reads_special else codec.special_tokens.values()
+        self._special = re.compile("|".join(map(re.escape, spelled)) or "(?!)")
+        self._chars, self._lost, self._spelled = 0, Counter[str](), Counter[str]()
+
+    def see(self, texts: list[str], ids: list[list[int]]) -> None:
+        self._chars += sum(map(len, texts))
+        self._spelled.update(self._special.findall("\0".join(texts)))
+        if self._may_lose:
+            decoded = self._codec.tokenizer.decode_batch(ids, skip_special_tokens=False)
+            for text, back in zip(texts, decoded, strict=True):
+                if text != back:
+                    self._lost += Counter(text.strip()) - Counter(back)
+
+    def lost(self) -> list[str]:
+        """Raises if text was lost: a model would score better for not having to predict it."""
+        if lost := self._lost.total():
+            commonest = " ".join(repr(character) for character, _ in self._lost.most_common(8))
+            finding = f"The tokenizer loses {lost:,} of {self._chars:,} characters: {commonest}."
+            if lost > TOLERATED_LOSS * self._chars:
+                raise InputError(
+                    f"{finding} Its scores would flatter it. Use a byte-level tokenizer, or leave "
+                    "out tokenizer.name to train one."
+                )
+            return [finding]
+        return []
+
+    def warnings(self) -> list[str]:
+        warnings = self.lost()
+        for token, count in self._spelled.most_common(3):
+            fix = "To make it one token, add data.special_tokens=true."
+            if self._codec.tokenizer.token_to_id(token) == self._codec.end_id:
+                fix = f"If it ends documents, add {shlex.quote(f'data.separator={token}')}. {fix}"
+            warnings.append(f"The text has {token} {count:,} times, which is spelled out. {fix}")
+        return warnings
+
+
+def _is_byte_level(codec: Codec) -> bool:
+    """Then it can lose nothing, and decoding the whole text again would be wasted."""
+    saved = json.loads(codec.json)
+    return (
+        (saved["pre_tokenizer"] or {}).get("type")
+        == (saved["decoder"] or {}).get("type")
+        == "ByteLevel"
+        and not saved["normalizer"]
+        and saved["model"]["type"] == "BPE"
+        and not any(token["lstrip"] or token["rstrip"] for token in saved["added_tokens"])
+        and saved["model"]["vocab"].keys() >= set(pre_tokenizers.ByteLevel.alphabet())
+    )

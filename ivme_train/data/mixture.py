@@ -1,0 +1,111 @@
+"""Which source each row of each batch comes from: a pure function of the weights and the step.
+
+Rows are dealt out in proportion, never drawn by chance, so the shares hold at every step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ivme_train.config.sections import DataConfig
+from ivme_train.data.batches import Batches
+from ivme_train.data.dataset import Dataset
+
+
+class Dealer:
+    """Halves the sources again and again, and divides the rows between the halves."""
+
+    def __init__(self, weights: dict[str, Fraction]) -> None:
+        self._names = list(weights)
+        self.shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+        if middle := len(weights) // 2:
+            halves = self._names[:middle], self._names[middle:]
+            self._halves = [Dealer({name: weights[name] for name in half}) for half in halves]
+            self._part, self._whole = sum(
+                map(self.shares.__getitem__, halves[0])
+            ).as_integer_ratio()
+
+    def _in_first_half(self, rows: int) -> int:
+        return (2 * rows * self._part + self._whole) // (2 * self._whole)
+
+    def deal(self, row: int) -> tuple[str, int]:
+        """The row's source, and how many earlier rows that source has had."""
+        if len(self._names) == 1:
+            return self._names[0], row
+        first = self._in_first_half(row)
+        is_first = self._in_first_half(row + 1) > first
+        return self._halves[0].deal(first) if is_first else self._halves[1].deal(row - first)
+
+    def counts(self, rows: int) -> dict[str, int]:
+        if len(self._names) == 1:
+            return {self._names[0]: rows}
+        first = self._in_first_half(rows)
+        return self._halves[0].counts(first) | self._halves[1].counts(rows - first)
+
+
+def _exact(
+    weights: dict[str, float | None], data: Dataset, config: DataConfig
+) -> dict[str, Fraction]:
+    """The sources without a weight share a weight of 1, by their sizes."""
+    sizes = {
+        name: data.sources[name].facts["train_tokens"]
+        for name, w in config.weights(False).items()
+        if w is None
+    }
+    return {
+        name: Fraction(sizes[name], sum(sizes.values()))
+        if weight is None
+        else Fraction(str(weight))
+        for name, weight in weights.items()
+    }
+
+
+class Mixture:
+    def __init__(
+        self,
+        data: Dataset,
+        config: DataConfig,
+        seq_len: int,
+        batch_size: int,
+        seed: int,
+        switch: int | None,
+    ) -> None:
+        """`switch` is the number of steps before the decay's weights apply, if they ever do."""
+        self.stable, self.decay = (
+            Dealer(_exact(config.weights(d), data, config)) for d in (False, True)
+        )
+        self._batch_size, self._switch = batch_size, None if switch is None else switch * batch_size
+        self._before_switch = self.stable.counts(self._switch or 0)
+        self.batches = {
+            name: Batches(
+                s.tokens("train"), seq_len, batch_size, seed, config.shift_windows, s.is_chat
+            )
+            for name, s in data.sources.items()
+        }
+
+    def rows(self, step: int, rows: range) -> NDArray[np.int64]:
+        dealt = self._dealt((step - 1) * self._batch_size + row for row in rows)
+        return np.array([self.batches[name].window(position) for name, position in dealt], np.int64)
+
+    def windows_seen(self, steps: int) -> dict[str, int]:
+        rows = steps * self._batch_size
+        stable_rows = rows if self._switch is None else min(rows, self._switch)
+        phases = self.stable.counts(stable_rows), self.decay.counts(rows - stable_rows)
+        return {name: sum(counts.get(name, 0) for counts in phases) for name in self.batches}
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        return {
+            name: n / self.batches[name].windows for name, n in self.windows_seen(steps).items()
+        }
+
+    def _dealt(self, rows: Iterator[int]) -> Iterator[tuple[str, int]]:
+        for row in rows:
+            if self._switch is None or row < self._switch:
+                yield self.stable.deal(row)
+            else:
+                name, position = self.decay.deal(row - self._switch)
+                yield name, self._before_switch.get(name, 0) + position

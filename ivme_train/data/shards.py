@@ -1,0 +1,138 @@
+"""Ready-made token files of nanoGPT, llm.c and Megatron, read where they lie."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import itertools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ivme_train.errors import InputError
+
+LLMC_HEADER_BYTES = 1024
+LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+MEGATRON_MAGIC, MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+MEGATRON_TYPES = {1: "u1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+SUFFIXES = (".bin", ".npy")
+# The start checks and fingerprints this many tokens, evenly spread. The rest are checked as read.
+SAMPLED_TOKENS, BLOCK_TOKENS = 2**24, 2**16
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    dtype: str
+    offset: int  # in bytes
+    count: int
+    is_bare: bool = False  # nothing but data.token_bits says how wide its tokens are
+
+    def part(self, start: int, stop: int) -> Shard:
+        skipped = start * np.dtype(self.dtype).itemsize
+        return replace(self, offset=self.offset + skipped, count=stop - start)
+
+
+def open_shard(path: Path, bare_bits: int) -> Shard:
+    size, index = path.stat().st_size, path.with_suffix(".idx")
+    with path.open("rb") as file:
+        start = file.read(12).ljust(12)
+        magic, version, count = struct.unpack("<iiI", start)
+        if (magic, version) in LLMC_TYPES:
+            shard = Shard(path, LLMC_TYPES[magic, version], LLMC_HEADER_BYTES, count)
+        elif magic // 10**4 in (2024, 2025) and 0 <= version < 100 and not any(file.read(64)):
+            raise InputError(f"{path} has an unknown llm.c header: {magic}, version {version}.")
+        elif start.startswith(b"\x93NUMPY"):
+            shard = _numpy(path)
+        elif index.exists():
+            shard = _megatron(path, index)
+        else:
+            shard = Shard(path, f"<u{bare_bits // 8}", 0, -(-size * 8 // bare_bits), is_bare=True)
+    if size != (expected := shard.offset + shard.count * np.dtype(shard.dtype).itemsize):
+        raise InputError(
+            f"{path} has {size:,} bytes, but {shard.count:,} tokens of {np.dtype(shard.dtype)} "
+            f"need {expected:,}. It was cut short, or has another width. Copy it again"
+            + (", or set data.token_bits." if shard.is_bare else ".")
+        )
+    return shard
+
+
+def _numpy(path: Path) -> Shard:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except ValueError as error:
+        raise InputError(f"{path} was cut short, or holds no numbers: {error}.") from error
+    if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
+        raise InputError(f"{path} must hold whole numbers in C order, not {array.dtype}.")
+    return Shard(path, array.dtype.str, array.offset, array.size)
+
+
+def _megatron(path: Path, index: Path) -> Shard:
+    with index.open("rb") as file:
+        try:
+            magic, _, code, sequences, _ = MEGATRON_HEADER.unpack(file.read(MEGATRON_HEADER.size))
+            dtype = {MEGATRON_MAGIC: MEGATRON_TYPES}[magic][code]
+            # The last sequence's length and offset give the file's size.
+            file.seek(MEGATRON_HEADER.size + 4 * (sequences - 1))
+            (length,) = struct.unpack("<i", file.read(4))
+            file.seek(8 * (sequences - 1), 1)
+            (offset,) = struct.unpack("<q", file.read(8))
+        except (struct.error, KeyError, ValueError, OverflowError) as error:
+            raise InputError(f"{index} is not a whole Megatron index. Copy it again.") from error
+    return Shard(path, dtype, 0, offset // np.dtype(dtype).itemsize + length)
+
+
+class ShardTokens:
+    """Plain reads, unlike a mapping, keep the memory flat and no file open."""
+
+    def __init__(self, shards: Sequence[Shard], vocab_size: int) -> None:
+        self.shards, self._vocab_size = [shard for shard in shards if shard.count], vocab_size
+        self._starts = [0, *itertools.accumulate(shard.count for shard in self.shards)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> NDArray[np.integer[Any]]:
+        parts = map(self._read, self.between(*span.indices(len(self))[:2]))
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def between(self, start: int, stop: int) -> list[Shard]:
+        first, last = bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        return [
+            shard.part(max(0, start - at), min(shard.count, stop - at))
+            for shard, at in zip(self.shards[first:last], self._starts[first:], strict=False)
+        ]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(b"%d" % len(self))
+        stride = max(BLOCK_TOKENS, len(self) * BLOCK_TOKENS // SAMPLED_TOKENS)
+        for start in range(0, len(self), stride):
+            digest.update(self[start : start + BLOCK_TOKENS].astype("<u4").data)
+        for shard in self.shards:
+            ids = self._read(shard.part(0, min(shard.count, 4096)))
+            if shard.is_bare and shard.dtype == "<u2" and ids[1::2].max(initial=0) < 4 < ids.max():
+                raise InputError(
+                    f"{shard.path} seems to have 32-bit tokens, since every second 16-bit one is "
+                    "about 0. Add data.token_bits=32."
+                )
+        return digest.hexdigest()
+
+    def _read(self, shard: Shard) -> NDArray[np.int64]:
+        ids = np.fromfile(shard.path, shard.dtype, shard.count, offset=shard.offset).astype(
+            np.int64
+        )
+        if len(ids) < shard.count:
+            raise InputError(f"{shard.path} has become shorter. Restore it.")
+        if (beyond := (ids < 0) | (ids >= self._vocab_size)).any():
+            at = shard.offset + int(beyond.argmax()) * np.dtype(shard.dtype).itemsize
+            raise InputError(
+                f"{shard.path} has the id {ids[beyond][0]:,} at byte {at:,}, beyond the vocabulary "
+                f"of {self._vocab_size:,}. Give tokenizer.name the tokenizer that made the file"
+                + (", or set data.token_bits to its width, 16 or 32." if shard.is_bare else ".")
+            )
+        return ids

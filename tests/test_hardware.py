@@ -1,0 +1,100 @@
+"""Hardware that the tests do not have, as far as a CPU can stand in for it."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from helpers import config_of, outcome, read_json, records, written
+
+from ivme_train.config.run import Config
+from ivme_train.events import Listener
+from ivme_train.planning.memory import bytes_to_train, fitted_to_memory
+from ivme_train.runtime import devices, launch, memory
+
+
+def test_fp16_follows_fp32_and_its_scale_resumes(cli, small, trained, monkeypatch):
+    monkeypatch.setattr("ivme_train.training.learner.STEPS_TO_DOUBLE_SCALE", 1)
+    cli(*small, "precision=fp16", "out=unbroken")
+    for key in ("loss", "grad_norm"):
+        expected = [record[key] for record in records(trained, key)]
+        assert [r[key] for r in records("unbroken", key)] == pytest.approx(expected, rel=0.02)
+    state = read_json(Path("unbroken/checkpoints/step-00000020/state.json"))["progress"]
+    assert 1 < state["loss_scale"] < 2**24 and not state["skipped_steps"]  # it met its limit
+    cli(*small, "precision=fp16", "steps=10", "out=run")
+    cli("resume", "run", "steps=20")
+    assert outcome("run") == outcome("unbroken")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(devices, "gpu_problem", devices.gpu_problem.__wrapped__)
+    monkeypatch.setattr(devices, "fastest_dtype", devices.fastest_dtype.__wrapped__)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def pretend(capability, works=True):
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: works)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+        monkeypatch.setattr(devices, "_nvidia_gpu", lambda: "Tesla T4 with driver 535.1")
+        listener, warnings = Listener(), []
+        listener.warning = warnings.append
+        return devices.choose_runtime(config_of("compile=false"), listener), "".join(warnings)
+
+    return pretend
+
+
+def test_each_gpu_gets_its_precision_or_a_warning(gpu):
+    assert [gpu(c)[0].precision for c in ((7, 5), (9, 0))] == ["fp16", "bf16"]
+    for (runtime, warning), cause in (
+        (gpu((6, 1)), "6.1"),
+        (gpu((7, 5), works=False), "driver 535"),
+    ):
+        assert runtime.device != "cuda" and cause in warning and "older CUDA" in warning
+
+
+@pytest.mark.parametrize(("device", "whole"), [("cuda", 16e9), ("mps", 26e9)])
+def test_the_micro_batch_fits_the_memory(monkeypatch, device, whole):
+    config = Config.of(config_of("model=xl", "precision=fp32", "seq_len=1024"), device=device)
+    assert bytes_to_train(config, 16) - bytes_to_train(config, 0) == pytest.approx(whole, rel=0.05)
+    for gigabytes, rows in ((80, None), (12, 4), (3, 1)):
+        for name in ("available_bytes", "total_bytes"):
+            monkeypatch.setattr(memory, name, lambda _, size=gigabytes * 1e9: size)
+        assert fitted_to_memory(config, is_new=True).micro_batch_size == rows
+
+
+def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "available_bytes", lambda _: 1.2e6)
+        cli(*small, "steps=4", "out=run")
+    assert "bit-exact" not in cli("resume", "run", "steps=6").err
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["micro_batch_size"] == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "environment", "threads"),
+    [
+        ({"cpu.max": "max 100000"}, {}, 64),
+        ({"cpu.max": "400000 100000"}, {}, 4),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, {}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, 64),
+        ({}, {"OMP_NUM_THREADS": "3"}, 3),
+        ({}, {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "2"}, 32),
+    ],
+)
+def test_threads_follow_the_quota_and_the_user(monkeypatch, files, environment, threads):
+    monkeypatch.setattr(launch, "CGROUPS", Path("cgroup"))
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for name, content in files.items():
+        written(f"cgroup/{name}", content)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert launch.default_threads() == threads
+
+
+def test_msvc_is_not_asked_for_a_version(monkeypatch):
+    Path(written("cl", '#!/bin/sh\n[ "$1" = /help ]\n')).chmod(0o700)
+    monkeypatch.setenv("CXX", str(Path("cl").absolute()))
+    assert devices.missing_compiler.__wrapped__("cpu") != "C++ compiler"
