@@ -48,7 +48,7 @@ def agent(port, cache, *arguments):
         f"--rdzv-endpoint=127.0.0.1:{port}",
         "--local-addr=127.0.0.1",
     ]
-    command += ["--rdzv-conf=last_call_timeout=0", "-m", "ivme_train", *arguments]
+    command += ["-m", "ivme_train", *arguments]
     own = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "IVME_CACHE": cache}
     return subprocess.Popen(command, env=own, stdout=subprocess.PIPE, text=True)
 

@@ -1,5 +1,6 @@
 """Runs the `bash` and `python` blocks of the README and the docs, 25 times shorter."""
 
+import json
 import re
 import shlex
 import shutil
@@ -7,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import ROOT, prose, read_json, summary
+from helpers import ROOT, prose, read_json, summary, written
 
 import ivme_train
 from ivme_train.cli.arguments import COMMANDS
+from ivme_train.cli.overrides import from_mapping
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,9 +22,22 @@ def blocks(page, language):
 
 
 def shortened(word):
+    if word.startswith("minutes="):
+        return "epochs=2"
     if not word.startswith(("steps=", "warmup=")):
         return word
     return re.sub(r"\d+", lambda number: str(max(1, int(number[0]) // 25)), word)
+
+
+def in_miniature(words, small):
+    command = words[:1] if words and words[0] in COMMANDS else []
+    if command not in ([], ["tune"]):
+        return words
+    line, dropped = " ".join(words), ()
+    dropped += ("model.",) * ("init_from=" in line or "model=auto" in line)
+    dropped += ("steps=", "warmup=") * ("epochs=" in line) + ("data.path=",) * ("sources" in line)
+    kept = [option for option in small if not option.startswith(dropped)]
+    return [*command, *kept, *words[len(command) :], *["--cost=1"] * bool(command)]
 
 
 def assert_did_its_job(words, shown, new_summaries):
@@ -34,13 +49,15 @@ def assert_did_its_job(words, shown, new_summaries):
         assert yaml.safe_load(shown)["lr"] > 0
     elif "dry_run=true" in words:
         assert "parameters" in shown and not new_summaries
-    elif command == "train":
+    elif command in ("train", "tune"):
         assert {read_json(path)["status"] for path in new_summaries} == {"done"}
     elif command == "resume":
         assert all(read_json(p)["status"] == "done" for p in Path(words[1]).rglob("summary.json"))
         assert all(f"steps={summary(words[1])['steps']}" == w for w in words if "steps=" in w)
     elif command == "sample":
         assert shown.startswith(words[2])
+    elif command == "chat":
+        assert shown.endswith("\n") and "<|im_end|>" not in shown
     elif command == "eval":
         assert read_json(shown)["val_bpb"] > 0
     elif command == "export":
@@ -58,26 +75,31 @@ def assert_did_its_job(words, shown, new_summaries):
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, cli, small, trained, monkeypatch):
-    Path("my_text").mkdir()
-    Path("my_text/a.txt").write_text(prose(900), encoding="utf-8")
+    for seed, folder in enumerate(["my_text", "books", "src"]):
+        written(f"{folder}/a.txt", prose(900, seed))
+    chats = ({"instruction": prose(10, seed)[:9], "output": "the cat"} for seed in range(40))
+    written("chats.jsonl", "\n".join(map(json.dumps, chats)))
     if page.name != "README.md":
         shutil.copytree(trained, "outputs/first")
-    for block in blocks(page, "yaml"):
-        path = Path(block.split()[1])
-        path.parent.mkdir(parents=True)
-        path.write_text(block)
+    code = blocks(page, "python")
+    for block in blocks(page, "yaml") + [block for block in code if block.startswith("# ")]:
+        written(block.split()[1], block)
     for line in "".join(blocks(page, "bash")).splitlines():
         program, *words = shlex.split(line, comments=True) or [""]
         if program in ("ivme-train", "scripts/run"):
             words = [shortened(word) for word in words]
             before = set(Path().rglob("summary.json"))
-            shown = cli(*(words if words and words[0] in COMMANDS else [*small, *words])).out
+            shown = cli(*in_miniature(words, small)).out
             assert_did_its_job(words, shown, set(Path().rglob("summary.json")) - before)
         elif program.startswith("scripts/"):
             assert (ROOT / program).stat().st_mode & 0o100
     real = ivme_train.train
-    monkeypatch.setattr(ivme_train, "train", lambda overrides: real([*small, *overrides]))
-    for block in blocks(page, "python"):
+
+    def train(settings, **options):
+        return real([*small, *from_mapping(settings)], **options)
+
+    monkeypatch.setattr(ivme_train, "train", train)
+    for block in code:
         exec(block, {})
 
 

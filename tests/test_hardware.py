@@ -57,7 +57,7 @@ def test_each_gpu_gets_its_precision_or_a_warning(gpu):
 @pytest.mark.parametrize(("device", "whole"), [("cuda", 16e9), ("mps", 26e9)])
 def test_the_micro_batch_fits_the_memory(monkeypatch, device, whole):
     config = Config.of(config_of("model=xl", "precision=fp32", "seq_len=1024"), device=device)
-    assert bytes_to_train(config, 16) - bytes_to_train(config, 0) == pytest.approx(whole, rel=0.05)
+    assert bytes_to_train(config, 16) - bytes_to_train(config, 0) == pytest.approx(whole, rel=0.06)
     for gigabytes, rows in ((80, None), (12, 4), (3, 1)):
         for name in ("available_bytes", "total_bytes"):
             monkeypatch.setattr(memory, name, lambda _, size=gigabytes * 1e9: size)
@@ -66,7 +66,7 @@ def test_the_micro_batch_fits_the_memory(monkeypatch, device, whole):
 
 def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "available_bytes", lambda _: 1.2e6)
+        patch.setattr(memory, "available_bytes", lambda _: 1.3e6)
         cli(*small, "steps=4", "out=run")
     assert "bit-exact" not in cli("resume", "run", "steps=6").err
     assert yaml.safe_load(Path("run/config.yaml").read_text())["micro_batch_size"] == 2

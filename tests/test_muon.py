@@ -163,7 +163,7 @@ def test_build_optimizers_knows_tables_by_type_and_by_tie():
     assert [id(p) for p in muon.param_groups[0]["params"]] == [id(model["body"].weight)]
     assert len(adamw.param_groups[0]["params"]) == 5
     defaults = [p.default for p in inspect.signature(build_optimizers).parameters.values()]
-    assert defaults[1:] == [0.02, 3e-4, 0.1, (0.9, 0.95)]
+    assert defaults[1:5] == [0.02, 3e-4, 0.1, (0.9, 0.95)]
 
 
 @pytest.mark.parametrize("model", [nn.Linear(3, 3, bias=False), nn.LayerNorm(3)])

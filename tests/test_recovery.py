@@ -173,7 +173,7 @@ def test_a_flipped_bit_in_the_cache_is_mended(cli, small, trained, monkeypatch, 
 def test_damage_deep_in_a_large_cache_stops_the_run_until_it_is_resumed(
     cli, small, trained, monkeypatch
 ):
-    monkeypatch.setattr("ivme_train.data.prepare.TOKENS_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr("ivme_train.data.dataset.TOKENS_CHECKED_AT_ONCE", 0)
     monkeypatch.setenv("IVME_CACHE", str(Path("cache").resolve()))
     cli("prepare", *small)
     (path,) = Path("cache").rglob("train.bin")

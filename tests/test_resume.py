@@ -260,8 +260,8 @@ def test_which_checkpoints_are_kept(cli, small):
 def poison(monkeypatch, steps):
     real, calls = Passes.backward, iter(range(1, 10**6))
 
-    def backward(self, windows):
-        loss = real(self, windows)
+    def backward(self, *arguments):
+        loss = real(self, *arguments)
         if next(calls) in steps:
             self._lanes[0].blocks[0].mlp.up.weight.grad[0, 0] = torch.inf
         return loss

@@ -17,7 +17,7 @@ optim:
     eps: 1e-8 # added to the root mean square
     weight_decay: 0.1 # decoupled
   rowwise: # row-wise Adagrad, for n-gram tables
-    lr: 0.06 # peak rate
+    lr: 0.02 # peak rate
     beta: 0.99 # share of a row's summed squares kept at each use
   custom: {} # your own, as {NAME: {_target_, lr, other arguments}}
   groups: # the last rule that matches a parameter wins

@@ -9,7 +9,6 @@ batch_size: 8
 softmax_samples: 512
 
 model:
-  pattern: ma
   init_std: 0.008
   qk_norm: true
   tie_embeddings: false

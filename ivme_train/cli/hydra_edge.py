@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 import math
 import os
 import re
@@ -124,7 +125,10 @@ class Composer:
                 raise InputError(f"{error}. Try -sc install=bash, zsh or fish.") from error
             return
         overrides = [for_hydra(argument, self.groups) for argument in flags.overrides]
-        with _hydra_errors():
+        root = logging.getLogger()
+        with _hydra_errors(), contextlib.ExitStack() as afterwards:
+            afterwards.callback(root.setLevel, root.level)  # --info prints by logging
+            afterwards.callback(setattr, root, "handlers", root.handlers[:])
             if flags.hydra_help:
                 hydra.hydra_help(self.name, parser, flags)
             elif flags.info:

@@ -130,7 +130,7 @@ class AdamWConfig(Section):
 
 @dataclass(frozen=True)
 class RowwiseConfig(Section):
-    lr: Positive = 0.06
+    lr: Positive = 0.02
     beta: Fraction = 0.99
 
 

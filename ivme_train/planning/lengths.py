@@ -19,6 +19,7 @@ from ivme_train.training.clock import epoch_steps, most_steps
 
 # Importing, the first step, the last validation and the exit, without and with compiling.
 SET_UP_SECONDS = {False: 6, True: 15}
+CPU_OVERHEAD_FLOPS = 1e6  # as long as a token spends outside matrix products
 # Validating costs at most this share of the training since the last validation.
 MOST_VALIDATION = 0.25
 FEWEST_STEPS_TO_VALIDATE = 4
@@ -48,6 +49,13 @@ def step_flops(config: Config) -> float:
     return tokens * flops_per_token(config.model, window, causal=True, scored=scored)
 
 
+def step_seconds(config: Config) -> float:
+    """An estimate."""
+    tokens = config.batch_size * (config.seq_len or config.model.context)
+    overhead = CPU_OVERHEAD_FLOPS * tokens * (config.device == "cpu")
+    return (step_flops(config) + overhead) / machine_pace(config)
+
+
 def expected_steps(config: Config, facts: Callable[[], dict[str, Any]]) -> int:
     """Exact, except for a length in minutes. `facts` are those of the prepared data."""
     window = config.seq_len or config.model.context
@@ -57,7 +65,7 @@ def expected_steps(config: Config, facts: Callable[[], dict[str, Any]]) -> int:
         return epoch_steps(config, config.epochs, facts()["train_tokens"])
     if config.minutes:
         seconds = 60 * config.minutes - SET_UP_SECONDS[bool(config.compile)]
-        fitting = int(seconds * machine_pace(config) / step_flops(config))
+        fitting = int(seconds / step_seconds(config))
         return max(1, min(fitting, most_steps(config, facts()["train_tokens"])))
     assert config.steps
     return config.steps

@@ -22,7 +22,7 @@ from ivme_train.data.template import with_chatml
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
-from ivme_train.planning.lengths import expected_steps, first_validation, machine_pace, step_flops
+from ivme_train.planning.lengths import expected_steps, first_validation, step_seconds
 from ivme_train.planning.memory import fitted_to_memory
 from ivme_train.planning.sizing import as_sized_before, sized
 from ivme_train.planning.sources import Sources
@@ -70,7 +70,7 @@ class Resolved:
 
     def step_seconds(self) -> float:
         """An estimate."""
-        return step_flops(self.spec) / machine_pace(self.spec)
+        return step_seconds(self.spec)
 
     def parent(self) -> Pretrained | None:
         name = self.spec.init_from

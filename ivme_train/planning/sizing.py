@@ -20,8 +20,9 @@ WIDTHS = (*range(32, 256, 32), *range(256, 1025, 64))
 REFERENCE_WIDTH, REFERENCE_TOKENS, REFERENCE_BATCH = 128, 2e6, 2048  # where the recipes are tuned
 GPU_BATCH = 16384  # tokens, below which a GPU mostly waits
 # The best tokens for each parameter of the body, at the reference and for large models.
-TOKENS_PER_PARAMETER, MOST_TOKENS_PER_PARAMETER, GROWTH = 5.0, 12.0, 0.3
+TOKENS_PER_PARAMETER, MOST_TOKENS_PER_PARAMETER, GROWTH = 8.0, 12.0, 0.1
 MOST_EPOCHS = 20
+REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
 TABLE_EPOCHS = 2  # beyond which n-gram tables memorise the text
 
 
@@ -33,7 +34,7 @@ def sized(config: Config, sources: Sources, listener: Listener) -> Config:
     candidates = list(_candidates(config, text_bytes, given_size))
     if not candidates:
         raise InputError("model=auto finds no width that suits these heads. Set model.width too.")
-    shaped, tokens, text_tokens = min(candidates, key=lambda found: _misfit(*found[:2]))
+    shaped, tokens, text_tokens = min(candidates, key=lambda found: _misfit(*found))
     chosen = _with_open(shaped, _for_length(shaped, tokens, tokens / text_tokens))
     listener.notice(
         "model=auto chose " + " ".join(f"{key}={chosen.flat[key]}" for key in config.auto or ())
@@ -85,11 +86,12 @@ def _candidates(
         yield shaped, tokens, text_tokens
 
 
-def _misfit(shaped: Config, tokens: float) -> float:
-    best = min(
-        TOKENS_PER_PARAMETER * (tokens / REFERENCE_TOKENS) ** GROWTH, MOST_TOKENS_PER_PARAMETER
-    )
-    return abs(math.log(tokens / body_matrices(shaped.model) / best))
+def _misfit(shaped: Config, tokens: float, text_tokens: float) -> float:
+    """The worth of repeats fades as in arXiv:2305.16264."""
+    if (repeats := tokens / text_tokens - 1) > 0:
+        tokens = text_tokens * (1 + REPEATS_WORTH * -math.expm1(-repeats / REPEATS_WORTH))
+    best = TOKENS_PER_PARAMETER * (tokens / REFERENCE_TOKENS) ** GROWTH
+    return abs(math.log(tokens / body_matrices(shaped.model) / min(best, MOST_TOKENS_PER_PARAMETER)))
 
 
 def _batch(config: Config, tokens: float) -> int:
@@ -101,15 +103,20 @@ def _batch(config: Config, tokens: float) -> int:
 def _for_length(config: Config, tokens: float, epochs: float) -> dict[str, Any]:
     """The recipe's own rates and decay are those of the reference."""
     narrowness, optim = REFERENCE_WIDTH / max(config.model.width, REFERENCE_WIDTH), config.optim
-    repeats = math.log2(max(1, epochs / 2))
-    # Decay that suits a short run would hold a long one back, but a repeated text needs much more.
-    decay = max(0.1, min(1, (REFERENCE_TOKENS / tokens) ** 0.5)) * (1 + 2 * repeats)
+    lr = config.lr * (narrowness if optim.main == "adamw" else 1)
+    # 0 up to two epochs, and 1 at the most.
+    repeated = min(1, math.log(max(1, epochs / 2), MOST_EPOCHS / 2))
+    # Decay that suits a short run would hold a long one back. On a repeated text it should make
+    # the weights forget within about an epoch.
+    decay = max(0.1, min(1, (REFERENCE_TOKENS / tokens) ** 0.5))
+    epoch_steps = tokens / epochs / config.batch_size / (config.seq_len or config.model.context)
+    forgetting = repeated * min(1, 1 / (lr * epoch_steps))
     values = {
-        "lr": config.lr * (narrowness if optim.main == "adamw" else 1),
+        "lr": lr,
         "adamw_lr": config.adamw_lr and config.adamw_lr * narrowness**0.5,
-        "optim.muon.weight_decay": optim.muon.weight_decay * decay,
-        "optim.adamw.weight_decay": optim.adamw.weight_decay * decay,
-        "model.dropout": 0.03 * repeats,
+        "optim.muon.weight_decay": max(optim.muon.weight_decay * decay, forgetting),
+        "optim.adamw.weight_decay": max(optim.adamw.weight_decay * decay, 0.4 * forgetting),
+        "model.dropout": 0.13 * repeated,
     }
     scores_most = config.model.vocab_size <= 1024 or config.device != "cpu"
     return {key: value and float(f"{value:.2g}") for key, value in values.items()} | {

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "sizing": "a ladder of widths at three budgets of time",
     "auto": "model=auto beside a ladder of sizes and tiny, each given the same minutes",
     "tune": "ivme-train tune beside a grid, random search and Optuna",
+    "finetune": "recipe=finetune at several rates, which --models lists",
     "muon": "the Muon step and its error, beside torch.optim.Muon",
     "step": "whole training steps and memory, beside a compiled transformers Llama",
     "overhead": "the cost of starting, logging, saving and sharing a core, and memory over time",

@@ -34,7 +34,7 @@ PEERS = {
     "usual": (TUNED_ADAMW, 1),
     "reshaped": ([*TUNED_ADAMW, "model.layers=2", "batch_size=8"], 2),
 }
-RECIPES = {"fastest": 1.0, "portable": 1.5, "fast": 0.6}
+RECIPES = {"fastest": 0.8, "portable": 1.5, "fast": 0.6}
 RUNG, MOST_RUNGS = 1.3, 6  # the ratio of the lengths that are tried
 TURN, ROUNDS = 10, 8
 
