@@ -83,7 +83,7 @@ def test_the_examples_run(page, cli, small, trained, monkeypatch):
         shutil.copytree(trained, "outputs/first")
     code = blocks(page, "python")
     for block in blocks(page, "yaml") + [block for block in code if block.startswith("# ")]:
-        written(block.split()[1], block)
+        written(re.search(r"^# (\S+)$", block, re.M)[1], block)
     for line in "".join(blocks(page, "bash")).splitlines():
         program, *words = shlex.split(line, comments=True) or [""]
         if program in ("ivme-train", "scripts/run"):

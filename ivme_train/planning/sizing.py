@@ -91,7 +91,9 @@ def _misfit(shaped: Config, tokens: float, text_tokens: float) -> float:
     if (repeats := tokens / text_tokens - 1) > 0:
         tokens = text_tokens * (1 + REPEATS_WORTH * -math.expm1(-repeats / REPEATS_WORTH))
     best = TOKENS_PER_PARAMETER * (tokens / REFERENCE_TOKENS) ** GROWTH
-    return abs(math.log(tokens / body_matrices(shaped.model) / min(best, MOST_TOKENS_PER_PARAMETER)))
+    return abs(
+        math.log(tokens / body_matrices(shaped.model) / min(best, MOST_TOKENS_PER_PARAMETER))
+    )
 
 
 def _batch(config: Config, tokens: float) -> int:

@@ -24,7 +24,9 @@ TRAINING, HELD_OUT, PLAIN_CHARS = 2000, 40, 8000
 
 
 def measure(arguments: Namespace) -> list[Row]:
-    pieces = list(SplitText(configured(*arguments.overrides).data, Listener()).pieces(lambda _: None))
+    pieces = list(
+        SplitText(configured(*arguments.overrides).data, Listener()).pieces(lambda _: None)
+    )
     training, held_out = ([p.text for p, for_val in pieces if for_val == v] for v in (False, True))
     with tempfile.TemporaryDirectory() as name:
         (plain := Path(name, "plain.txt")).write_text(held_out[-1][:PLAIN_CHARS], "utf-8")
@@ -38,9 +40,16 @@ def measure(arguments: Namespace) -> list[Row]:
             with tempfile.TemporaryDirectory() as out:
                 summary = train([*common, *settings, f"out={out}"])
                 text = score_text(open_trained(out, Listener()), [str(plain)], {}, Listener())
-            return {"run": label, "assistant_loss": summary["val_loss"], "text_loss": text["val_loss"]}
+            return {
+                "run": label,
+                "assistant_loss": summary["val_loss"],
+                "text_loss": text["val_loss"],
+            }
 
-        steps, rates = f"steps={arguments.size or 100}", (arguments.models or "1e-4,5e-4,2e-3").split(",")
+        steps, rates = (
+            f"steps={arguments.size or 100}",
+            (arguments.models or "1e-4,5e-4,2e-3").split(","),
+        )
         return [
             row("the parent", "steps=1", "warmup=1"),  # whose one step has a rate of 0
             *(row(f"Muon {lr}", steps, f"lr={lr}", f"adamw_lr={lr}") for lr in rates),
@@ -50,7 +59,11 @@ def measure(arguments: Namespace) -> list[Row]:
 
 def _conversations(texts: list[str], count: int, path: Path) -> Path:
     sentences = (s for text in texts for s in re.split(r"(?<=[.!?]) ", " ".join(text.split())))
-    pairs = (pair for pair in zip(sentences, sentences, strict=False) if all(30 < len(s) < 120 for s in pair))
+    pairs = (
+        pair
+        for pair in zip(sentences, sentences, strict=False)
+        if all(30 < len(s) < 120 for s in pair)
+    )
     records = ({"instruction": f"What comes next? {a}", "output": b} for a, b in pairs)
     path.write_text("\n".join(map(json.dumps, itertools.islice(records, count))))
     return path
