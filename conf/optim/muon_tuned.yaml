@@ -1,5 +1,5 @@
 # @package _global_
-# Our best optimizer set-up, tuned as docs/performance.md describes.
+# Muon and AdamW for batches of about 4,000 tokens, tuned as docs/performance.md describes.
 defaults: [muon_hybrid, _self_]
 
 lr: 0.02
