@@ -20,6 +20,7 @@ from ivme_train.events import Listener
 from ivme_train.inference import sampling
 from ivme_train.interop.pretrained import open_pretrained
 from ivme_train.model.transformer import model_from_weights
+from ivme_train.text import printable
 
 PAIRS = [("cat", "the cat sat"), ("dog", "a dog ran slowly"), ("tree", "under the tree")] * 20
 
@@ -219,6 +220,7 @@ def test_a_parents_shape_and_manners_survive(cli, tiny_text, kind, shape):
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 264}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 48}
+    torch.manual_seed(0)
     parent = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(kind, **sizes, **shape, initializer_range=0.3)
     )
@@ -262,4 +264,5 @@ def test_a_parents_shape_and_manners_survive(cli, tiny_text, kind, shape):
             "sample", "run", "the cat sat on the mat and then", "--length", 1, "--temperature", 0
         ).out
         command = ["llama-simple", "-m", "model.gguf", "-n", "1", ours[:31]]
-        assert subprocess.check_output(command).decode(errors="replace").strip() == ours.strip()
+        theirs = subprocess.check_output(command).decode(errors="replace")
+        assert printable(theirs).strip() == ours.strip()

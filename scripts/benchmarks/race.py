@@ -2,7 +2,8 @@
 
 Every side first trains to its end, to learn how many steps it needs. Then all take turns, to learn
 what a step costs, because a machine's speed drifts over whole runs. With out=FOLDER the trained
-models are kept, and a race on the same training text scores them again instead of training.
+models are kept, and a race on the same training text, in any precision, scores them again instead
+of training.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from statistics import median
+from unittest import mock
 
 import torch
 
@@ -22,6 +23,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.planning.engine import Options, execute
 from ivme_train.reporting.display import Display
 from ivme_train.runs.checkpoint import Progress
+from ivme_train.runtime.cores import fastest_dtype
 
 Pause = Callable[[], None]
 Work = Callable[[RunSpec, Pause], object]  # takes steps for ever, and calls Pause after each
@@ -47,6 +49,9 @@ def train_ours(spec: RunSpec, after_step: Pause) -> None:
             super().stepped(progress, loss)
             after_step()
 
+    if spec.precision == "fp32":  # as on a CPU without bf16, which Muon would otherwise use
+        mock.patch("torch.cpu._is_avx512_bf16_supported", return_value=False).start()
+        fastest_dtype.cache_clear()
     with tempfile.TemporaryDirectory() as folder:
         execute(RunSpec.of(spec, out=folder), Timed(), Options())
 
