@@ -30,43 +30,34 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.trained import open_trained
 
 TUNED_ADAMW = ["model=tiny", "optim=adamw", "decay_frac=0.6", "warmup=100"]
-# Each side's overrides, and the steps that it tries first, as a multiple of the usual stack's.
-PEERS = {
-    "usual": (TUNED_ADAMW, 1),
-    "reshaped": ([*TUNED_ADAMW, "model.layers=2", "batch_size=8"], 2),
-}
-RECIPES = {"fastest": 0.8, "portable": 1.5, "fast": 0.6}
-RUNG, MOST_RUNGS = 1.3, 6  # the ratio of the lengths that are tried
+RESHAPED = [*TUNED_ADAMW, "model.layers=2", "batch_size=8"]  # the usual stack, in our shape
+# Each side's first length, as a multiple of the usual stack's steps, and the ratio to its next.
+RUNGS = {"reshaped": (2, 2), "fastest": (0.8, 1.3), "portable": (1.5, 1.3), "fast": (0.6, 1.3)}
+MOST_RUNGS = 6
 TURN, ROUNDS = 10, 8
 
 
 def measure(arguments: Namespace) -> list[Row]:
     overrides, out = without_out(arguments.overrides)
-    steps, names = (
-        arguments.size or 1500,
-        (arguments.models or "reshaped,fastest,portable").split(","),
-    )
+    steps = arguments.size or 1500
     with tempfile.TemporaryDirectory() as scratch:
-        kept = Path(out or scratch).absolute()
-        sides: dict[str, tuple[Entrant, float, float]] = {}  # with their steps and scores
-        for name in ["usual", *(name for name in names if name in PEERS)]:
-            settings, share = PEERS[name]
-            spec = configured(*settings, *overrides, f"steps={share * steps}")
-            sides[name] = Entrant(train_llama, spec, False), spec.steps, _peer_score(spec, kept)
-        target = sides["usual"][2]
-        for name in (name for name in names if name not in PEERS):
-            settings = [f"recipe={name}", *overrides, "eval_every=null"]
-            needed = _steps_to_reach(target, settings, round(RECIPES[name] * steps), kept)
-            spec = configured(*settings, f"steps={steps}")
-            sides[name] = Entrant(train_ours, spec, True), needed, target
+        kept, usual = Path(out or scratch).absolute(), [*TUNED_ADAMW, *overrides, f"steps={steps}"]
+        target = _peer_score(usual, kept)
+        sides = {"usual": (Entrant(train_llama, configured(*usual), False), float(steps))}
+        for name in (arguments.models or "reshaped,fastest,portable").split(","):
+            is_ours = name != "reshaped"
+            own = [f"recipe={name}", "eval_every=null"] if is_ours else RESHAPED
+            needed = _steps_to_reach(target, name, [*own, *overrides], steps, kept)
+            spec = configured(*own, *overrides, f"steps={steps}")
+            sides[name] = Entrant(train_ours if is_ours else train_llama, spec, is_ours), needed
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/kernels"  # all compile from nothing
-        timings = take_turns([entrant for entrant, _, _ in sides.values()], TURN, ROUNDS)
+        timings = take_turns([entrant for entrant, _ in sides.values()], TURN, ROUNDS)
     usual_seconds = steps * timings[0].step_seconds
     return [
         {
             "side": name,
             "precision": entrant.spec.precision,
-            "val_bpb": score,
+            "val_bpb": target,
             "steps": round(needed),
             "tokens": round(needed * entrant.spec.step_tokens),
             "train_seconds": needed * timing.step_seconds,
@@ -74,7 +65,7 @@ def measure(arguments: Namespace) -> list[Row]:
             "set_up_seconds": timing.set_up_seconds,
             "peak_mb": timing.peak_mb,
         }
-        for (name, (entrant, needed, score)), timing in zip(sides.items(), timings, strict=True)
+        for (name, (entrant, needed)), timing in zip(sides.items(), timings, strict=True)
     ]
 
 
@@ -83,7 +74,8 @@ def _kept_name(spec: RunSpec) -> str:
     return f"{digest(spec)}-{checksum([data.facts['train_tokens'], data.codec.json])[:8]}"
 
 
-def _peer_score(spec: RunSpec, kept: Path) -> float:
+def _peer_score(settings: list[str], kept: Path) -> float:
+    spec = configured(*settings)
     if not (path := kept / f"peer-{_kept_name(spec)}.safetensors").exists():
         kept.mkdir(parents=True, exist_ok=True)
         save_model(train_llama(spec, lambda: None), str(path))
@@ -99,14 +91,15 @@ def _our_score(settings: list[str], kept: Path) -> float:
     return float(score_data(trained, data, Listener())["val_bpb"])
 
 
-def _steps_to_reach(target: float, settings: list[str], first: int, kept: Path) -> float:
+def _steps_to_reach(target: float, name: str, settings: list[str], usual: int, kept: Path) -> float:
     """Between two finished runs, one on each side of the target, linear in the steps' logarithm."""
-    tried: dict[float, float] = {}
+    (share, rung), score_of = RUNGS[name], _peer_score if name == "reshaped" else _our_score
+    steps, tried = round(share * usual), dict[float, float]()
     for _ in range(MOST_RUNGS):
-        score = _our_score([*settings, f"steps={first}"], kept)
-        print(f"{settings[0]} steps={first}: {score:.4f} against {target:.4f}")
-        tried[score] = math.log(first)
+        score = score_of([*settings, f"steps={steps}"], kept)
+        print(f"{name}, {steps} steps: {score:.4f} against {target:.4f}")
+        tried[score] = math.log(steps)
         if min(tried) <= target <= max(tried):
             return math.exp(np.interp(target, sorted(tried), [tried[s] for s in sorted(tried)]))
-        first = round(first * RUNG if score > target else first / RUNG)
-    raise IvmeError(f"{settings[0]} does not cross {target:.4f} bits per byte near {first} steps.")
+        steps = round(steps * rung if score > target else steps / rung)
+    raise IvmeError(f"{name} does not cross {target:.4f} bits per byte near {steps} steps.")
