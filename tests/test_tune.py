@@ -17,7 +17,7 @@ from ivme_train.planning.search import search, trial_shares
 def searched(loss, *overrides, cost=3.8):
     """On a made-up landscape, with the real budget."""
     config, seen = config_of(*overrides), {}
-    turned = dials(config, default_keys(config, repeats_text=False))
+    turned = dials(config, default_keys(config, repeats_text=False), 10_000)
 
     def trials(candidates, share):
         keys = [(share, *values.values()) for values in candidates]
@@ -26,7 +26,7 @@ def searched(loss, *overrides, cost=3.8):
                 seen[key] = loss(values, share)
         return list(map(seen.get, keys))
 
-    return search(turned, trial_shares(cost, len(turned), 1000), trials)
+    return search(turned, trial_shares(cost, len(turned), 10_000), trials)
 
 
 def bowls(best, cliff=math.inf):
@@ -49,8 +49,25 @@ def test_the_search_travels_to_the_bottom_for_the_full_length(lr, adamw_lr, cost
     assert (found["decay_frac"], found["optim.muon.momentum"]) == (0.2, 0.95)  # which are flat
 
 
+def test_the_search_follows_the_valley_between_rate_and_momentum():
+    def loss(values, share):
+        forgetting = (1 - values["optim.muon.momentum"]) / (0.2 * share**-0.3)
+        across = values["lr"] / (0.04 * share**-0.1) / forgetting**0.5
+        return 2 + 0.1 * math.log(across) ** 2 + 0.02 * math.log(forgetting) ** 2
+
+    assert loss(searched(loss), 1) < 2.002
+
+
 def test_the_search_backs_away_from_divergence():
     assert 0.005 < searched(bowls({"lr": 0.01}, cliff=0.05), "lr=2")["lr"] < 0.02
+
+
+@pytest.mark.parametrize(
+    ("steps", "factor"), [(300, 4**0.9), (800, 4**0.3 * 2**0.6), (1600, 4**0.3)]
+)
+def test_a_very_short_trial_hurries_its_embedding(steps, factor):
+    (dial,) = dials(config_of("adamw_lr=0.01"), ["adamw_lr"], steps)
+    assert dial.value(0) == 0.01 and dial.value(0, 1 / 4) == pytest.approx(0.01 * factor, rel=0.02)
 
 
 def test_each_optimizer_has_its_own_keys():

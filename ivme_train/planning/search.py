@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ivme_train.planning.dials import Dial
+from ivme_train.planning.dials import Dial, values_at
 from ivme_train.runs.ranking import NOISE
 
 SHORTEST_SHARE, SHORTEST_STEPS = 1 / 8, 20
@@ -43,11 +43,7 @@ def search(dials: Sequence[Dial], shares: Sequence[float], trials: Trials) -> Va
     position: Position = (0.0,) * len(dials)
     for share in shares:
         position = _Pass(dials, share, trials).improve(position)
-    return _values(dials, position, 1)
-
-
-def _values(dials: Sequence[Dial], position: Position, share: float) -> Values:
-    return {dial.key: dial.value(at, share) for dial, at in zip(dials, position, strict=True)}
+    return values_at(dials, position, 1)
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class _Pass:
         return tuple(estimate)
 
     def _scores(self, positions: list[Position]) -> list[float | None]:
-        return self.trials([_values(self.dials, at, self.share) for at in positions], self.share)
+        return self.trials([values_at(self.dials, at, self.share) for at in positions], self.share)
 
     def _stable(self, centre: Position) -> Position:
         """Any of the rates may be why a run diverges, so all come down together."""
@@ -98,8 +94,7 @@ class _Pass:
         while (best := _best(scores, here)) != reached and best in (min(scores), max(scores)):
             reached = best
             attempt(best + math.copysign(STRIDE, best - here))
-        if abs(best - here) > 1:  # its neighbours are a stride away
-            attempt(round(2 * _bottom(scores, here)) / 2)
+        attempt(round(2 * _bottom(scores, here)) / 2)  # the later dials are tried from there
         return scores
 
 

@@ -91,7 +91,7 @@ def tune(
     dry_run, sources = wanted.config.dry_run, Sources()
     with contextlib.nullcontext() if dry_run else claim(path):
         plan = _planned(path, wanted, sources, launcher, listener)
-        turned = dials(plan.config, plan.over)
+        turned = dials(plan.config, plan.over, plan.steps)
         rounds = _Rounds(path, plan, sources, launcher, listener)
         rounds.refuse_unfair(turned)
         shares = trial_shares(rounds.budget, len(turned), round(plan.steps))
