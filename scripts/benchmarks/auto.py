@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from benchmarks.common import Row, run_command
+from ivme_train.planning.resolve import FEWEST_MINUTES_TO_COMPILE
 from ivme_train.planning.sizing import shape_of_width
 from ivme_train.runs.folder import RunFolder
 
@@ -22,10 +23,13 @@ def _settings(name: str) -> list[str]:
 
 
 def measure(arguments: Namespace) -> list[Row]:
+    minutes = float(next((o[8:] for o in arguments.overrides if o.startswith("minutes=")), 1))
+    # The hand-made sizes are spared compiling where model=auto is.
+    common = [f"minutes={minutes}", *["compile=false"] * (minutes < FEWEST_MINUTES_TO_COMPILE)]
     rows = []
     for name in (arguments.models or "auto,64,96,128,192,256,tiny").split(","):
         with tempfile.TemporaryDirectory() as out:
-            took = run_command(*_settings(name), "minutes=1", *arguments.overrides, f"out={out}")
+            took = run_command(*_settings(name), *common, *arguments.overrides, f"out={out}")
             summary, spec = RunFolder(Path(out)).summary(), RunFolder(Path(out)).spec()
         rows.append(
             {
