@@ -11,6 +11,6 @@ inherit_seq_len: true
 optim:
   muon:
     momentum: 0.85
-    scale: adamw_rms # so that one rate suits both optimizers
+    scale: adamw_rms # so that one rate suits the body and the rest
   adamw:
     weight_decay: 0.0
