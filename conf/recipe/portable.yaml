@@ -1,5 +1,5 @@
 # @package _global_
-# The best that stock transformers and llama.cpp run: an LFM2. docs/performance.md has the ablation.
+# The best that stock transformers and llama.cpp run: an LFM2.
 defaults:
   - override /model: shallow
   - override /optim: muon_small_batch
