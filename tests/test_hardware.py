@@ -9,6 +9,7 @@ from helpers import config_of, outcome, read_json, records, written
 
 from ivme_train.config.run import Config
 from ivme_train.events import Listener
+from ivme_train.inference import sampling
 from ivme_train.planning.memory import bytes_to_train, fitted_to_memory
 from ivme_train.runtime import devices, launch, memory
 
@@ -92,6 +93,16 @@ def test_threads_follow_the_quota_and_the_user(monkeypatch, files, environment, 
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert launch.default_threads() == threads
+
+
+def test_sampling_keeps_to_the_same_threads(cli, small, monkeypatch):
+    before, seen = torch.get_num_threads(), []
+    monkeypatch.setattr(sampling, "choose", lambda *_: seen.append(torch.get_num_threads()) or 65)
+    cli(*small, "threads=3", "steps=4", "out=run")
+    assert set(seen) == {3}
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    cli("sample", "run", "--length", 1)
+    assert seen[-1] == 5 and torch.get_num_threads() == before
 
 
 def test_msvc_is_not_asked_for_a_version(monkeypatch):

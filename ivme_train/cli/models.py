@@ -16,6 +16,7 @@ from ivme_train.inference.sampling import Sampling, stream_text
 from ivme_train.interop.export import export
 from ivme_train.reporting.terminal import Terminal, literal, number, plain_table, print_result
 from ivme_train.runs.trained import open_trained
+from ivme_train.runtime.cores import using_threads
 from ivme_train.text import printable, with_line_ends
 
 
@@ -25,6 +26,7 @@ def _sampling(arguments: Namespace) -> Sampling:
     )
 
 
+@using_threads()
 def sample_command(arguments: Namespace) -> int:
     sampling = _sampling(arguments)
     trained = open_trained(arguments.run, Terminal(stderr=True), arguments.device, arguments.step)
@@ -35,6 +37,7 @@ def sample_command(arguments: Namespace) -> int:
     return 0
 
 
+@using_threads()
 def chat_command(arguments: Namespace) -> int:
     sampling, notes = _sampling(arguments), Terminal(stderr=True)
     trained = open_trained(arguments.run, notes, arguments.device, arguments.step)
@@ -67,6 +70,7 @@ def chat_command(arguments: Namespace) -> int:
             print()
 
 
+@using_threads()
 def eval_command(arguments: Namespace) -> int:
     if arguments.limit is not None and arguments.limit < 1:
         raise InputError(f"--limit must be 1 or more, not {arguments.limit}.")
@@ -113,6 +117,7 @@ def eval_command(arguments: Namespace) -> int:
     return 0
 
 
+@using_threads()
 def export_command(arguments: Namespace) -> int:
     if arguments.dtype and arguments.format != "gguf":
         raise InputError("--dtype is for --format gguf. An hf export is always fp32.")

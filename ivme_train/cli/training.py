@@ -91,6 +91,7 @@ def run_and_show(
     from ivme_train.reporting.overview import show_overview
     from ivme_train.reporting.trackers import check_trackers
     from ivme_train.runs.trained import open_trained
+    from ivme_train.runtime.cores import using_threads
 
     check_trackers(config)
     options = Options(resuming, started=started)
@@ -106,9 +107,10 @@ def run_and_show(
     if quiet:
         return summary
     if display.run and summary["status"] == "done":
-        trained = open_trained(summary["out"], display, step="best")
-        sampling = Sampling(SAMPLE_TOKENS, seed=0)
-        sample = "".join(stream_text(trained.model, trained.codec, "", sampling))
+        with using_threads(display.run.spec.threads):
+            trained = open_trained(summary["out"], display, step="best")
+            sampling = Sampling(SAMPLE_TOKENS, seed=0)
+            sample = "".join(stream_text(trained.model, trained.codec, "", sampling))
         sample = "" if display.run.data.has_chats else sample
     show_closing(display, summary, sample)
     return summary

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+
+from ivme_train.runtime.launch import default_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,6 +26,17 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+@contextlib.contextmanager
+def using_threads(count: int | None = None) -> Iterator[None]:
+    """torch's own default ignores a container's quota, and its threads then wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or default_threads())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def map_on_cores(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:

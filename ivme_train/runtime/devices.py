@@ -23,7 +23,7 @@ import torch
 from ivme_train.config.run import Config, Device, Precision, RunSpec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.runtime.cores import fastest_dtype
+from ivme_train.runtime.cores import fastest_dtype, using_threads
 from ivme_train.runtime.launch import (
     available_cores,
     default_threads,
@@ -155,17 +155,16 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
 @contextlib.contextmanager
 def applied(spec: RunSpec) -> Iterator[torch.device]:
     """Sets torch up for a run, and gives the caller its own settings back afterwards."""
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    torch.set_num_threads(spec.threads)
+    deterministic = torch.are_deterministic_algorithms_enabled()
     if spec.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if spec.deterministic != deterministic:
         torch.use_deterministic_algorithms(spec.deterministic)
     _keep_freed_memory()
     try:
-        yield choose_device(spec.device)
+        with using_threads(spec.threads):
+            yield choose_device(spec.device)
     finally:
-        torch.set_num_threads(threads)
         if spec.deterministic != deterministic:
             torch.use_deterministic_algorithms(deterministic)
 
