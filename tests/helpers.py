@@ -137,7 +137,7 @@ def logged_lines(run):
 # Real processes, forked from a server that has paid for importing torch once.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["ivme_train.cli.sweeps", "ivme_train.cli.training", "torch._dynamo"]
+    ["hypothesis", "ivme_train.cli.sweeps", "ivme_train.cli.training", "pytest", "torch._dynamo"]
 )
 
 
@@ -161,6 +161,7 @@ def _child(arguments, environment, output, prelude):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.modules["ivme_train.reporting.figures"] = SimpleNamespace(figures=lambda entries: [])
+    sys.modules["ivme_train.cli.training"].SAMPLE_TOKENS = 4
     if prelude:
         prelude()
     sys.exit(main(arguments))

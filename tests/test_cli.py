@@ -180,6 +180,6 @@ def test_the_live_display_fits_80_columns(small):
         pass
     assert process.wait() == 0
     screen = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", raw.decode())
-    rows = re.findall(r"^(?:embedding|attention|mlp|norms) .*", screen, re.MULTILINE)
+    rows = re.findall(r"^(?:embedding|attention|mlp|norms) [^\r\n]*", screen, re.MULTILINE)
     assert len(rows[-2].split()) == 8 and max(map(len, rows)) <= 80
     assert "20/20" in screen and "tok/s" in screen and "▁" in screen and "…" not in screen

@@ -4,8 +4,6 @@ import os
 import re
 import shlex
 import signal
-import subprocess
-import sys
 import weakref
 from collections import Counter
 from functools import partial
@@ -203,29 +201,21 @@ def test_the_stock_sweeper(cli, small):
 
 def test_joblib_divides_the_threads_and_stops_as_one(cli, small):
     options = [o for o in small if o != "threads=1"]
-    command = [
-        sys.executable,
-        "-m",
-        "ivme_train",
-        "-m",
-        *options,
-        "hydra/launcher=joblib",
-        "hydra.launcher.n_jobs=2",
-    ]
+    command = ["-m", *options, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     command += ["steps=80", "lr=0.01,0.02", "decay_frac=0.1,0.5", "out=sweep"]
-    process = subprocess.Popen(command)
+    process = spawn(command, "log", OMP_NUM_THREADS="")
     wait_for(lambda: any(logged_lines(job) > 2 for job in Path("sweep").glob("*/")))
     process.terminate()
-    assert process.wait(120) == 143 and "stopped" in {job["status"] for job in index()["jobs"]}
-    subprocess.run(command, check=True)
+    assert exit_code(process) == 143 and "stopped" in {job["status"] for job in index()["jobs"]}
+    assert exit_code(spawn(command, "log", OMP_NUM_THREADS="")) == 0
     assert index()["steps_computed"] == 2 * (80 + 39)
     assert_jobs_equal_lone_runs(cli, f"threads={max(1, len(os.sched_getaffinity(0)) // 2)}")
 
 
 def test_submitit_shares_trunks_and_requeues(cli, small):
-    command = [sys.executable, "-m", "ivme_train", "-m", *small, "hydra/launcher=submitit_local"]
+    command = ["-m", *small, "hydra/launcher=submitit_local"]
     command += ["steps=100", "decay_frac=0.1,0.2", "out=sweep"]
-    process = subprocess.Popen(command)
+    process = spawn(command, "log")
     wait_for(lambda: any(logged_lines(job) > 2 for job in Path("sweep").glob("*/")))
     (log,) = Path("sweep/.submitit").rglob("*_log.out")
     pid, (job,) = int(re.search(r"pid (\d+)", log.read_text())[1]), Path("sweep").glob("decay*")
@@ -233,7 +223,7 @@ def test_submitit_shares_trunks_and_requeues(cli, small):
     wait_for(lambda: checkpoint_steps(job))
     assert checkpoint_steps(job)[0] < 80
     os.kill(pid, signal.SIGUSR2)
-    assert process.wait(240) == 0
+    assert exit_code(process) == 0
     assert "Resuming from step" in log.read_text() and index()["steps_computed"] == 119
     assert_jobs_equal_lone_runs(cli)
 
