@@ -1,10 +1,12 @@
 import os
+import pickle
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from helpers import SMALL, prose
+from hydra._internal.core_plugins import importlib_resources_config_source as packaged
 from hypothesis import settings
 
 from ivme_train.cli.main import main
@@ -21,6 +23,20 @@ def environment(tmp_path_factory):
     os.environ["COLUMNS"] = "80"
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def built_in_yaml_is_parsed_once():
+    """Parsing it again for each command would be a tenth of the tests' time."""
+    source, parsed = packaged.ImportlibResourcesConfigSource, {}
+    real = source.load_config
+
+    def load_config(self, config_path):
+        if (key := (self.provider, self.path, config_path)) not in parsed:
+            parsed[key] = pickle.dumps(real(self, config_path))
+        return pickle.loads(parsed[key])
+
+    source.load_config = load_config
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 import signal
+import subprocess
+import sys
 import weakref
 from collections import Counter
 from functools import partial
@@ -199,15 +201,17 @@ def test_the_stock_sweeper(cli, small):
     assert index("İ ${a}, b")["steps_computed"] == 40
 
 
-def test_joblib_divides_the_threads_and_stops_as_one(cli, small):
+def test_joblib_divides_the_threads_and_stops_as_one(cli, small, monkeypatch):
     options = [o for o in small if o != "threads=1"]
-    command = ["-m", *options, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    command = [sys.executable, "-m", "ivme_train", "-m", *options]
+    command += ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
     command += ["steps=80", "lr=0.01,0.02", "decay_frac=0.1,0.5", "out=sweep"]
-    process = spawn(command, "log", OMP_NUM_THREADS="")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    process = subprocess.Popen(command)
     wait_for(lambda: any(logged_lines(job) > 2 for job in Path("sweep").glob("*/")))
     process.terminate()
-    assert exit_code(process) == 143 and "stopped" in {job["status"] for job in index()["jobs"]}
-    assert exit_code(spawn(command, "log", OMP_NUM_THREADS="")) == 0
+    assert process.wait(120) == 143 and "stopped" in {job["status"] for job in index()["jobs"]}
+    subprocess.run(command, check=True)
     assert index()["steps_computed"] == 2 * (80 + 39)
     assert_jobs_equal_lone_runs(cli, f"threads={max(1, len(os.sched_getaffinity(0)) // 2)}")
 
