@@ -50,6 +50,8 @@ def a_second_a_step(monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(Learner, "step", step)
+    for module in ("lengths", "resolve"):
+        monkeypatch.setattr(f"ivme_train.planning.{module}.step_seconds", lambda config: 1.0)
     for name in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: now[0])
     return now
@@ -93,6 +95,24 @@ def test_minutes_count_over_all_resumes(cli, endless, a_second_a_step, monkeypat
         assert 60 * minutes - 4 <= a_second_a_step[0] <= 60 * minutes
     cli(*endless, f"steps={summary('run')['steps']}", "out=plain")
     assert outcome("run") == outcome("plain")
+
+
+@pytest.mark.parametrize("warmup", [0, 4])
+@pytest.mark.parametrize("shape", ["decay_frac=1", "schedule=cosine"])
+def test_minutes_extend_a_run_with_no_stable_phase(cli, endless, a_second_a_step, shape, warmup):
+    command = [*endless, shape, f"warmup={warmup}", "save_every=1", "keep_checkpoints=9"]
+    cli(*command, "steps=8", "out=run")
+    cli("resume", "run", "minutes=0.4")
+    cli(*command, f"steps={summary('run')['steps']}", "out=plain")
+    assert summary("run")["steps"] > 8 and outcome("run") == outcome("plain")
+
+
+def test_more_epochs_reshape_a_run_that_finished_early(cli, endless):
+    cli(*endless, "minutes=60", "most_epochs=0.5", "out=run")
+    steps = summary("run")["steps"]
+    assert "most_epochs" in cli(*endless, "minutes=60", "most_epochs=1", "out=run", code=2).err
+    cli("resume", "run", "minutes=60", "most_epochs=1")
+    assert summary("run")["steps"] in (2 * steps - 1, 2 * steps)
 
 
 def test_each_job_of_a_sweep_gets_its_minutes(cli, endless, a_second_a_step):

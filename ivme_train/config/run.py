@@ -54,7 +54,7 @@ class Config(Section):
     tokens: Annotated[Count | None, Role.RATES] = None
     epochs: Annotated[Positive | None, Role.RATES] = None
     minutes: Annotated[Positive | None, Role.RATES] = None
-    most_epochs: Annotated[Positive | None, Role.FREE] = None
+    most_epochs: Annotated[Positive | None, Role.RATES] = None
     warmup: Annotated[Index | None, Role.RATES]
     decay_frac: Annotated[Fraction, Role.RATES]
     batch_size: Count

@@ -134,7 +134,8 @@ def _length(
         )
     if minutes:
         steps = OPEN_STEPS
-        if saved and not saved.minutes and begun and begun.progress.minutes == minutes:
+        same_budget = begun and begun.progress.minutes == minutes
+        if saved and not saved.minutes and same_budget and saved.most_epochs == config.most_epochs:
             steps, minutes = saved.steps, None  # the run has fixed its length
     eval_from = config.eval_from
     if eval_from == "auto" and saved:

@@ -48,6 +48,8 @@ def _shares(weights: dict[str, float | None]) -> dict[str, object]:
 def latest_usable_step(old: RunSpec, new: RunSpec) -> int:
     """For two runs that differ at most in their rates."""
     shared = schedule_of(old).shared_steps(schedule_of(new))
+    if new.minutes:  # it must fix its length before its decay begins
+        shared = min(shared, schedule_of(new).decay_start)
     # A run's last step is always logged, which a longer run may not have done.
     return shared - (shared == new.steps < old.steps)
 

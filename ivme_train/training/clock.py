@@ -61,6 +61,7 @@ def fixed_if_due(spec: RunSpec, step: int, steps_that_fit: int) -> RunSpec | Non
     steps = max(steps_that_fit, step + 1, spec.warmup + 1)
     if schedule_of(with_length(steps)).decay_start > step + 1:
         return None
-    while spec.decay_frac < 1 and schedule_of(with_length(steps)).decay_start < step:
-        steps += max(1, math.floor(step / (1 - spec.decay_frac)) - steps)
+    stable_share = 1 - schedule_of(spec).decay_frac
+    while stable_share and schedule_of(with_length(steps)).decay_start < step:
+        steps += max(1, math.floor(step / stable_share) - steps)
     return with_length(steps)
