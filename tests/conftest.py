@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import shutil
@@ -96,3 +97,7 @@ def cli(capsys):
         return SimpleNamespace(out=out, err=err, text=out + err)
 
     return run
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would walk all of torch again

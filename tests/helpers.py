@@ -1,3 +1,4 @@
+import gc
 import json
 import multiprocessing
 import os
@@ -156,6 +157,7 @@ def exit_code(process):
 
 
 def _child(arguments, environment, output, prelude):
+    gc.freeze()  # a collection would copy every page of the server
     os.environ.update(environment)
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)

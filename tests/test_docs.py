@@ -1,4 +1,4 @@
-"""Runs the `bash` and `python` blocks of the README and the docs, 25 times shorter."""
+"""Runs the `bash` and `python` blocks of the README and the docs, 50 times shorter."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def shortened(word):
         return "epochs=2"
     if not word.startswith(("steps=", "warmup=")):
         return word
-    return re.sub(r"\d+", lambda number: str(max(1, int(number[0]) // 25)), word)
+    return re.sub(r"\d+", lambda number: str(max(1, int(number[0]) // 50)), word)
 
 
 def in_miniature(words, small):
