@@ -28,9 +28,21 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+@functools.cache
+def _settle_kernels() -> None:
+    """MKL picks a function's kernel at its first call, which must be made by one thread alone.
+
+    A second thread may get a less exact kernel, and the run would not repeat (pytorch#188792).
+    """
+    for dtype in (torch.float32, torch.float64):
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt):
+            function(torch.ones(1, dtype=dtype))
+
+
 @contextlib.contextmanager
 def using_threads(count: int | None = None) -> Iterator[None]:
     """torch's own default ignores a container's quota, and its threads then wait for each other."""
+    _settle_kernels()
     before = torch.get_num_threads()
     torch.set_num_threads(count or default_threads())
     try:
