@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 import yaml
 from hydra import version
+from hydra._internal import utils as hydra_utils
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -91,7 +91,7 @@ class Composer:
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "ivme-train")
-        search_path = create_config_search_path("pkg://ivme_train.conf")
+        search_path = hydra_utils.create_config_search_path("pkg://ivme_train.conf")
         if config_dir is not None:
             search_path.prepend(
                 "user", f"file://{_checked(user_path(config_dir))}", SearchPathQuery("schema")
@@ -119,6 +119,8 @@ class Composer:
             # Hydra would read a subcommand as an override.
             line = os.environ.get("COMP_LINE", "")
             os.environ["COMP_LINE"] = re.sub(r"^(\S+) (tune|prepare)(?= )", r"\1", line)
+            # Hydra's own parser cannot be built on Python 3.14, so ours reads the line.
+            hydra_utils.get_args = lambda args=None: parser.parse_known_args(args)[0]
             try:
                 hydra.shell_completion(self.name, flags.overrides)
             except ValueError as error:
