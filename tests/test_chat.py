@@ -166,22 +166,10 @@ def test_we_transformers_and_llama_cpp_give_the_same_reply_and_stop(cli, tuned):
     assert tokenizer.decode(reply) == "a dog ran slowly<|im_end|>"
     assert "A chat model, fine-tuned" in Path("hf/README.md").read_text(encoding="utf-8")
     cli("export", tuned, "--format", "gguf", "--out", "model.gguf")
-    flags = [
-        "--jinja",
-        "-cnv",
-        "-st",
-        "-p",
-        "dog",
-        "--temp",
-        "0",
-        "-n",
-        "20",
-        "--no-display-prompt",
-    ]
-    assert (
-        llama_cpp("llama-completion", *flags).split("[end of text]")[0].strip()
-        == "a dog ran slowly"
-    )
+    # Not llama-completion, which on a busy machine can exit before it has printed everything.
+    flags = ["--jinja", "--single-turn", "--simple-io", "-p", "dog", "--temp", "0", "-n", "20"]
+    printed = llama_cpp("llama-cli", *flags)
+    assert printed.split("> dog")[1].split("[ Prompt")[0].strip() == "a dog ran slowly"
 
 
 def test_a_talk_keeps_its_turns_survives_ctrl_c_and_forgets_when_full(
