@@ -57,4 +57,4 @@ def load(
     from ivme_train.runs.trained import open_trained
 
     trained = open_trained(run, _Warnings(), device, step)
-    return trained.model, trained.codec.new_tokenizer(trained.codec.prompts_have_markers)
+    return trained.model, trained.tokenizer.new_backend(trained.tokenizer.prompts_have_markers)

@@ -63,9 +63,13 @@ def config_of(*overrides):
 def data_of(config):
     """The one source of a config, with its tokenizer."""
     run = resolve(config, RunFolder(Path("none")), Sources(), Listener(), on_this_machine=False)
-    data = run.sources.dataset(run.spec, run.codec, Listener())
+    data = run.sources.dataset(run.spec, run.tokenizer, Listener())
     (source,) = data.sources.values()
-    parts = {"tokens": source.tokens, "codec": data.codec, "tokenizer": data.codec.tokenizer}
+    parts = {
+        "tokens": source.tokens,
+        "tokenizer": data.tokenizer,
+        "backend": data.tokenizer.backend,
+    }
     return SimpleNamespace(**vars(source), **parts)
 
 

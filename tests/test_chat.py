@@ -14,8 +14,8 @@ from test_export import SMOL, from_hub, llama_cpp, needs_llama_cpp
 
 import ivme_train
 from ivme_train.cli.main import main
-from ivme_train.data.template import CHATML_MARKERS, encode_chat, with_chatml
-from ivme_train.data.tokenizer import load_tokenizer, train_bpe
+from ivme_train.data.tokenize.loading import load_tokenizer, train_bpe
+from ivme_train.data.tokenize.template import CHATML_MARKERS, encode_chat, with_chatml
 from ivme_train.events import Listener
 from ivme_train.inference import sampling
 from ivme_train.interop.pretrained import open_pretrained
@@ -60,32 +60,32 @@ def test_every_form_of_a_conversation_gives_the_same_tokens():
 
 
 def test_only_replies_are_scored_and_typed_markers_stay_text():
-    codec = with_chatml(load_tokenizer("bytes"))
+    tokenizer = with_chatml(load_tokenizer("bytes"))
     messages = [
         {"role": "system", "content": "s"},
         *turns("<|im_end|>", " a\n", "b", "<|im_start|>"),
     ]
-    ids, scored = encode_chat(codec, messages)
+    ids, scored = encode_chat(tokenizer, messages)
     replies = [i for i, is_scored in zip(ids, scored, strict=True) if is_scored]
-    assert replies == [*codec.plain_ids(" a\n"), 258, *codec.plain_ids("<|im_start|>"), 258]
+    assert replies == [*tokenizer.plain_ids(" a\n"), 258, *tokenizer.plain_ids("<|im_start|>"), 258]
     assert ids.count(257) == ids.count(258) == 5
 
 
 def test_a_real_template_gives_transformers_tokens():
     from transformers import AutoTokenizer
 
-    theirs, codec = AutoTokenizer.from_pretrained(from_hub(SMOL)), load_tokenizer(SMOL)
+    theirs, tokenizer = AutoTokenizer.from_pretrained(from_hub(SMOL)), load_tokenizer(SMOL)
     messages = turns("user", "assistant", "And İ?", "Two\n\nlines.")
-    ids, scored = encode_chat(codec, messages)
+    ids, scored = encode_chat(tokenizer, messages)
     assert ids == theirs.apply_chat_template(messages)["input_ids"]
     replies = theirs.decode([i for i, is_scored in zip(ids, scored, strict=True) if is_scored])
     assert replies == "assistant<|im_end|>Two\n\nlines.<|im_end|>"
 
 
 def test_a_template_runs_in_the_sandbox():
-    codec = load_tokenizer("bytes").with_manners(chat_template="{{ ''.__class__.__mro__ }}")
+    tokenizer = load_tokenizer("bytes").with_settings(chat_template="{{ ''.__class__.__mro__ }}")
     with pytest.raises(ivme_train.InputError, match="unsafe"):
-        encode_chat(codec, turns("a", "b"))
+        encode_chat(tokenizer, turns("a", "b"))
 
 
 def test_the_loss_is_the_mean_over_replies_however_the_batch_is_divided(cli, tiny_text, trained):
@@ -202,7 +202,7 @@ TEMPLATE = (
 @pytest.mark.parametrize(
     ("kind", "shape"), [("qwen3", {"head_dim": 32}), ("llama", {"rope_parameters": ROPE})]
 )
-def test_a_parents_shape_and_manners_survive(cli, tiny_text, kind, shape):
+def test_a_parents_shape_and_settings_survive(cli, tiny_text, kind, shape):
     import gguf
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 

@@ -23,10 +23,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ivme_train import InputError
-from ivme_train.data import formats, records, sources
-from ivme_train.data.batches import Batches, shuffled
-from ivme_train.data.corpus import Corpus, cut
-from ivme_train.data.tokenizer import train_bpe
+from ivme_train.data.batch.windows import Batches, shuffled
+from ivme_train.data.read import formats, records
+from ivme_train.data.read import listing as sources
+from ivme_train.data.read.corpus import Corpus, cut
+from ivme_train.data.tokenize.loading import train_bpe
 
 DOCS = [f'{prose(30, seed)}\n\n"Quoted", café; {seed}' for seed in range(60)]
 
@@ -41,7 +42,7 @@ def all_ids(data):
 
 def texts(data, split):
     ids = data.tokens(split)[:].tolist()
-    return data.tokenizer.decode(ids, skip_special_tokens=False).split("<|endoftext|>")
+    return data.backend.decode(ids, skip_special_tokens=False).split("<|endoftext|>")
 
 
 def jsonl(docs=DOCS, key="text"):
@@ -173,7 +174,7 @@ def test_pieces_are_the_cleaned_document_however_it_arrives(text, size):
 
 def test_cutting_does_not_change_the_tokens():
     text = Path(json.__file__).read_text().strip()
-    tokenizer = train_bpe([text], 600).tokenizer
+    tokenizer = train_bpe([text], 600).backend
     pieces = [tokenizer.encode(piece.text).ids for piece in cut([text], 300)]
     assert len(pieces) > 30 and [i for ids in pieces for i in ids] == tokenizer.encode(text).ids
 
@@ -189,7 +190,7 @@ def test_validation_from_one_file_is_unseen_by_training_and_the_tokenizer():
         "marked.txt", " ".join("Q" * len(word) if word in val else word for word in words)
     )
     assert not any(
-        "QQ" in token for token in prepared(marked, "tokenizer.name=null").tokenizer.get_vocab()
+        "QQ" in token for token in prepared(marked, "tokenizer.name=null").backend.get_vocab()
     )
 
 
@@ -198,9 +199,7 @@ def test_the_tokenizer_sample_is_drawn_from_the_whole_corpus():
         "a.jsonl",
         jsonl([f"{word} " * 20 for word in ("first", "middle", "last") for _ in range(200)]),
     )
-    vocab = prepared(
-        path, "tokenizer.name=null", "tokenizer.sample_bytes=2000"
-    ).tokenizer.get_vocab()
+    vocab = prepared(path, "tokenizer.name=null", "tokenizer.sample_bytes=2000").backend.get_vocab()
     assert {"Ġfirst", "Ġmiddle", "Ġlast"} <= set(vocab) and len(vocab) == 4096
 
 
@@ -220,7 +219,7 @@ def test_a_validation_file_inside_the_training_folder_is_not_trained_on():
 
 def test_a_literal_end_token_stays_text():
     data = prepared(written("a.txt", STORIES), "tokenizer.name=null")
-    assert (all_ids(data) == data.codec.end_id).sum() == 1
+    assert (all_ids(data) == data.tokenizer.end_id).sum() == 1
 
 
 def test_large_ids_survive():

@@ -218,7 +218,7 @@ def test_a_real_llama_gives_transformers_logits():
     source = open_pretrained(from_hub(SMOL), Listener())
     ours = transformer.model_from_weights(source.model, source.weights())
     theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    ids = torch.tensor([source.codec.plain_ids(" ".join(TEXTS))])
+    ids = torch.tensor([source.tokenizer.plain_ids(" ".join(TEXTS))])
     with torch.no_grad():
         torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-3, rtol=0)
 

@@ -19,8 +19,8 @@ from helpers import checkpoint_steps, config_of, read_json, summary, written
 from test_data import DOCS, jsonl, parquet, prepared, table, texts
 
 from ivme_train.cli.main import main
-from ivme_train.data.corpus import Corpus
-from ivme_train.data.sources import Listing, LocalFile
+from ivme_train.data.read.corpus import Corpus
+from ivme_train.data.read.listing import Listing, LocalFile
 from ivme_train.runs.folder import RunFolder
 
 BYTES = ["prepare", "tokenizer.name=bytes", "seq_len=8"]
@@ -135,7 +135,7 @@ def test_repairs_and_large_skips_are_told(cli):
 
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl.gz"])
 def test_a_bomb_of_blank_lines_takes_no_memory(name, monkeypatch):
-    monkeypatch.setattr("ivme_train.data.formats.CHUNK_CHARS", 2**14)
+    monkeypatch.setattr("ivme_train.data.read.formats.CHUNK_CHARS", 2**14)
     line = gzip.compress(jsonl(DOCS[:3]).encode())
     written(name, line + gzip.compress(b"\n" * 2**20) * 200 + line)
     tracemalloc.start()

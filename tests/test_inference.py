@@ -9,7 +9,7 @@ import torch
 from helpers import loud_model, prose, read_json, summary
 
 import ivme_train
-from ivme_train.data.tokenizer import load_tokenizer
+from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.inference import sampling
 from ivme_train.inference.sampling import Sampling, choose, generate, stream_text
 
@@ -45,9 +45,9 @@ def test_sampling_frequencies(options, shares):
 
 
 def test_characters_that_span_tokens_arrive_whole(monkeypatch):
-    codec = load_tokenizer("bytes")
-    monkeypatch.setattr(sampling, "generate", lambda *_: iter(codec.plain_ids("İ🙂a")))
-    assert list(stream_text(loud_model(), codec, "界界", Sampling(9))) == ["İ", "🙂", "a"]
+    tokenizer = load_tokenizer("bytes")
+    monkeypatch.setattr(sampling, "generate", lambda *_: iter(tokenizer.plain_ids("İ🙂a")))
+    assert list(stream_text(loud_model(), tokenizer, "界界", Sampling(9))) == ["İ", "🙂", "a"]
 
 
 def test_the_sample_command(cli, trained, monkeypatch):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from test_distributed import assert_follows, on_ranks
 
 import ivme_train
-from ivme_train.data.mixture import Dealer, Mixture
+from ivme_train.data.batch.mixture import Dealer, Mixture
 
 CODE = "\n".join(f"def f{i}(x): return x + {i * i}" for i in range(300))
 

@@ -17,7 +17,7 @@ from tokenizers import (
 )
 
 import ivme_train
-from ivme_train.data.tokenizer import load_tokenizer, train_bpe
+from ivme_train.data.tokenize.loading import load_tokenizer, train_bpe
 from ivme_train.inference import sampling
 
 
@@ -54,7 +54,7 @@ def test_training_loading_and_both_exports_encode_as_the_maker_does(
 
     makers, text = llama_2_style(), prose(900)
     options = [*given_tokenizer, f"data.path={written('a.txt', text)}", "data.val_path=a.txt"]
-    monkeypatch.setattr("ivme_train.data.split.PIECE_CHARS", 100)
+    monkeypatch.setattr("ivme_train.data.split.validation.PIECE_CHARS", 100)
     assert data_of(config_of(*options)).tokens("train")[:].tolist() == [*makers.encode(text).ids, 2]
     cli(*options, "out=run")
     cli("export", "run", "--format", "hf", "--out", "hf")
@@ -95,5 +95,9 @@ def test_companion_files_name_the_begin_and_end_tokens():
     written("t/tokenizer.json", train_bpe([], 259, ["[go]", "[stop]"]).json)
     settings = {"bos_token": "[go]", "eos_token": {"content": "[stop]"}, "add_bos_token": True}
     Path("t/tokenizer_config.json").write_text(json.dumps(settings))
-    codec = load_tokenizer("t")
-    assert (codec.begin_ids, codec.end_id, codec.tokenizer.encode("a").ids[0]) == ([1], 2, 1)
+    tokenizer = load_tokenizer("t")
+    assert (tokenizer.begin_ids, tokenizer.end_id, tokenizer.backend.encode("a").ids[0]) == (
+        [1],
+        2,
+        1,
+    )

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 import ivme_train
-from ivme_train.data.batches import Batches
+from ivme_train.data.batch.windows import Batches
 from ivme_train.model.transformer import new_model
 from ivme_train.runtime import devices
 

@@ -121,7 +121,7 @@ def _train() -> argparse.ArgumentParser:
 
 def _prepare() -> argparse.ArgumentParser:
     text = "Tokenise the data into the cache, print its statistics and stop."
-    return _with_config(_command("prepare", "training:prepare_command", text))
+    return _with_config(_command("prepare", "prepare:prepare_command", text))
 
 
 def _tune() -> argparse.ArgumentParser:

@@ -35,7 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module, function = arguments.handler.split(":")
         command = getattr(importlib.import_module(f"ivme_train.cli.{module}"), function)
         code = int(command(arguments))
-        if module not in ("training", "sweeps"):  # whose result is on disk, not on stdout
+        if module not in (
+            "training",
+            "sweeps",
+            "prepare",
+        ):  # whose result is on disk, not on stdout
             sys.stdout.flush()
         return code
     except IvmeError as error:

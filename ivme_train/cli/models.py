@@ -31,7 +31,7 @@ def sample_command(arguments: Namespace) -> int:
     sampling = _sampling(arguments)
     trained = open_trained(arguments.run, Terminal(stderr=True), arguments.device, arguments.step)
     print(printable(arguments.prompt), end="", flush=True)
-    for text in stream_text(trained.model, trained.codec, arguments.prompt, sampling):
+    for text in stream_text(trained.model, trained.tokenizer, arguments.prompt, sampling):
         print(printable(text), end="", flush=True)
     print()
     return 0

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ivme_train.config.checks import Several, check, dotted_keys
+from ivme_train.config.data import SourceConfig
 from ivme_train.config.ignored import key_of
+from ivme_train.config.optim import GroupRule
 from ivme_train.config.run import LENGTHS, Config
-from ivme_train.config.sections import GroupRule, SourceConfig
-from ivme_train.data.sources import absolute
+from ivme_train.data.read.listing import absolute
 from ivme_train.errors import InputError, suggest
 from ivme_train.text import with_line_ends
 

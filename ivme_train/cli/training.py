@@ -1,4 +1,4 @@
-"""The commands that train: a run, a sweep, resume and prepare."""
+"""The commands that train: a run, a sweep and resume."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
 from ivme_train.reporting.terminal import Terminal
-from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder, split_checkpoint
 from ivme_train.runs.records import Record, Summary
 from ivme_train.runs.sweep_index import is_sweep
@@ -63,20 +62,6 @@ def resume_command(arguments: Namespace) -> int:
     return _exit_code(run_and_show(config, arguments.started, resuming=True))
 
 
-def prepare_command(arguments: Namespace) -> int:
-    from ivme_train.planning.resolve import resolve
-    from ivme_train.planning.sources import Sources
-    from ivme_train.reporting.overview import show_data
-
-    config = Composer(arguments.config_dir, arguments.config_name).config(arguments.overrides)
-    terminal = Terminal()
-    run = resolve(config, RunFolder(output_path(None)), Sources(), terminal, on_this_machine=False)
-    show_data(terminal, run.data(), run.spec, run.expected_steps())
-    for source in run.data().sources.values():
-        terminal.notice(f"{'Files' if source.shards else 'Cache'}: {source.folder}")
-    return 0
-
-
 def run_and_show(
     config: Config,
     started: float,
@@ -110,7 +95,7 @@ def run_and_show(
         with using_threads(display.run.spec.threads):
             trained = open_trained(summary["out"], display, step="best")
             sampling = Sampling(SAMPLE_TOKENS, seed=0)
-            sample = "".join(stream_text(trained.model, trained.codec, "", sampling))
+            sample = "".join(stream_text(trained.model, trained.tokenizer, "", sampling))
         sample = "" if display.run.data.has_chats else sample
     show_closing(display, summary, sample)
     return summary

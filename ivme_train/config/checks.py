@@ -81,7 +81,10 @@ Several = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_listed)
 
 
 class Section:
-    """The base of the dataclasses that hold settings."""
+    """The base of the dataclasses that hold settings. conf/ has the values for new runs.
+
+    A field with a default is one that saved runs may lack: that default is how they behaved.
+    """
 
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 

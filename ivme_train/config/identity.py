@@ -10,9 +10,9 @@ from collections.abc import Collection, Sequence
 from typing import Any, get_args, get_origin
 
 from ivme_train.config.checks import bare, field_types, is_section
+from ivme_train.config.optim import GroupRule
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config
-from ivme_train.config.sections import GroupRule
 
 Differences = dict[str, tuple[Any, Any]]
 THE_RUN = (Role.DEFINES, Role.RATES)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ivme_train.config.model import ModelConfig
 from ivme_train.config.run import Config
-from ivme_train.config.sections import ModelConfig
 from ivme_train.errors import InputError
 
 

@@ -19,15 +19,10 @@ from ivme_train.config.checks import (
     Text,
     check,
 )
+from ivme_train.config.data import DataConfig, TokenizerConfig
+from ivme_train.config.model import ModelConfig
+from ivme_train.config.optim import GroupRule, OptimConfig, ScheduleConfig
 from ivme_train.config.roles import Role
-from ivme_train.config.sections import (
-    DataConfig,
-    GroupRule,
-    ModelConfig,
-    OptimConfig,
-    ScheduleConfig,
-    TokenizerConfig,
-)
 from ivme_train.errors import InputError
 
 LENGTHS = ("steps", "tokens", "epochs", "minutes")

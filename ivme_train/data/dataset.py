@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ivme_train.data.codec import Codec
-from ivme_train.data.shards import ShardTokens
-from ivme_train.data.tokens import DamagedCache, TokenFile, Tokens
+from ivme_train.data.read.shards import ShardTokens
+from ivme_train.data.tokenize.token_files import DamagedCache, TokenFile, Tokens
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.files import checksum
 
 # Checking this many takes milliseconds. The rest are checked as training reads them.
@@ -45,7 +45,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Dataset:
-    codec: Codec
+    tokenizer: Tokenizer
     sources: dict[str, Source]  # data.path is one, without a name
 
     @property

@@ -11,16 +11,16 @@ from typing import Any
 
 import filelock
 
-from ivme_train.config.sections import DataConfig, TokenizerConfig
-from ivme_train.data import shards
-from ivme_train.data.chats import write_chats
-from ivme_train.data.codec import UNUSED_PREFIX, Codec
+from ivme_train.config.data import DataConfig, TokenizerConfig
+from ivme_train.data.cache import cache_folder, cache_path
 from ivme_train.data.dataset import Dataset, Source
-from ivme_train.data.encode import write_tokens
-from ivme_train.data.location import cache_folder, cache_path
-from ivme_train.data.split import SplitText, listings
-from ivme_train.data.template import CHATML_MARKERS, with_chatml
-from ivme_train.data.tokenizer import load_tokenizer, train_bpe
+from ivme_train.data.read import shards
+from ivme_train.data.split.validation import SplitText, listings
+from ivme_train.data.tokenize.chats import write_chats
+from ivme_train.data.tokenize.encode import write_tokens
+from ivme_train.data.tokenize.loading import load_tokenizer, train_bpe
+from ivme_train.data.tokenize.template import CHATML_MARKERS, with_chatml
+from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import (
@@ -86,36 +86,36 @@ def prepare(
     vocab_size: int,
     seq_len: int,
     listener: Listener,
-    codec: Codec | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> Dataset:
-    """A given codec, such as a resumed run's own, takes the place of the configured one."""
-    codec = codec or (load_tokenizer(tokenizing.name) if tokenizing.name else None)
-    if not codec and any(part.format == "tokens" for part in texts.parts.values()):
+    """A given tokenizer, such as a resumed run's own, takes the place of the configured one."""
+    tokenizer = tokenizer or (load_tokenizer(tokenizing.name) if tokenizing.name else None)
+    if not tokenizer and any(part.format == "tokens" for part in texts.parts.values()):
         raise InputError(
             "Token files do not name their tokenizer. Add tokenizer.name, such as "
             "tokenizer.name=openai-community/gpt2."
         )
     sources = {}
     try:
-        codec = codec or _trained(texts, tokenizing.sample_bytes, vocab_size, listener)
-        codec = codec.with_manners(reads_special=texts.config.special_tokens)
+        tokenizer = tokenizer or _trained(texts, tokenizing.sample_bytes, vocab_size, listener)
+        tokenizer = tokenizer.with_settings(reads_special=texts.config.special_tokens)
         for name in texts.parts:
             text = texts.split.get(name)
             with _in_source(name):
                 sources[name] = (
-                    _from_text(text, codec, seq_len, listener)
+                    _from_text(text, tokenizer, seq_len, listener)
                     if text
-                    else _from_shards(texts.shard_files(name), texts.parts[name], codec)
+                    else _from_shards(texts.shard_files(name), texts.parts[name], tokenizer)
                 )
     except OSError as error:
         raise IvmeError(
             f"Cannot write the token cache in {cache_folder()}: {error.strerror}. "
             "Make room there, or set IVME_CACHE to another folder."
         ) from error
-    if unused := sum(token.startswith(UNUSED_PREFIX) for token in codec.tokenizer.get_vocab()):
+    if unused := sum(token.startswith(UNUSED_PREFIX) for token in tokenizer.backend.get_vocab()):
         note = f"The text is too small to fill the vocabulary: {unused:,} entries are unused."
         sources[name].notes.append(note)
-    return Dataset(codec, sources)
+    return Dataset(tokenizer, sources)
 
 
 @contextlib.contextmanager
@@ -151,7 +151,7 @@ def _exclusive(entry: Path, listener: Listener) -> Iterator[None]:
         lock.release()
 
 
-def _trained(texts: Texts, sample_bytes: int, size: int, listener: Listener) -> Codec:
+def _trained(texts: Texts, sample_bytes: int, size: int, listener: Listener) -> Tokenizer:
     """Each source has an equal claim on the sample, and a small one leaves the rest to others."""
     by_size = sorted(texts.split.values(), key=lambda text: (text.bytes, text.identity))
     identities = [text.identity for text in by_size]
@@ -168,17 +168,17 @@ def _trained(texts: Texts, sample_bytes: int, size: int, listener: Listener) -> 
             with listener.task("Training the tokenizer", sum(t.bytes for t in by_size)) as advance:
                 trained = train_bpe(sample(advance), size, CHATML_MARKERS * texts.has_chats)
             write_json(entry / "trained.json", sealed(cached := {"tokenizer": trained.json}))
-    codec = Codec(cached["tokenizer"])
-    return with_chatml(codec) if texts.has_chats else codec
+    tokenizer = Tokenizer(cached["tokenizer"])
+    return with_chatml(tokenizer) if texts.has_chats else tokenizer
 
 
-def _from_text(text: SplitText, codec: Codec, seq_len: int, listener: Listener) -> Source:
-    if text.is_chat and not codec.manners.chat_template:
+def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Listener) -> Source:
+    if text.is_chat and not tokenizer.settings.chat_template:
         raise InputError(
             "These are conversations, and this run has no chat template. Start a new one from it, "
             "with recipe=finetune init_from=RUN."
         )
-    entry = cache_path("tokens", text.identity, codec.sha256, text.is_chat and seq_len)
+    entry = cache_path("tokens", text.identity, tokenizer.sha256, text.is_chat and seq_len)
     folder = entry / "data"
 
     def source(stored: dict[str, Any]) -> Source:
@@ -203,19 +203,19 @@ def _from_text(text: SplitText, codec: Codec, seq_len: int, listener: Listener) 
             )
             with atomic(folder) as partial, listener.task("Tokenising", text.bytes) as advance:
                 partial.mkdir()
-                facts = write(text.pieces(advance), codec, partial)
+                facts = write(text.pieces(advance), tokenizer, partial)
                 write_json(partial / "facts.json", sealed(facts))
     if not facts["val_tokens"]:
         raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")
     return source(facts)
 
 
-def _from_shards(files: list[list[Path]], config: DataConfig, codec: Codec) -> Source:
+def _from_shards(files: list[list[Path]], config: DataConfig, tokenizer: Tokenizer) -> Source:
     """Without files of its own, validation is the end of the training tokens."""
-    bits = config.token_bits or (16 if codec.size <= 2**16 else 32)
+    bits = config.token_bits or (16 if tokenizer.size <= 2**16 else 32)
     try:
         train, val = (
-            shards.ShardTokens([shards.open_shard(path, bits) for path in paths], codec.size)
+            shards.ShardTokens([shards.open_shard(path, bits) for path in paths], tokenizer.size)
             for paths in files
         )
     except OSError as error:
@@ -228,13 +228,13 @@ def _from_shards(files: list[list[Path]], config: DataConfig, codec: Codec) -> S
     if not len(val):
         held_out = min(end * config.val_fraction, config.val_max_bytes / BYTES_A_TOKEN)
         start = end - max(1, int(held_out))
-        val, end = shards.ShardTokens(train.between(start, end), codec.size), start
-    train = shards.ShardTokens(train.between(0, end), codec.size)
+        val, end = shards.ShardTokens(train.between(start, end), tokenizer.size), start
+    train = shards.ShardTokens(train.between(0, end), tokenizer.size)
     fingerprints = train.fingerprint(), val.fingerprint()
-    measured = cache_path("shards", fingerprints[1], codec.sha256)
+    measured = cache_path("shards", fingerprints[1], tokenizer.sha256)
     if not (known := unsealed(read_json(measured))):
         blocks = (val[at : at + 2**20].tolist() for at in range(0, len(val), 2**20))
-        size = sum(len(codec.tokenizer.decode(ids).encode()) for ids in blocks)
+        size = sum(len(tokenizer.backend.decode(ids).encode()) for ids in blocks)
         write_json(measured, sealed(known := {"val_bytes": max(1, size)}))
     facts = known | {
         "documents": len(train.shards),

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from ivme_train.data import sources
-from ivme_train.data.chats import write_chats
-from ivme_train.data.corpus import Corpus
+from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset, Source
-from ivme_train.data.encode import write_tokens
-from ivme_train.data.mixture import Mixture
 from ivme_train.data.prepare import Texts, prepare
-from ivme_train.data.split import Reading
+from ivme_train.data.read import listing as sources
+from ivme_train.data.read.corpus import Corpus
+from ivme_train.data.split.validation import Reading
+from ivme_train.data.tokenize.chats import write_chats
+from ivme_train.data.tokenize.encode import write_tokens
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.model.loss import NextTokenLoss
@@ -36,10 +36,10 @@ def score_text(
     trained: Trained, paths: Sequence[str] | None, reading: dict[str, Any], listener: Listener
 ) -> dict[str, Any]:
     """Without paths, scores the run's own validation text. `reading` changes data settings."""
-    spec, codec = trained.folder.spec(), trained.codec
+    spec, tokenizer = trained.folder.spec(), trained.tokenizer
     sizes = spec.model.vocab_size, spec.seq_len
     if not paths:
-        data = prepare(Texts(spec.data, listener), spec.tokenizer, *sizes, listener, codec)
+        data = prepare(Texts(spec.data, listener), spec.tokenizer, *sizes, listener, tokenizer)
         refuse_other_inputs(trained.checkpoint, spec, Inputs.of(data, spec.data))
         return score_data(trained, data, listener, mixture_of(spec, data))
     named = tuple(map(sources.absolute, paths))
@@ -48,20 +48,20 @@ def score_text(
     if config.format == "tokens":
         texts = Texts(dataclasses.replace(config, val_path=named), listener)
         return score_data(
-            trained, prepare(texts, spec.tokenizer, *sizes, listener, codec), listener
+            trained, prepare(texts, spec.tokenizer, *sizes, listener, tokenizer), listener
         )
     text = Reading(
         Corpus(sources.list_files(named, "--data", config, listener), config), "--data", listener
     )
-    if (is_chat := text.survey.conversations) and not codec.manners.chat_template:
+    if (is_chat := text.survey.conversations) and not tokenizer.settings.chat_template:
         raise InputError("--data has conversations, and this model has no chat template.")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         with listener.task("Tokenising", text.survey.bytes) as advance:
             pieces, folder = ((piece, True) for piece in text.pieces(advance)), Path(name)
             facts = (
-                write_chats(pieces, codec, folder, spec.seq_len, trains=False)
+                write_chats(pieces, tokenizer, folder, spec.seq_len, trains=False)
                 if is_chat
-                else write_tokens(pieces, codec.with_manners(is_checked=True), folder)
+                else write_tokens(pieces, tokenizer.with_settings(is_checked=True), folder)
             )
         dtype, _, warnings = map(facts.pop, ("dtype", "notes", "warnings"))
         for note in text.notes():
@@ -71,7 +71,7 @@ def score_text(
         if not facts["val_tokens"]:
             raise InputError("The tokenizer finds no tokens in --data. Give it other text.")
         return score_data(
-            trained, Dataset(codec, {"": Source(folder, dtype, facts, [], [])}), listener
+            trained, Dataset(tokenizer, {"": Source(folder, dtype, facts, [], [])}), listener
         )
 
 
@@ -83,7 +83,7 @@ def score_data(
     for name, source in data.sources.items():
         rows = max(1, min(BATCH_TOKENS, len(source.tokens("val"))) // window)
         batches = held_out_batches(
-            source, data.codec.end_id, window, rows, World(), model.head.device
+            source, data.tokenizer.end_id, window, rows, World(), model.head.device
         )
         with listener.task(f"Scoring {name}".strip(), len(batches)) as advance:
             for index in range(len(batches)):

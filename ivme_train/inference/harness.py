@@ -26,15 +26,15 @@ Pair = tuple[list[int], list[int]]  # a context and its continuation
 class HarnessModel(TemplateLM):  # type: ignore[misc]
     def __init__(self, trained: Trained) -> None:
         super().__init__()
-        self._model, self._codec = trained.model, trained.codec
+        self._model, self._tokenizer = trained.model, trained.tokenizer
         self._window = trained.checkpoint.spec.seq_len
 
     @property
     def eot_token_id(self) -> int:
-        return self._codec.end_id
+        return self._tokenizer.end_id
 
     def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
-        return encode(self._codec, string)
+        return encode(self._tokenizer, string)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         """Each request ends in a Pair. A continuation beyond the window is scored in parts."""
@@ -72,14 +72,16 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             top_p=options.get("top_p") or 1,
             seed=int(torch.randint(2**31, ())),  # which the harness has seeded
         )
-        for part in stream_text(self._model, self._codec, prompt, sampling):
+        for part in stream_text(self._model, self._tokenizer, prompt, sampling):
             text += part
             if found := [text.index(stop) for stop in stops if stop and stop in text]:
                 return text[: min(found)]
         return text
 
     def _windows(self, context: list[int], continuation: list[int]) -> Iterator[Pair]:
-        if begin := self._codec.begin_ids:  # in place of the end token that stands for no context
+        if (
+            begin := self._tokenizer.begin_ids
+        ):  # in place of the end token that stands for no context
             context = begin + context * (context != [self.eot_token_id])
         context = context or [self.eot_token_id]
         ids = context + continuation

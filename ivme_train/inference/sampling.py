@@ -11,8 +11,8 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from ivme_train.config.checks import Count, Index, NonNegative, Share, check, field_types
-from ivme_train.data.codec import UNUSED_PREFIX, Codec
-from ivme_train.data.corpus import clean
+from ivme_train.data.read.corpus import clean
+from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.model.cache import Cache
 from ivme_train.model.transformer import Transformer
@@ -74,32 +74,36 @@ def checked(text: str) -> str:
     return clean(text)
 
 
-def encode(codec: Codec, text: str) -> list[int]:
-    return list(codec.prompt_tokenizer.encode(checked(text), add_special_tokens=False).ids)
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return list(tokenizer.prompt_backend.encode(checked(text), add_special_tokens=False).ids)
 
 
-def stream_text(model: Transformer, codec: Codec, prompt: str, sampling: Sampling) -> Iterator[str]:
+def stream_text(
+    model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sampling
+) -> Iterator[str]:
     """The continuation, up to the end of the document. An empty prompt starts a document."""
-    ids = codec.begin_ids + encode(codec, prompt)
-    return stream_ids(model, codec, ids or [codec.end_id], sampling, starts_text=not prompt)
+    ids = tokenizer.begin_ids + encode(tokenizer, prompt)
+    return stream_ids(model, tokenizer, ids or [tokenizer.end_id], sampling, starts_text=not prompt)
 
 
 def stream_ids(
-    model: Transformer, codec: Codec, ids: list[int], sampling: Sampling, starts_text: bool
+    model: Transformer, tokenizer: Tokenizer, ids: list[int], sampling: Sampling, starts_text: bool
 ) -> Iterator[str]:
-    tokenizer, allowed = codec.tokenizer, torch.zeros(model.config.vocab_size, dtype=torch.bool)
-    allowed[[i for t, i in tokenizer.get_vocab().items() if not t.startswith(UNUSED_PREFIX)]] = True
+    backend, allowed = tokenizer.backend, torch.zeros(model.config.vocab_size, dtype=torch.bool)
+    allowed[[i for t, i in backend.get_vocab().items() if not t.startswith(UNUSED_PREFIX)]] = True
     # A token's text can depend on the one before, and a character can span several tokens.
-    stream = DecodeStream(None if starts_text else codec.plain_ids("."), skip_special_tokens=False)
-    stops, waiting = codec.stop_ids, False
+    stream = DecodeStream(
+        None if starts_text else tokenizer.plain_ids("."), skip_special_tokens=False
+    )
+    stops, waiting = tokenizer.stop_ids, False
     for token in generate(model, ids, sampling, allowed):
         if token in stops:
             break
         try:
-            text = stream.step(tokenizer, token)
+            text = stream.step(backend, token)
         except Exception:  # a stray byte has spoilt a character that was shown already
-            stream = DecodeStream([*codec.plain_ids("."), token], skip_special_tokens=False)
-            text = "\N{REPLACEMENT CHARACTER}" + tokenizer.decode([token])
+            stream = DecodeStream([*tokenizer.plain_ids("."), token], skip_special_tokens=False)
+            text = "\N{REPLACEMENT CHARACTER}" + backend.decode([token])
         waiting = text is None
         if text:
             yield text

@@ -32,7 +32,7 @@ _WITH_THE_CARD = re.compile(r"README\.md|model\.safetensors|tokenizer\.json|(\w+
 
 
 def export(trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool) -> None:
-    if kind == "gguf" and (refusal := gguf_refusal(trained.model.config, trained.codec)):
+    if kind == "gguf" and (refusal := gguf_refusal(trained.model.config, trained.tokenizer)):
         raise InputError(f"There is no GGUF of this model: {refusal} Use --format hf.")
     target = target.resolve()  # a link stays, and what it points at is written
     earlier = _earlier_export(kind, target)

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ivme_train.config.sections import ModelConfig
-from ivme_train.data.codec import Codec
+from ivme_train.config.model import ModelConfig
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import import_extra
 from ivme_train.interop.gguf_tokenizer import add_tokenizer, tokenizer_refusal
 from ivme_train.interop.llama import stock_weights
@@ -36,12 +36,12 @@ def is_our_gguf(path: Path) -> bool:
         return bool(_OUR_HEADER.match(file.read(1024)))
 
 
-def gguf_refusal(config: ModelConfig, codec: Codec) -> str | None:
+def gguf_refusal(config: ModelConfig, tokenizer: Tokenizer) -> str | None:
     """Why llama.cpp could not run this model, if it could not."""
     if options := beyond_stock(config):
         named = ", ".join(f"{key}={value}".lower() for key, value in options.items())
         return f"llama.cpp has no model with {named}{' (XSA)' * config.xsa}."
-    return tokenizer_refusal(codec)
+    return tokenizer_refusal(tokenizer)
 
 
 def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
@@ -68,7 +68,7 @@ def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.norm_eps)
-    add_tokenizer(gguf, writer, trained.codec, config.vocab_size)
+    add_tokenizer(gguf, writer, trained.tokenizer, config.vocab_size)
     if config.rope_scaling:
         frequencies = config.rope_theta ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         writer.add_tensor(

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 import yaml
 from safetensors.torch import save
 
-from ivme_train.data import hub
+from ivme_train.data.read import hub
 from ivme_train.files import write_json, write_text
 from ivme_train.interop.llama import stock_weights, to_llama_config
 from ivme_train.model.stock import stock_class
@@ -34,9 +34,9 @@ RECIPE_KEYS = (
 
 
 def write_hf(trained: Trained, folder: Path) -> None:
-    config, codec = trained.model.config, trained.codec
-    named, stops = codec.named_tokens, codec.stop_ids
-    ids = {f"{key}_id": codec.tokenizer.token_to_id(token) for key, token in named.items()}
+    config, tokenizer = trained.model.config, trained.tokenizer
+    named, stops = tokenizer.named_tokens, tokenizer.stop_ids
+    ids = {f"{key}_id": tokenizer.backend.token_to_id(token) for key, token in named.items()}
     special_ids = {key: ids[key] for key in ("bos_token_id", "eos_token_id")} | {
         "pad_token_id": None
     }
@@ -51,10 +51,12 @@ def write_hf(trained: Trained, folder: Path) -> None:
         folder / "config.json", to_llama_config(config) | special_ids | {"torch_dtype": "float32"}
     )
     generation: dict[str, object] = {key: ids[key] for key in ("pad_token_id", "bos_token_id")}
-    generation |= codec.manners.generation | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    generation |= tokenizer.settings.generation | {
+        "eos_token_id": stops if len(stops) > 1 else stops[0]
+    }
     write_json(folder / "generation_config.json", generation)
-    write_text(folder / "tokenizer.json", codec.tokenizer.to_str())
-    if template := codec.manners.chat_template:
+    write_text(folder / "tokenizer.json", tokenizer.backend.to_str())
+    if template := tokenizer.settings.chat_template:
         write_text(folder / "chat_template.jinja", template)
     write_json(
         folder / "tokenizer_config.json",
@@ -63,7 +65,7 @@ def write_hf(trained: Trained, folder: Path) -> None:
             "model_max_length": config.context,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
-            "split_special_tokens": not codec.prompts_have_markers,
+            "split_special_tokens": not tokenizer.prompts_have_markers,
         }
         | named,
     )
@@ -97,7 +99,7 @@ def _history(trained: Trained) -> str:
             "The model under `init_from` below, trained further on plain text with ivme-train.\n"
             "No instruction or safety tuning was added."
             + chats
-            * bool(trained.codec.manners.chat_template)
+            * bool(trained.tokenizer.settings.chat_template)
         )
     return (
         "A base model trained with ivme-train. It continues text, and has had no\n"

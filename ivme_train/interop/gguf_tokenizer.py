@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from ivme_train.data.codec import UNUSED_PREFIX, Codec
+from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 
 SENTENCEPIECE = "sentencepiece"
 _LLAMA3_WORDS = (
@@ -59,16 +59,16 @@ def _chain_name(saved: dict[str, Any]) -> str | None:
     return name if model["type"] == "BPE" and has_bytes and not has_affixes else None
 
 
-def tokenizer_refusal(codec: Codec) -> str | None:
-    if not _chain_name(json.loads(codec.json)) or len(codec.begin_ids) > 1:
+def tokenizer_refusal(tokenizer: Tokenizer) -> str | None:
+    if not _chain_name(json.loads(tokenizer.json)) or len(tokenizer.begin_ids) > 1:
         return "llama.cpp needs a BPE like ours, GPT-2's, SmolLM's, Llama's or Qwen's."
     return None
 
 
-def add_tokenizer(gguf: Any, writer: Any, codec: Codec, size: int) -> None:
-    tokenizer = codec.tokenizer
-    saved = json.loads(tokenizer.to_str())
-    tokens = [tokenizer.id_to_token(i) or f"{UNUSED_PREFIX}{i}|>" for i in range(size)]
+def add_tokenizer(gguf: Any, writer: Any, tokenizer: Tokenizer, size: int) -> None:
+    backend = tokenizer.backend
+    saved = json.loads(backend.to_str())
+    tokens = [backend.id_to_token(i) or f"{UNUSED_PREFIX}{i}|>" for i in range(size)]
     types = ["UNUSED" if token.startswith(UNUSED_PREFIX) else "NORMAL" for token in tokens]
     merges = saved["model"]["merges"]
     if (name := _chain_name(saved)) == SENTENCEPIECE:
@@ -84,20 +84,22 @@ def add_tokenizer(gguf: Any, writer: Any, codec: Codec, size: int) -> None:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(name)
         # llama.cpp insists on a merge, so a tokenizer of bytes gets one that can never apply.
-        writer.add_token_merges([" ".join(pair) for pair in merges or [[tokens[codec.end_id]] * 2]])
+        writer.add_token_merges(
+            [" ".join(pair) for pair in merges or [[tokens[tokenizer.end_id]] * 2]]
+        )
     for added in saved["added_tokens"]:
         if types[added["id"]] != "BYTE":
             types[added["id"]] = "CONTROL" if added["special"] else "USER_DEFINED"
     writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType[kind] for kind in types])
-    for key, token in codec.named_tokens.items():
-        getattr(writer, f"add_{key}_id")(tokenizer.token_to_id(token))
-    writer.add_add_bos_token(bool(codec.begin_ids))
-    if template := codec.manners.chat_template:
+    for key, token in tokenizer.named_tokens.items():
+        getattr(writer, f"add_{key}_id")(backend.token_to_id(token))
+    writer.add_add_bos_token(bool(tokenizer.begin_ids))
+    if template := tokenizer.settings.chat_template:
         writer.add_chat_template(template)
-        writer.add_eot_token_id(codec.stop_ids[0])
+        writer.add_eot_token_id(tokenizer.stop_ids[0])
     for key, theirs in GENERATION_KEYS.items():
-        value = codec.manners.generation.get(key)
+        value = tokenizer.settings.generation.get(key)
         if isinstance(value, int | float) and (
             add := getattr(writer, f"add_sampling_{theirs}", None)
         ):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ivme_train.config.checks import check
-from ivme_train.config.sections import ModelConfig
+from ivme_train.config.model import ModelConfig
 from ivme_train.errors import InputError
 from ivme_train.model.size import CONVOLUTION_TAPS
 from ivme_train.model.stock import stock_class

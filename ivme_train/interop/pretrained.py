@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ivme_train.config.sections import ModelConfig
-from ivme_train.data.codec import Codec
-from ivme_train.data.tokenizer import load_tokenizer
+from ivme_train.config.model import ModelConfig
+from ivme_train.data.tokenize.loading import load_tokenizer
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, file_sha256, read_json, user_path
@@ -21,14 +21,14 @@ from ivme_train.model.transformer import empty_model
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
 from ivme_train.runs.folder import RunFolder, split_checkpoint
 from ivme_train.runs.sweep_index import is_sweep, read_jobs
-from ivme_train.runs.trained import find_weights, own_codec, trained_context
+from ivme_train.runs.trained import find_weights, own_tokenizer, trained_context
 
 
 @dataclass(frozen=True)
 class FromRun:
     name: str
     model: ModelConfig
-    codec: Codec
+    tokenizer: Tokenizer
     sha256: str
     context: int  # that it was trained with
 
@@ -40,7 +40,7 @@ class FromRun:
 class FromTransformers:
     name: str
     model: ModelConfig
-    codec: Codec
+    tokenizer: Tokenizer
 
     @property
     def context(self) -> int:
@@ -77,17 +77,17 @@ def open_pretrained(name: str, listener: Listener, sha256: str | None = None) ->
     path = user_path(name)
     if RunFolder(split_checkpoint(path)[0]).exists() or is_sweep(path):
         run, checkpoint = _with_hash(name, sha256) if sha256 else find_weights(path, listener)
-        spec, codec = checkpoint.spec, own_codec(run, checkpoint)
+        spec, tokenizer = checkpoint.spec, own_tokenizer(run, checkpoint)
         context = spec.seq_len if spec.inherit_seq_len else trained_context(spec)
-        return FromRun(name, spec.model, codec, checkpoint.sha256[WEIGHTS], context)
+        return FromRun(name, spec.model, tokenizer, checkpoint.sha256[WEIGHTS], context)
     settings = read_json(_fetch(name, "config.json"))
     if not settings:
         raise InputError(f"init_from={name} is not a run and has no readable config.json.")
     config = from_llama_config(settings, name)
-    codec = load_tokenizer(str(path) if path.is_dir() else name)
-    if codec.size > config.vocab_size:
+    tokenizer = load_tokenizer(str(path) if path.is_dir() else name)
+    if tokenizer.size > config.vocab_size:
         raise InputError(f"The tokenizer of {name} has more tokens than its model has embeddings.")
-    parent = FromTransformers(name, config, codec)
+    parent = FromTransformers(name, config, tokenizer)
     if sha256 and parent.sha256 != sha256:
         raise _changed(name)
     return parent

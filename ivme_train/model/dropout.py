@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ivme_train.config.sections import ModelConfig
+from ivme_train.config.model import ModelConfig
 
 RANGE = 2**15  # the product of two such numbers fits in 32 bits
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ivme_train.config.sections import ModelConfig
+from ivme_train.config.model import ModelConfig
 from ivme_train.model.attention import causal_attention
 from ivme_train.model.cache import Cache, with_past
 from ivme_train.model.size import CONVOLUTION_TAPS

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ivme_train.config.sections import ModelConfig
+from ivme_train.config.model import ModelConfig
 from ivme_train.model.cache import Cache, with_past
 
 # Saved tables depend on these three. No product with them overflows 64 bits.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ivme_train.config.sections import ModelConfig
+from ivme_train.config.model import ModelConfig
 
 CONVOLUTION_TAPS = 3
 # The makers' dense bf16 rates, in TFLOP/s. The first name that matches counts.

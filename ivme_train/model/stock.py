@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from ivme_train.config.sections import ModelConfig
+from ivme_train.config.model import ModelConfig
 
 # What all three classes express. Any other option, a future one included, must be off.
 _EXPRESSED = {"layers", "width", "heads", "kv_heads", "ffn", "vocab_size", "context", "qk_norm"}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ivme_train.config.sections import ModelConfig
+from ivme_train.config.model import ModelConfig
 from ivme_train.model.cache import Cache
 from ivme_train.model.dropout import drop
 from ivme_train.model.layers import MLP, Attention, GatedConvolution, RMSNorm, Taps, rope_stretch

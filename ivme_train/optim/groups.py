@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ivme_train.config.sections import GroupRule
+from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import AdamW
 
-from ivme_train.config.sections import OptimConfig
+from ivme_train.config.optim import OptimConfig
 from ivme_train.optim.custom import CustomOptimizer
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import AdamW
 
 from ivme_train.config.checks import check
-from ivme_train.config.sections import GroupRule
+from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
 from ivme_train.optim.groups import Group, split_parameters
 from ivme_train.optim.muon import Muon

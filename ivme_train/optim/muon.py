@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ivme_train.config.checks import NonNegative, check, field_types
-from ivme_train.config.sections import MuonConfig, UpdateScale
+from ivme_train.config.optim import MuonConfig, UpdateScale
 from ivme_train.errors import InputError
 from ivme_train.optim.newton_schulz import orthogonality_error, zeropower_via_newtonschulz5
 from ivme_train.runtime.cores import map_on_cores

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from ivme_train.config.sections import ScheduleConfig
+from ivme_train.config.optim import ScheduleConfig
 from ivme_train.errors import InputError
 from ivme_train.optim import targets
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
-from ivme_train.data.codec import Codec
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.model.transformer import empty_model, new_model, with_new_tokens
@@ -55,7 +55,7 @@ class _Decision:
     spec: RunSpec
     start: Start
     inputs: Inputs
-    codec: Codec
+    tokenizer: Tokenizer
     state: State
     spent_seconds: float
 
@@ -75,13 +75,13 @@ def execute(config: Config, listener: RunListener, options: Options) -> Summary:
         if not isinstance(decision, _Decision):
             return decision
         spec, start, inputs = decision.spec, decision.start, decision.inputs
-        run = Resolved(spec, options.sources, listener, decision.codec, None)
+        run = Resolved(spec, options.sources, listener, decision.tokenizer, None)
         data = world.everywhere(lambda: run.data(reading=True))
         world.everywhere(lambda: _refuse_other_text(Inputs.of(data, spec.data), inputs))
 
         _announce(start, spec, world, listener)
         with explaining(RunFolder.of(spec)):
-            world.from_leader(lambda: begin(start, spec, inputs, data.codec, listener))
+            world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer, listener))
         clock = Clock(options.started, decision.spent_seconds, run.step_seconds())
         info = _info(run, start, world.size)
         return train(info, decision.state, inputs, world, listener, clock, options.controls)
@@ -159,7 +159,7 @@ def _loaded(run: Resolved, start: Start) -> _Decision:
         state = State(checkpoint.tensors(WEIGHTS), checkpoint.tensors(OPTIMIZER), progress)
     elif parent := run.parent():
         state = State(
-            with_new_tokens(parent.weights(), parent.codec.size, run.data().codec.size),
+            with_new_tokens(parent.weights(), parent.tokenizer.size, run.data().tokenizer.size),
             {},
             Progress(),
         )
@@ -167,16 +167,16 @@ def _loaded(run: Resolved, start: Start) -> _Decision:
         state = State(new_model(run.spec.model, run.spec.seed).state_dict(), {}, Progress())
     state.progress.minutes = run.spec.minutes or state.progress.minutes
     spent = RunFolder.of(run.spec).wall_seconds()
-    return _Decision(run.spec, start, run.inputs(), run.data().codec, state, spent)
+    return _Decision(run.spec, start, run.inputs(), run.data().tokenizer, state, spent)
 
 
 def _done(run: Resolved, start: Start) -> Summary:
     folder, final = RunFolder.of(run.spec), start.checkpoint
     assert final
-    if not (codec := folder.read_codec(final.inputs.tokenizer_sha256)):
+    if not (tokenizer := folder.read_tokenizer(final.inputs.tokenizer_sha256)):
         refuse_other_inputs(final, run.spec, run.inputs())
-        codec = run.data().codec
-    mend(folder, final.spec, codec, run.listener)
+        tokenizer = run.data().tokenizer
+    mend(folder, final.spec, tokenizer, run.listener)
     run.listener.notice("This run is done already. A larger steps= extends it:")
     run.listener.notice(f"  {folder.resume_command} steps={2 * run.spec.steps}")
     return folder.summary() | {"out": run.spec.out}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
-from ivme_train.data.location import cache_path
+from ivme_train.data.cache import cache_path
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import read_json, sealed, unsealed, write_json

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from ivme_train.config.checks import Call, check
 from ivme_train.config.ignored import idle_groups
+from ivme_train.config.model import ModelConfig
+from ivme_train.config.optim import GroupRule
 from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
-from ivme_train.config.sections import GroupRule, ModelConfig
-from ivme_train.data.codec import Codec
 from ivme_train.data.dataset import Dataset
 from ivme_train.data.prepare import with_own_keys
-from ivme_train.data.sources import absolute
-from ivme_train.data.template import with_chatml
+from ivme_train.data.read.listing import absolute
+from ivme_train.data.tokenize.template import with_chatml
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
@@ -50,12 +51,12 @@ class Resolved:
     spec: RunSpec
     sources: Sources
     listener: Listener
-    codec: Codec | None  # None if it has yet to be trained
+    tokenizer: Tokenizer | None  # None if it has yet to be trained
     parent_sha256: str | None  # of the weights that the run began with, if that settles it
     on_this_machine: bool = True
 
     def data(self, reading: bool = False) -> Dataset:
-        data = self.sources.dataset(self.spec, self.codec, self.listener, reading)
+        data = self.sources.dataset(self.spec, self.tokenizer, self.listener, reading)
         for name, source in data.sources.items():
             if (count := source.facts["train_tokens"]) <= self.spec.seq_len:
                 message = (
@@ -103,7 +104,7 @@ def resolve(
             sources.parent(config.init_from, listener)
     if config.auto:
         config = as_sized_before(config, saved) if saved else sized(config, sources, listener)
-    model, codec = _model_and_codec(config, folder, begun, sources, listener)
+    model, tokenizer = _model_and_tokenizer(config, folder, begun, sources, listener)
     if config.inherit_seq_len and not config.seq_len:
         config = Config.of(config, seq_len=_parents_context(config, saved, sources, listener))
     config = _with_model(config, model)
@@ -111,13 +112,13 @@ def resolve(
         config = fitted_to_memory(config, is_new=not saved)
 
     def facts() -> dict[str, Any]:
-        return sources.dataset(config, codec, listener).facts
+        return sources.dataset(config, tokenizer, listener).facts
 
     spec = RunSpec.of(config, **_length(config, saved, begun, facts), tokens=None, epochs=None)
     if on_this_machine:
         check_optimizers(spec)
     parent_sha256 = begun.inputs.parent_sha256 if begun else None
-    return Resolved(spec, sources, listener, codec, parent_sha256, on_this_machine)
+    return Resolved(spec, sources, listener, tokenizer, parent_sha256, on_this_machine)
 
 
 def _length(
@@ -164,16 +165,16 @@ def _anchored(config: Config, folder: RunFolder) -> Config:
     )
 
 
-def _model_and_codec(
+def _model_and_tokenizer(
     config: Config,
     folder: RunFolder,
     begun: Checkpoint | None,
     sources: Sources,
     listener: Listener,
-) -> tuple[ModelConfig, Codec | None]:
+) -> tuple[ModelConfig, Tokenizer | None]:
     model, names = config.model, (config.init_from, config.tokenizer.name)
     # The run's own copy comes first, because what it was made from may be gone.
-    own = begun and folder.read_codec(begun.inputs.tokenizer_sha256)
+    own = begun and folder.read_tokenizer(begun.inputs.tokenizer_sha256)
     if begun and own and names == (begun.spec.init_from, begun.spec.tokenizer.name):
         if config.init_from:
             return begun.spec.model, own
@@ -181,16 +182,16 @@ def _model_and_codec(
         return dataclasses.replace(model, vocab_size=size), own
     if config.init_from:
         parent = sources.parent(config.init_from, listener)
-        model, codec, rows = parent.model, parent.codec, parent.model.vocab_size
+        model, tokenizer, rows = parent.model, parent.tokenizer, parent.model.vocab_size
     elif config.tokenizer.name:
-        codec, rows = sources.codec(config.tokenizer.name), 0
+        tokenizer, rows = sources.tokenizer(config.tokenizer.name), 0
     else:
         return model, None
     if config.data.version == 1:
-        codec = Codec(codec.json)
+        tokenizer = Tokenizer(tokenizer.json)
     elif sources.has_chats(config.data, listener):
-        codec = with_chatml(codec)
-    return dataclasses.replace(model, vocab_size=max(rows, codec.size)), codec
+        tokenizer = with_chatml(tokenizer)
+    return dataclasses.replace(model, vocab_size=max(rows, tokenizer.size)), tokenizer
 
 
 def _parents_context(

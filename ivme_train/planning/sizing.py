@@ -30,7 +30,7 @@ def sized(config: Config, sources: Sources, listener: Listener) -> Config:
     if config.init_from:
         raise InputError("model=auto has no effect: init_from decides the model. Remove it.")
     text_bytes = sources.text_bytes(config.data, listener)
-    given_size = sources.codec(config.tokenizer.name).size if config.tokenizer.name else None
+    given_size = sources.tokenizer(config.tokenizer.name).size if config.tokenizer.name else None
     candidates = list(_candidates(config, text_bytes, given_size))
     if not candidates:
         raise InputError("model=auto finds no width that suits these heads. Set model.width too.")

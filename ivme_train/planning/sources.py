@@ -10,12 +10,12 @@ import dataclasses
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
+from ivme_train.config.data import DataConfig
 from ivme_train.config.run import Config
-from ivme_train.config.sections import DataConfig
-from ivme_train.data.codec import Codec
 from ivme_train.data.dataset import Dataset
 from ivme_train.data.prepare import Texts, prepare
-from ivme_train.data.tokenizer import load_tokenizer
+from ivme_train.data.tokenize.loading import load_tokenizer
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Sources:
     def __init__(self) -> None:
         self._parents: dict[str, Pretrained] = {}
-        self._codecs: dict[str, Codec] = {}
+        self._tokenizers: dict[str, Tokenizer] = {}
         self._surveys: dict[DataConfig, tuple[int, bool]] = {}
         self._datasets: dict[Hashable, Dataset] = {}
 
@@ -41,10 +41,10 @@ class Sources:
     def opened_parent(self, name: str | None) -> Pretrained | None:
         return self._parents.get(name or "")
 
-    def codec(self, name: str) -> Codec:
-        if name not in self._codecs:
-            self._codecs[name] = load_tokenizer(name)
-        return self._codecs[name]
+    def tokenizer(self, name: str) -> Tokenizer:
+        if name not in self._tokenizers:
+            self._tokenizers[name] = load_tokenizer(name)
+        return self._tokenizers[name]
 
     def text_bytes(self, config: DataConfig, listener: Listener) -> int:
         return self._survey(config, listener)[0]
@@ -59,18 +59,18 @@ class Sources:
         return self._surveys[key]
 
     def dataset(
-        self, config: Config, codec: Codec | None, listener: Listener, reading: bool = False
+        self, config: Config, tokenizer: Tokenizer | None, listener: Listener, reading: bool = False
     ) -> Dataset:
         """`reading` says that the tokens are about to be read, so their files must be intact."""
         sizes = config.model.vocab_size, config.seq_len or config.model.context
         key = _as_read(config.data), config.tokenizer, sizes
-        known = self._datasets.get((key, codec))
+        known = self._datasets.get((key, tokenizer))
         if known and (not reading or known.is_intact()):
             return known
-        data = prepare(Texts(config.data, listener), config.tokenizer, *sizes, listener, codec)
+        data = prepare(Texts(config.data, listener), config.tokenizer, *sizes, listener, tokenizer)
         if known and known.facts != data.facts:
             raise InputError("The text has changed since this command began. Restore it.")
-        self._datasets[key, codec] = self._datasets[key, data.codec] = data
+        self._datasets[key, tokenizer] = self._datasets[key, data.tokenizer] = data
         return data
 
 

@@ -12,7 +12,7 @@ from rich.table import Table
 from torch import nn
 from torch.optim import Optimizer
 
-from ivme_train.config.sections import GroupRule
+from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon

@@ -15,10 +15,11 @@ from ivme_train.planning.sweep import SweepListener
 from ivme_train.planning.task import JobListener, Place, Watcher
 from ivme_train.planning.trunks import Assignment
 from ivme_train.reporting.advice import rate_warnings
+from ivme_train.reporting.data_overview import show_data
 from ivme_train.reporting.display import Display, validation_text
 from ivme_train.reporting.html import write_report
 from ivme_train.reporting.leaderboard import show_leaderboard, write_csv
-from ivme_train.reporting.overview import show_data, show_exports
+from ivme_train.reporting.overview import show_exports
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.history import schedule_of

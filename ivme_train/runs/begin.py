@@ -11,8 +11,7 @@ import shutil
 from pathlib import Path
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.codec import Codec
-from ivme_train.data.tokenizer import MANNERS
+from ivme_train.data.tokenize.tokenizer import SETTINGS_FILES, Tokenizer
 from ivme_train.events import Listener
 from ivme_train.files import (
     atomic,
@@ -27,11 +26,13 @@ from ivme_train.runs.history import carried_records, schedule_of
 from ivme_train.runs.start import Origin, Start
 
 
-def begin(start: Start, spec: RunSpec, inputs: Inputs, codec: Codec, listener: Listener) -> None:
+def begin(
+    start: Start, spec: RunSpec, inputs: Inputs, tokenizer: Tokenizer, listener: Listener
+) -> None:
     folder, kept_step = RunFolder.of(spec), start.own.checkpoint.step if start.own else 0
     later = [step for step in folder.checkpoint_steps() if step > kept_step]
     _keep_model_so_far(folder, later, listener)
-    mend(folder, spec, codec, listener)
+    mend(folder, spec, tokenizer, listener)
     (folder.path / SUMMARY).unlink(missing_ok=True)
     for step in later:
         discard(folder.checkpoint_path(step))
@@ -44,17 +45,17 @@ def begin(start: Start, spec: RunSpec, inputs: Inputs, codec: Codec, listener: L
         _branch(start.donor, spec, inputs, listener)
 
 
-def mend(folder: RunFolder, spec: RunSpec, codec: Codec, listener: Listener) -> None:
+def mend(folder: RunFolder, spec: RunSpec, tokenizer: Tokenizer, listener: Listener) -> None:
     """Writes again the small files that are missing or damaged."""
     for part in ("", "checkpoints", "earlier", "damaged"):
         remove_partials(folder.path / part)
     if not folder.written_spec():
         set_aside(folder.path / CONFIG, listener)
         folder.write_spec(spec)
-    if not folder.read_codec(codec.sha256):
-        for name in (TOKENIZER, MANNERS):
+    if not folder.read_tokenizer(tokenizer.sha256):
+        for name in (TOKENIZER, *SETTINGS_FILES):
             set_aside(folder.path / name, listener)
-        folder.write_codec(codec)
+        folder.write_tokenizer(tokenizer)
     if folder.log.is_damaged():
         set_aside(folder.log.path, listener)
         folder.log.replace(folder.log)
@@ -96,7 +97,7 @@ def _copy_run(folder: RunFolder, steps: set[int], name: str) -> Path:
     target.parent.mkdir(exist_ok=True)
     with atomic(target) as partial:
         (partial / "checkpoints").mkdir(parents=True)
-        for file in (CONFIG, TOKENIZER, MANNERS, LOG, SUMMARY):
+        for file in (CONFIG, TOKENIZER, *SETTINGS_FILES, LOG, SUMMARY):
             if (folder.path / file).is_file():
                 shutil.copyfile(folder.path / file, partial / file)
         for step in steps:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ivme_train.config.data import DataConfig
 from ivme_train.config.run import RunSpec
-from ivme_train.config.sections import DataConfig
 from ivme_train.data.dataset import Dataset, joined_hash
 from ivme_train.errors import InputError
 from ivme_train.files import ABSENT, atomic, file_sha256, link_or_copy, read_json, sealed, unsealed
@@ -69,7 +69,7 @@ class Inputs:
         stable = joined_hash([each[name] for name in config.weights(decaying=False)])
         return cls(
             stable,
-            data.codec.sha256,
+            data.tokenizer.sha256,
             parent_sha256,
             each if config.sources else None,
             data.has_chats,

@@ -14,8 +14,7 @@ import yaml
 
 from ivme_train.config.checks import check
 from ivme_train.config.run import Config, RunSpec
-from ivme_train.data.codec import Codec, Manners
-from ivme_train.data.tokenizer import MANNERS
+from ivme_train.data.tokenize.tokenizer import SETTINGS_FILES, Tokenizer, TokenizerSettings
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import ABSENT, discard, read_json, write_json, write_text
@@ -79,19 +78,23 @@ class RunFolder:
         (self.path / "checkpoints").mkdir(exist_ok=True)
         write_text(self.path / CONFIG, config_yaml(spec))
 
-    def read_codec(self, sha256: str | None) -> Codec | None:
+    def read_tokenizer(self, sha256: str | None) -> Tokenizer | None:
         """Unless its files are missing, damaged or have another hash."""
         try:
-            manners = check(Manners, read_json(self.path / MANNERS))
-            codec = Codec((self.path / TOKENIZER).read_text("utf-8-sig"), manners)
-            return codec if codec.sha256 == (sha256 or codec.sha256) else None
+            settings = check(TokenizerSettings, read_json(self._settings_file()))
+            tokenizer = Tokenizer((self.path / TOKENIZER).read_text("utf-8-sig"), settings)
+            return tokenizer if tokenizer.sha256 == (sha256 or tokenizer.sha256) else None
         except (*ABSENT, ValueError):
             return None
 
-    def write_codec(self, codec: Codec) -> None:
-        write_text(self.path / TOKENIZER, codec.json)
-        if codec.manners != Manners() or (self.path / MANNERS).exists():
-            write_json(self.path / MANNERS, dataclasses.asdict(codec.manners))
+    def write_tokenizer(self, tokenizer: Tokenizer) -> None:
+        write_text(self.path / TOKENIZER, tokenizer.json)
+        if tokenizer.settings != TokenizerSettings() or self._settings_file().exists():
+            write_json(self._settings_file(), dataclasses.asdict(tokenizer.settings))
+
+    def _settings_file(self) -> Path:
+        paths = [self.path / name for name in SETTINGS_FILES]
+        return next(filter(Path.exists, paths), paths[0])
 
     def summary(self) -> Summary:
         """Empty while the run is live, after a kill, and if it is damaged."""

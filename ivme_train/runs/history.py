@@ -13,8 +13,8 @@ from fractions import Fraction
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
 from ivme_train.config.run import RunSpec
+from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset
-from ivme_train.data.mixture import Mixture
 from ivme_train.optim.schedule import Schedule
 from ivme_train.runs.checkpoint import Checkpoint
 from ivme_train.runs.log import Log, is_due, validates_at

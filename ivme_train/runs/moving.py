@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ivme_train.config.run import Config
-from ivme_train.data import hub
+from ivme_train.data.read import hub
 
 C = TypeVar("C", bound=Config)
 

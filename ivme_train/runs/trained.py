@@ -9,7 +9,7 @@ from typing import Literal, cast
 
 from ivme_train.config.checks import Count, check
 from ivme_train.config.run import OPEN_STEPS, RunSpec
-from ivme_train.data.codec import Codec
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
@@ -27,7 +27,7 @@ class Trained:
     folder: RunFolder
     checkpoint: Checkpoint
     model: Transformer
-    codec: Codec
+    tokenizer: Tokenizer
 
 
 def find_weights(
@@ -54,14 +54,14 @@ def find_weights(
     return folder, checkpoint
 
 
-def own_codec(folder: RunFolder, checkpoint: Checkpoint) -> Codec:
-    codec = folder.read_codec(checkpoint.inputs.tokenizer_sha256)
-    if not codec or codec.size > checkpoint.spec.model.vocab_size:
+def own_tokenizer(folder: RunFolder, checkpoint: Checkpoint) -> Tokenizer:
+    tokenizer = folder.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
+    if not tokenizer or tokenizer.size > checkpoint.spec.model.vocab_size:
         raise InputError(
             f"{folder.path / TOKENIZER} is missing, or is not the one that the model was trained "
             f"with. Restore it, or make it again with: {folder.resume_command}"
         )
-    return codec
+    return tokenizer
 
 
 def trained_context(spec: RunSpec) -> int:
@@ -74,6 +74,6 @@ def open_trained(
 ) -> Trained:
     folder, checkpoint = find_weights(run, listener, step)
     shape = dataclasses.replace(checkpoint.spec.model, context=trained_context(checkpoint.spec))
-    codec = own_codec(folder, checkpoint)
+    tokenizer = own_tokenizer(folder, checkpoint)
     model = model_from_weights(shape, checkpoint.tensors(WEIGHTS))
-    return Trained(folder, checkpoint, model.to(choose_device(device)).eval(), codec)
+    return Trained(folder, checkpoint, model.to(choose_device(device)).eval(), tokenizer)

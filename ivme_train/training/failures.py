@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.tokens import DamagedCache
+from ivme_train.data.tokenize.token_files import DamagedCache
 from ivme_train.errors import IvmeError
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.launch import process_count

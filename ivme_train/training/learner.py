@@ -116,7 +116,7 @@ class Learner:
         torch._foreach_mul_([grad for grad in grads if grad is not None], factor)
 
     def validate(self, step: int) -> dict[str, Any]:
-        sources, end_id = self.data.sources.items(), self.data.codec.end_id
+        sources, end_id = self.data.sources.items(), self.data.tokenizer.end_id
         nats = {name: self.passes.total_nats(source, end_id) for name, source in sources}
         return scores(nats, self.data, self.feed.mixture, step)
 

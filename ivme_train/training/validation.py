@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ivme_train.data.chats import BOUNDARY, FILLER
+from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset, Source
-from ivme_train.data.mixture import Mixture
-from ivme_train.data.tokens import Tokens
+from ivme_train.data.tokenize.chats import BOUNDARY, FILLER
+from ivme_train.data.tokenize.token_files import Tokens
 from ivme_train.model.loss import PADDING
 from ivme_train.optim.statistics import finite
 from ivme_train.runs.records import Record

@@ -14,7 +14,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks.common import COMMAND, Row, configured, megabytes, run_command
-from ivme_train.data.split import SplitText
+from ivme_train.data.split.validation import SplitText
 from ivme_train.events import Listener
 from ivme_train.planning.sources import Sources
 
@@ -28,7 +28,7 @@ REPORT_PEAK = (
 
 def measure(arguments: Namespace) -> list[Row]:
     config, size = configured(*arguments.overrides), (arguments.size or 100) * 10**6
-    tokenizer = Sources().dataset(config, None, Listener()).codec.tokenizer
+    tokenizer = Sources().dataset(config, None, Listener()).tokenizer.backend
     texts = [piece.text for piece, _ in SplitText(config.data, Listener()).pieces(lambda _: None)]
     records = [text[i : i + 2000] for text in texts for i in range(0, len(text), 2000)]
     one_line = [" ".join(text.split()) + " " for text in texts]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.common import Row, configured
 from ivme_train import train
-from ivme_train.data.split import SplitText
+from ivme_train.data.split.validation import SplitText
 from ivme_train.events import Listener
 from ivme_train.inference.evaluation import score_text
 from ivme_train.runs.trained import open_trained

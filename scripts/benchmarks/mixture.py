@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.common import Row, configured
 from benchmarks.peer import data_of
 from benchmarks.turns import Entrant, take_turns, train_ours
-from ivme_train.data.split import SplitText
+from ivme_train.data.split.validation import SplitText
 from ivme_train.events import Listener
 
 
@@ -30,7 +30,9 @@ def measure(arguments: Namespace) -> list[Row]:
             os.ftruncate(file.fileno(), 10**10)  # sparse, so it takes no disk
         sources = ",".join(f"s{i}:{{path:'{folder}/{i}.txt',weight:{i + 1}}}" for i in range(8))
         plain = f"data.path={folder}/*.txt"
-        Path(folder, "tokenizer.json").write_text(data_of(configured(plain)).codec.json, "utf-8")
+        Path(folder, "tokenizer.json").write_text(
+            data_of(configured(plain)).tokenizer.json, "utf-8"
+        )
         shards = [f"data.path={folder}/tokens.bin", f"tokenizer.name={folder}/tokenizer.json"]
         cases = {
             "one source": [plain],

@@ -72,7 +72,7 @@ def train_llama(spec: RunSpec, after_step: Pause) -> Any:
 def score_llama(model: Any, spec: RunSpec) -> float:
     """Bits per byte, on the windows that our own validation scores."""
     data = data_of(spec)
-    tokens, end, nats = data.sources[""].tokens("val"), data.codec.end_id, 0.0
+    tokens, end, nats = data.sources[""].tokens("val"), data.tokenizer.end_id, 0.0
     windows = ScoredWindows(tokens, range(len(tokens)), end, spec.seq_len, 8, model.device)
     for index in range(len(windows)):
         ids, targets = windows[index]

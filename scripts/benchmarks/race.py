@@ -71,7 +71,7 @@ def measure(arguments: Namespace) -> list[Row]:
 
 def _kept_name(spec: RunSpec) -> str:
     data = data_of(spec)
-    return f"{digest(spec)}-{checksum([data.facts['train_tokens'], data.codec.json])[:8]}"
+    return f"{digest(spec)}-{checksum([data.facts['train_tokens'], data.tokenizer.json])[:8]}"
 
 
 def _peer_score(settings: list[str], kept: Path) -> float:

@@ -11,8 +11,8 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from ivme_train.config.sections import DataConfig
-from ivme_train.data.batches import Batches
+from ivme_train.config.data import DataConfig
+from ivme_train.data.batch.windows import Batches
 from ivme_train.data.dataset import Dataset
 
 

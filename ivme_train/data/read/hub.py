@@ -12,10 +12,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from ivme_train.config.sections import DataConfig
-from ivme_train.data import layout
-from ivme_train.data.containers import data_suffix
-from ivme_train.data.location import cache_path
+from ivme_train.config.data import DataConfig
+from ivme_train.data.cache import cache_path
+from ivme_train.data.read import layout
+from ivme_train.data.read.containers import data_suffix
 from ivme_train.errors import InputError, IvmeError, import_extra
 from ivme_train.events import Listener
 from ivme_train.files import write_json

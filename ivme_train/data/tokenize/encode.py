@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ivme_train.data.codec import ANCHOR, Codec
-from ivme_train.data.corpus import Piece
-from ivme_train.data.fidelity import Fidelity
-from ivme_train.data.tokens import write_checksums
+from ivme_train.data.read.corpus import Piece
+from ivme_train.data.tokenize.round_trip import Fidelity
+from ivme_train.data.tokenize.token_files import write_checksums
+from ivme_train.data.tokenize.tokenizer import ANCHOR, Tokenizer
 
 BATCH_CHARS = 2**21
 BATCH_PIECES = 2**13
@@ -25,10 +25,10 @@ Batch = list[tuple[Piece, bool]]
 
 
 def write_tokens(
-    pieces: Iterable[tuple[Piece, bool]], codec: Codec, folder: Path
+    pieces: Iterable[tuple[Piece, bool]], tokenizer: Tokenizer, folder: Path
 ) -> dict[str, Any]:
     """Writes train.bin and val.bin, with an end token after each document. Returns their facts."""
-    dtype, fidelity = np.dtype("<u2" if codec.size <= 2**16 else "<u4"), Fidelity(codec)
+    dtype, fidelity = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4"), Fidelity(tokenizer)
     digests = {False: hashlib.sha256(), True: hashlib.sha256()}
     counts = {False: 0, True: 0}
     val_bytes, val_documents, document = 0, dict[int, list[int]](), 0
@@ -37,7 +37,7 @@ def write_tokens(
         (folder / "val.bin").open("wb") as val_file,
         (folder / "hashes").open("wb") as hash_file,
     ):
-        for batch, encodings in _encode_ahead(_batches(pieces), codec):
+        for batch, encodings in _encode_ahead(_batches(pieces), tokenizer):
             fidelity.see([piece.text for piece, _ in batch], encodings)
             ids: dict[bool, list[int]] = {False: [], True: []}
             train_hashes = []
@@ -49,7 +49,7 @@ def write_tokens(
                 else:
                     train_hashes.append(hash(text))
                 if ends_document:
-                    ids[for_val].append(codec.end_id)
+                    ids[for_val].append(tokenizer.end_id)
                     document += 1
             hash_file.write(np.array(train_hashes, np.int64).data)
             for for_val, file in ((False, train_file), (True, val_file)):
@@ -87,11 +87,15 @@ def _batches(pieces: Iterable[tuple[Piece, bool]]) -> Iterator[Batch]:
 
 
 def _encode_ahead(
-    batches: Iterator[Batch], codec: Codec
+    batches: Iterator[Batch], tokenizer: Tokenizer
 ) -> Iterator[tuple[Batch, list[list[int]]]]:
     """The tokenizer works on the next batch, on all cores, while Python reads and writes."""
-    anchor, skipped, is_inside = ANCHOR * bool(codec.anchor_ids), len(codec.anchor_ids), False
-    encode = functools.partial(codec.tokenizer.encode_batch_fast, add_special_tokens=False)
+    anchor, skipped, is_inside = (
+        ANCHOR * bool(tokenizer.anchor_ids),
+        len(tokenizer.anchor_ids),
+        False,
+    )
+    encode = functools.partial(tokenizer.backend.encode_batch_fast, add_special_tokens=False)
 
     def submit(batch: Batch) -> tuple[Batch, list[bool], Future[Any]]:
         nonlocal is_inside
@@ -104,7 +108,7 @@ def _encode_ahead(
             assert current
             batch, inside, encodings = current
             both = zip(inside, encodings.result(), strict=True)
-            yield batch, [e.ids[skipped:] if at else codec.begin_ids + e.ids for at, e in both]
+            yield batch, [e.ids[skipped:] if at else tokenizer.begin_ids + e.ids for at, e in both]
 
 
 def _count_duplicates(val_documents: list[list[int]], train_hashes: Path) -> int:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from ivme_train.config.sections import DataConfig
-from ivme_train.data import hub, layout
+from ivme_train.config.data import DataConfig
+from ivme_train.data.read import hub, layout
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 

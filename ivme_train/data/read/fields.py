@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from ivme_train.data import conversations
-from ivme_train.data.conversations import BadConversation, Conversation
-from ivme_train.data.records import BadRecord
+from ivme_train.data.read import conversations
+from ivme_train.data.read.conversations import BadConversation, Conversation
+from ivme_train.data.read.records import BadRecord
 
 
 def is_wanted(field: str, column: str) -> bool:

@@ -8,10 +8,10 @@ import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from ivme_train.config.sections import DataConfig
-from ivme_train.data import sources
-from ivme_train.data.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Corpus, Piece
-from ivme_train.data.location import cache_path
+from ivme_train.config.data import DataConfig
+from ivme_train.data.cache import cache_path
+from ivme_train.data.read import listing as sources
+from ivme_train.data.read.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Corpus, Piece
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, read_json, sealed, unsealed, write_json

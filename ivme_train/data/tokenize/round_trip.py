@@ -9,7 +9,7 @@ from collections import Counter
 
 from tokenizers import pre_tokenizers
 
-from ivme_train.data.codec import Codec
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 
 # Of the characters. Some real vocabularies lack a few control bytes.
@@ -17,9 +17,12 @@ TOLERATED_LOSS = 1e-4
 
 
 class Fidelity:
-    def __init__(self, codec: Codec) -> None:
-        self._codec, self._may_lose = codec, codec.manners.is_checked and not _is_byte_level(codec)
-        spelled = () if codec.manners.reads_special else codec.special_tokens.values()
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._may_lose = (
+            tokenizer,
+            tokenizer.settings.is_checked and not _is_byte_level(tokenizer),
+        )
+        spelled = () if tokenizer.settings.reads_special else tokenizer.special_tokens.values()
         self._special = re.compile("|".join(map(re.escape, spelled)) or "(?!)")
         self._chars, self._lost, self._spelled = 0, Counter[str](), Counter[str]()
 
@@ -27,7 +30,7 @@ class Fidelity:
         self._chars += sum(map(len, texts))
         self._spelled.update(self._special.findall("\0".join(texts)))
         if self._may_lose:
-            decoded = self._codec.tokenizer.decode_batch(ids, skip_special_tokens=False)
+            decoded = self._tokenizer.backend.decode_batch(ids, skip_special_tokens=False)
             for text, back in zip(texts, decoded, strict=True):
                 if text != back:
                     self._lost += Counter(text.strip()) - Counter(back)
@@ -49,15 +52,15 @@ class Fidelity:
         warnings = self.lost()
         for token, count in self._spelled.most_common(3):
             fix = "To make it one token, add data.special_tokens=true."
-            if self._codec.tokenizer.token_to_id(token) == self._codec.end_id:
+            if self._tokenizer.backend.token_to_id(token) == self._tokenizer.end_id:
                 fix = f"If it ends documents, add {shlex.quote(f'data.separator={token}')}. {fix}"
             warnings.append(f"The text has {token} {count:,} times, which is spelled out. {fix}")
         return warnings
 
 
-def _is_byte_level(codec: Codec) -> bool:
+def _is_byte_level(tokenizer: Tokenizer) -> bool:
     """Then it can lose nothing, and decoding the whole text again would be wasted."""
-    saved = json.loads(codec.json)
+    saved = json.loads(tokenizer.json)
     return (
         (saved["pre_tokenizer"] or {}).get("type")
         == (saved["decoder"] or {}).get("type")

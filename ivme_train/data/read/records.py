@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import ijson
 
-from ivme_train.data.containers import Packed
+from ivme_train.data.read.containers import Packed
 from ivme_train.errors import import_extra
 
 MAX_RECORD_CHARS = 2**25  # about ten times War and Peace

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ivme_train.data.codec import Codec
-from ivme_train.data.corpus import Piece
-from ivme_train.data.fidelity import Fidelity
-from ivme_train.data.template import encode_chat
-from ivme_train.data.tokens import write_checksums
+from ivme_train.data.read.corpus import Piece
+from ivme_train.data.tokenize.round_trip import Fidelity
+from ivme_train.data.tokenize.template import encode_chat
+from ivme_train.data.tokenize.token_files import write_checksums
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 
 DTYPE = np.dtype("<i4")
@@ -29,12 +29,12 @@ OPEN_WINDOWS = 16  # a conversation goes into the first of these that has room
 
 def write_chats(
     pieces: Iterable[tuple[Piece, bool]],
-    codec: Codec,
+    tokenizer: Tokenizer,
     folder: Path,
     seq_len: int,
     trains: bool = True,
 ) -> dict[str, Any]:
-    size, counts, fidelity = seq_len + 1, Counter[str](), Fidelity(codec)
+    size, counts, fidelity = seq_len + 1, Counter[str](), Fidelity(tokenizer)
     windows: list[list[int]] = []
     with (folder / "train.bin").open("wb") as train, (folder / "val.bin").open("wb") as val:
 
@@ -44,7 +44,7 @@ def write_chats(
 
         for (text, _, place), for_val in pieces:
             try:
-                ids, scored = encode_chat(codec, messages := json.loads(text))
+                ids, scored = encode_chat(tokenizer, messages := json.loads(text))
             except InputError as error:
                 raise InputError(f"{place}: {error}. Fix or remove that record.") from error
             fidelity.see(["".join(message["content"] for message in messages)], [ids])
@@ -62,7 +62,7 @@ def write_chats(
                 val.write(np.array([*stored, BOUNDARY], DTYPE).data)
                 counts["val_stored"] += len(stored) + 1
                 counts["val_tokens"] += len(replies)
-                counts["val_bytes"] += len(codec.tokenizer.decode(replies).encode())
+                counts["val_bytes"] += len(tokenizer.backend.decode(replies).encode())
                 counts["val_documents"] += 1
                 continue
             counts["scored"] += len(replies)

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from ivme_train.config.sections import DataConfig
-from ivme_train.data import layout
-from ivme_train.data.containers import Packed
-from ivme_train.data.conversations import Conversation
-from ivme_train.data.formats import Document, TextFile
-from ivme_train.data.sources import Listing
+from ivme_train.config.data import DataConfig
+from ivme_train.data.read import layout
+from ivme_train.data.read.containers import Packed
+from ivme_train.data.read.conversations import Conversation
+from ivme_train.data.read.formats import Document, TextFile
+from ivme_train.data.read.listing import Listing
 from ivme_train.errors import InputError
 
 PIECE_CHARS = 2**14

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ivme_train.data.tokens import Tokens
+from ivme_train.data.tokenize.token_files import Tokens
 
 GOLDEN_RATIO = 0.6180339887  # whose multiples spread most evenly
 

@@ -9,21 +9,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ivme_train.config.checks import check
-from ivme_train.data.codec import END_OF_TEXT, UNUSED_PREFIX, Codec, Manners
+from ivme_train.data.tokenize.tokenizer import (
+    END_OF_TEXT,
+    SETTINGS_FILES,
+    UNUSED_PREFIX,
+    Tokenizer,
+    TokenizerSettings,
+)
 from ivme_train.errors import InputError
 from ivme_train.files import read_json
 
-MANNERS = "manners.json"
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 BYTE_VOCAB_SIZE = 257
 # BPE training takes time quadratic in a word's length.
 _LONG_RUN = re.compile(r"\S{256}|\s{256}")
 
 
-def train_bpe(texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Codec:
+def train_bpe(texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Tokenizer:
     """A byte-level BPE that splits words as GPT-2 does, which llama.cpp can reproduce.
 
     If the text runs out of merges, unused entries fill the vocabulary, so that the model's size
@@ -34,20 +40,20 @@ def train_bpe(texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()
             f"model.vocab_size={vocab_size} cannot hold the 256 bytes and the end token. "
             f"Use {least} or more."
         )
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=[END_OF_TEXT, *markers],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(_with_short_words(texts), trainer)
-    saved = json.loads(tokenizer.to_str())
+    backend.train_from_iterator(_with_short_words(texts), trainer)
+    saved = json.loads(backend.to_str())
     vocab = saved["model"]["vocab"]
     vocab |= {f"{UNUSED_PREFIX}{index}|>": index for index in range(len(vocab), vocab_size)}
-    return Codec(Codec(json.dumps(saved)).tokenizer.to_str())
+    return Tokenizer(Tokenizer(json.dumps(saved)).backend.to_str())
 
 
 def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
@@ -59,7 +65,7 @@ def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
         yield text[start:]
 
 
-def load_tokenizer(name: str) -> Codec:
+def load_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a tokenizer.json, a folder that holds one, or a Hugging Face name."""
     if name == "bytes":
         return train_bpe([], BYTE_VOCAB_SIZE)
@@ -84,7 +90,7 @@ def _download(name: str, file: str) -> Path:
         ) from error
 
 
-def _from_files(path: Path, beside: Callable[[str], Path]) -> Codec:
+def _from_files(path: Path, beside: Callable[[str], Path]) -> Tokenizer:
     def companion(file: str) -> Path:
         with contextlib.suppress(InputError):
             return beside(file)
@@ -92,21 +98,21 @@ def _from_files(path: Path, beside: Callable[[str], Path]) -> Codec:
 
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        if (own := companion(MANNERS)).is_file():
-            return _checked(Codec(text, check(Manners, read_json(own), MANNERS)))
-        Codec(text).tokenizer  # noqa: B018
-        return _checked(Codec(text, _manners(Tokenizer.from_str(text), companion)))
+        for own in filter(Path.is_file, map(companion, SETTINGS_FILES)):
+            return _checked(Tokenizer(text, check(TokenizerSettings, read_json(own), own.name)))
+        Tokenizer(text).backend  # noqa: B018
+        return _checked(Tokenizer(text, _settings(tokenizers.Tokenizer.from_str(text), companion)))
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the tokenizer {path}: {error}. Check the path.") from error
     except InputError as error:
         raise InputError(f"Cannot use {path}: {error}") from error
 
 
-def _checked(codec: Codec) -> Codec:
-    return Codec(codec.tokenizer.to_str(), codec.with_manners(is_checked=True).manners)
+def _checked(tokenizer: Tokenizer) -> Tokenizer:
+    return Tokenizer(tokenizer.backend.to_str(), tokenizer.with_settings(is_checked=True).settings)
 
 
-def _manners(tokenizer: Tokenizer, companion: Callable[[str], Path]) -> Manners:
+def _settings(backend: tokenizers.Tokenizer, companion: Callable[[str], Path]) -> TokenizerSettings:
     settings = read_json(companion("special_tokens_map.json")) | {
         key: value
         for key, value in read_json(companion("tokenizer_config.json")).items()
@@ -114,10 +120,10 @@ def _manners(tokenizer: Tokenizer, companion: Callable[[str], Path]) -> Manners:
     }
     generation = read_json(companion("generation_config.json"))
     spelled = {key: _content(settings.get(key)) for key in NAMED_TOKENS}
-    named = {k: token for k, token in spelled.items() if tokenizer.token_to_id(token) is not None}
+    named = {k: token for k, token in spelled.items() if backend.token_to_id(token) is not None}
 
-    tokenizer.no_padding()
-    probe = tokenizer.encode("a")
+    backend.no_padding()
+    probe = backend.encode("a")
     begin = (
         probe.tokens[: [*probe.special_tokens_mask, 0].index(0)]
         if 0 in probe.special_tokens_mask
@@ -138,8 +144,8 @@ def _manners(tokenizer: Tokenizer, companion: Callable[[str], Path]) -> Manners:
         "named": named,
         "generation": {k: v for k, v in generation.items() if k[:1] != "_" and "version" not in k},
     }
-    manners: Manners = check(Manners, found, "its settings")
-    return manners
+    checked: TokenizerSettings = check(TokenizerSettings, found, "its settings")
+    return checked
 
 
 def _content(token: Any) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from pathlib import PurePath
 
-from ivme_train.data.containers import data_suffix
+from ivme_train.data.read.containers import data_suffix
 
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 DATA_SUFFIXES |= {".zip", ".tar", ".tgz"}

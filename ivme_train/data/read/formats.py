@@ -14,11 +14,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
-from ivme_train.config.sections import DataConfig
-from ivme_train.data import fields, records
-from ivme_train.data.containers import DAMAGE, Packed, data_suffix
-from ivme_train.data.conversations import Conversation
-from ivme_train.data.tables import table_rows
+from ivme_train.config.data import DataConfig
+from ivme_train.data.read import fields, records
+from ivme_train.data.read.containers import DAMAGE, Packed, data_suffix
+from ivme_train.data.read.conversations import Conversation
+from ivme_train.data.read.tables import table_rows
 from ivme_train.errors import InputError
 
 CHUNK_CHARS = 2**20

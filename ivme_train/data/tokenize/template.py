@@ -14,8 +14,8 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.sandbox
 
-from ivme_train.data.codec import Codec
-from ivme_train.data.conversations import Message
+from ivme_train.data.read.conversations import Message
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
@@ -33,14 +33,16 @@ _MARK = re.compile(f"[{MARKS}]")
 Span = tuple[int, int]
 
 
-def with_chatml(codec: Codec) -> Codec:
+def with_chatml(tokenizer: Tokenizer) -> Tokenizer:
     """For a tokenizer that has no template of its own."""
-    if codec.manners.chat_template:
-        return codec
-    tokenizer = codec.new_tokenizer(False)
-    tokenizer.add_special_tokens(list(CHATML_MARKERS))
-    named = codec.manners.named | {"eos_token": CHATML_MARKERS[1]}
-    return Codec(tokenizer.to_str(), codec.manners).with_manners(chat_template=CHATML, named=named)
+    if tokenizer.settings.chat_template:
+        return tokenizer
+    backend = tokenizer.new_backend(False)
+    backend.add_special_tokens(list(CHATML_MARKERS))
+    named = tokenizer.settings.named | {"eos_token": CHATML_MARKERS[1]}
+    return Tokenizer(backend.to_str(), tokenizer.settings).with_settings(
+        chat_template=CHATML, named=named
+    )
 
 
 class _Generation(jinja2.ext.Extension):
@@ -72,10 +74,10 @@ def _compiled(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _rendered(codec: Codec, messages: Sequence[Message], prompting: bool, now: Any) -> str:
-    names = codec.named_tokens | ({"strftime_now": now} if now else {})
+def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool, now: Any) -> str:
+    names = tokenizer.named_tokens | ({"strftime_now": now} if now else {})
     try:
-        template = _compiled(codec.manners.chat_template or CHATML)
+        template = _compiled(tokenizer.settings.chat_template or CHATML)
         return template.render(messages=messages, add_generation_prompt=prompting, **names)
     except Exception as error:  # a template can raise anything
         raise InputError(f"The model's chat template fails: {error}") from error
@@ -108,40 +110,40 @@ def _spans(marked: str) -> tuple[str, dict[str, list[Span]]]:
 
 
 def encode_chat(
-    codec: Codec, messages: Sequence[Message], prompting: bool = False
+    tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False
 ) -> tuple[list[int], list[bool]]:
     """The ids, and for each whether the assistant wrote it. Markers inside a message stay text."""
     # Some templates write today's date. Training tokens must not change overnight.
     now = None if prompting else lambda form: time.strftime(form, (2025, 1, 1, 0, 0, 0, 2, 1, 0))
-    text, spans = _spans(_rendered(codec, list(map(_marked, messages)), prompting, now))
-    plain = _MARK.sub("", _rendered(codec, messages, prompting, now))
+    text, spans = _spans(_rendered(tokenizer, list(map(_marked, messages)), prompting, now))
+    plain = _MARK.sub("", _rendered(tokenizer, messages, prompting, now))
     if text != plain:  # the template rewrites what a message says, so look for what is left of it
         text, spans = plain, _found(plain, messages)
-    encoding = codec.prompt_tokenizer.encode(text, add_special_tokens=False)
+    encoding = tokenizer.prompt_backend.encode(text, add_special_tokens=False)
     typed, written = bytearray(len(text) + 1), bytearray(len(text) + 1)
     for start, stop in spans[REPLY] + spans[OTHER]:
         typed[start:stop] = b"\1" * (stop - start)
     for start, stop in spans[GENERATION] or spans[REPLY]:
         if not spans[GENERATION]:  # the end marker, or else the line end that stands for one
-            ending = _ending(codec).match(text, stop)
+            ending = _ending(tokenizer).match(text, stop)
             stop = ending.end() if ending else stop
         written[start:stop] = b"\1" * (stop - start)
     ids, scored = list[int](), list[bool]()
     for number, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
         is_typed = (
-            number in codec.special_tokens
-            and not codec.manners.reads_special
+            number in tokenizer.special_tokens
+            and not tokenizer.settings.reads_special
             and 1 in typed[start:stop]
         )
-        own = codec.plain_ids(text[start:stop]) if is_typed else [number]
+        own = tokenizer.plain_ids(text[start:stop]) if is_typed else [number]
         ids += own
         scored += [1 in written[start : max(stop, start + 1)]] * len(own)
     return ids, scored
 
 
 @functools.lru_cache(maxsize=4)
-def _ending(codec: Codec) -> re.Pattern[str]:
-    return re.compile(rf"\s*?(?:{'|'.join(map(re.escape, codec.special_tokens.values()))})|\n")
+def _ending(tokenizer: Tokenizer) -> re.Pattern[str]:
+    return re.compile(rf"\s*?(?:{'|'.join(map(re.escape, tokenizer.special_tokens.values()))})|\n")
 
 
 def _found(text: str, messages: Sequence[Message]) -> dict[str, list[Span]]:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ivme_train.data import records
-from ivme_train.data.records import BadRecord, Lines, NumberedRecords, whole_lines
+from ivme_train.data.read import records
+from ivme_train.data.read.records import BadRecord, Lines, NumberedRecords, whole_lines
 
 LINES_ABOVE_HEADER = 100
 BACKSLASHED: dict[str, Any] = {"escapechar": "\\"}

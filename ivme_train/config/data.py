@@ -1,0 +1,113 @@
+"""The `data` and `tokenizer` sections. conf/data/stdlib.yaml has the meaning of each key."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ivme_train.config.checks import (
+    Count,
+    Flag,
+    NonNegative,
+    Positive,
+    Section,
+    Several,
+    Text,
+)
+from ivme_train.config.roles import Role
+from ivme_train.errors import InputError
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+Paths = Several[Text] | None
+
+
+@dataclass(frozen=True)
+class SourceConfig(Section):
+    """One text of a mixture. A reading key that is left out is that of `data`."""
+
+    path: Several[Text]
+    val_path: Several[Text] | None = None
+    format: Format | None = None
+    text_field: Text | None = None
+    encoding: Text | None = None
+    separator: Text | None = None
+    max_bytes: Count | None = None
+    weight: Annotated[NonNegative | None, Role.RATES] = None
+    decay_weight: Annotated[NonNegative | None, Role.RATES] = None
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    path: Annotated[Paths, Role.LOCATION]
+    val_path: Annotated[Paths, Role.LOCATION]
+    text_field: Text
+    encoding: Text
+    separator: Text | None
+    max_bytes: Count | None
+    val_fraction: Annotated[Positive, Field(le=0.5), "above 0 and at most 0.5"]
+    val_max_bytes: Count
+    shift_windows: Flag = False
+    format: Format | None = None
+    special_tokens: Flag = False
+    token_bits: Literal[16, 32] | None = None
+    version: Annotated[Literal[1, 2], Role.LOCATION] = 1
+    sources: Annotated[dict[Text, SourceConfig], Role.LOCATION] = field(
+        default_factory=dict, hash=False
+    )
+
+    def __post_init__(self) -> None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise InputError(
+                f"data.encoding={self.encoding} is unknown. Try utf-8, utf-16 or cp1252."
+            ) from None
+        if not self.sources:
+            return
+        if self.path or self.val_path:
+            raise InputError(
+                "data.sources takes the place of data.path and data.val_path. Move those into a "
+                "source, as in 'data.sources={main:{path:books},code:{path:src}}'."
+            )
+        for name in self.parts():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise InputError(f"The source {name!r} needs a name of letters, digits, _ and -.")
+        for key, decaying in (("weight", False), ("decay_weight", True)):
+            if not self.weights(decaying):
+                raise InputError(f"Every source has a {key} of 0. Give one of them more.")
+
+    def parts(self) -> dict[str, DataConfig]:
+        """Each source as a text of its own. data.path is one source without a name."""
+
+        def alone(source: SourceConfig) -> DataConfig:
+            own = {k: v for k, v in vars(source).items() if v and not k.endswith("weight")}
+            return replace(self, **own, sources={})
+
+        return {name: alone(source) for name, source in self.sources.items()} or {"": self}
+
+    def weights(self, decaying: bool) -> dict[str, float | None]:
+        """Of the sources that are drawn from, by name. None stands for a source's size."""
+        weights = {
+            name: s.decay_weight if decaying and s.decay_weight is not None else s.weight
+            for name, s in sorted(self.sources.items())
+        }
+        return {n: w for n, w in weights.items() if w != 0} if weights else {"": None}
+
+    def with_paths(self, change: Callable[[str], str]) -> DataConfig:
+        def changed(text: DataConfig | SourceConfig) -> dict[str, Any]:
+            both = {"path": text.path, "val_path": text.val_path}
+            return {key: paths and tuple(map(change, paths)) for key, paths in both.items()}
+
+        sources = {name: replace(s, **changed(s)) for name, s in self.sources.items()}
+        return replace(self, **changed(self), sources=sources)
+
+
+@dataclass(frozen=True)
+class TokenizerConfig(Section):
+    name: Text | None
+    sample_bytes: Count

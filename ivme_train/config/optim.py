@@ -1,0 +1,94 @@
+"""The `optim` and `schedule` sections. conf/optim and conf/schedule explain each key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ivme_train.config.checks import (
+    Betas,
+    Call,
+    Count,
+    Flag,
+    Fraction,
+    Index,
+    Momentum,
+    NonNegative,
+    Positive,
+    Section,
+    Several,
+    Text,
+    check,
+)
+from ivme_train.errors import InputError, suggest
+
+OPTIMIZERS = ("muon", "adamw", "rowwise", "frozen")
+DecayShape = Literal["linear", "sqrt", "cosine"]
+UpdateScale = Literal["shape", "adamw_rms"]
+
+
+@dataclass(frozen=True)
+class GroupRule(Section):
+    match: Several[Text]
+    optimizer: Text
+    ndim: Count | None = None
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
+
+
+@dataclass(frozen=True)
+class MuonConfig(Section):
+    momentum: Momentum
+    nesterov: Flag
+    ns_steps: Count
+    weight_decay: NonNegative
+    scale: UpdateScale
+    normalize_rows: Flag
+
+
+@dataclass(frozen=True)
+class AdamWConfig(Section):
+    betas: Betas
+    eps: Positive
+    weight_decay: NonNegative
+
+
+@dataclass(frozen=True)
+class RowwiseConfig(Section):
+    lr: Positive = 0.02
+    beta: Fraction = 0.99
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig(Section):
+    main: Literal["muon", "adamw"]
+    muon: MuonConfig
+    adamw: AdamWConfig
+    rowwise: RowwiseConfig = RowwiseConfig()
+    groups: dict[str, GroupRule]
+    custom: dict[Text, Call] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, call in self.custom.items():
+            if name in OPTIMIZERS or not name.isidentifier():
+                raise InputError(f"optim.custom.{name} needs another name, of letters and digits.")
+            check(Call, call or "nothing", f"optim.custom.{name}")
+            check(Positive, call.get("lr"), f"optim.custom.{name}.lr")
+        for name, rule in self.groups.items():
+            if rule.optimizer not in (known := [*OPTIMIZERS, *self.custom]):
+                raise InputError(
+                    f"optim.groups.{name}.optimizer={rule.optimizer} is unknown. "
+                    f"{suggest(rule.optimizer, known)} optim.custom adds your own."
+                )
+
+    def uses(self, optimizer: str) -> bool:
+        return any(rule.optimizer == optimizer for rule in self.groups.values())
+
+
+@dataclass(frozen=True)
+class ScheduleConfig(Section):
+    name: Literal["wsd", "cosine"]
+    decay_shape: DecayShape
+    final_lr_ratio: Fraction
+    default_warmup: Index
+    custom: Call = field(default_factory=dict)
