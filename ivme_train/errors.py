@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import importlib.metadata
+import sys
 from collections.abc import Iterable
 from types import ModuleType
+
+from ivme_train.text import command_line
 
 
 class IvmeError(Exception):
@@ -36,11 +40,17 @@ def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> 
     return otherwise or f"Choose from: {', '.join(names)}."
 
 
+def install_hint(extra: str) -> str:
+    """Names the extra's own packages, so the command works in any folder and any installation."""
+    needs = (need.partition(";") for need in importlib.metadata.requires("ivme-train") or ())
+    packages = [f'"{name.strip()}"' for name, _, marker in needs if f'"{extra}"' in marker]
+    return f"Install it with: {command_line(sys.executable)} -m pip install {' '.join(packages)}"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"This needs the '{extra}' extra ({error}). Install it from the project's folder, "
-            f"with the same Python: pip install '.[{extra}]'"
+            f"This needs the '{extra}' extra ({error}). {install_hint(extra)}"
         ) from error

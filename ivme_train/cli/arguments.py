@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 
+from ivme_train.cli import model_arguments
+from ivme_train.cli.parser import command
 from ivme_train.errors import InputError, suggest
 
 HELP = """\
@@ -43,17 +45,6 @@ commands (each has its own --help):
 """
 
 
-def _command(name: str, handler: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        f"ivme-train {name}".strip(),
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.set_defaults(handler=handler)
-    return parser
-
-
 def _with_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
     parser.add_argument(
@@ -63,26 +54,8 @@ def _with_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return parser
 
 
-def _with_model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument(
-        "run", metavar="RUN", help="a run, a checkpoint, or a sweep for its best job"
-    )
-    parser.add_argument(
-        "--step",
-        type=lambda text: int(text) if text.isdecimal() else text,
-        metavar="best|N",
-        help="the weights with the best validation, or those of step N (default: the newest)",
-    )
-    return parser
-
-
-def _with_device(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda", "mps"], default="auto")
-    return parser
-
-
 def _train() -> argparse.ArgumentParser:
-    parser = _with_config(_command("", "training:train_command", HELP))
+    parser = _with_config(command("", "training:train_command", HELP))
     parser.usage = "ivme-train [-m] [KEY=VALUE ...]"
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=A,B")
     parser.add_argument(
@@ -121,12 +94,12 @@ def _train() -> argparse.ArgumentParser:
 
 def _prepare() -> argparse.ArgumentParser:
     text = "Tokenise the data into the cache, print its statistics and stop."
-    return _with_config(_command("prepare", "prepare:prepare_command", text))
+    return _with_config(command("prepare", "prepare:prepare_command", text))
 
 
 def _tune() -> argparse.ArgumentParser:
     text = "Search for a run's best settings in short trials, and then train the winner."
-    parser = _with_config(_command("tune", "sweeps:tune_command", text))
+    parser = _with_config(command("tune", "sweeps:tune_command", text))
     parser.add_argument(
         "--cost", type=float, metavar="C", help="the trials' most work, in whole runs (4)"
     )
@@ -143,7 +116,7 @@ def _resume() -> argparse.ArgumentParser:
         "Continue a run or a sweep from its own saved settings.\n"
         "A new steps=, tokens=, epochs=, minutes= or decay_frac= reshapes a run."
     )
-    parser = _command("resume", "training:resume_command", text)
+    parser = command("resume", "training:resume_command", text)
     parser.add_argument("run", metavar="RUN", help="the folder of a run or a sweep")
     parser.add_argument("--finish", action="store_true", help="decay now, and end soon")
     parser.add_argument(
@@ -154,7 +127,7 @@ def _resume() -> argparse.ArgumentParser:
 
 
 def _report() -> argparse.ArgumentParser:
-    parser = _command("report", "reports:report_command", "Compare runs and sweeps.")
+    parser = command("report", "reports:report_command", "Compare runs and sweeps.")
     parser.add_argument(
         "folders", nargs="+", metavar="DIR", help="a run, a sweep or a folder of them"
     )
@@ -164,73 +137,12 @@ def _report() -> argparse.ArgumentParser:
     return parser
 
 
-def _sample() -> argparse.ArgumentParser:
-    parser = _with_model(_command("sample", "models:sample_command", "Generate text."))
-    parser.add_argument("prompt", nargs="?", default="", metavar="PROMPT", help="text to continue")
-    return _with_sampling(parser)
-
-
-def _chat() -> argparse.ArgumentParser:
-    parser = _with_model(_command("chat", "models:chat_command", "Talk with a fine-tuned model."))
-    parser.add_argument("message", nargs="?", metavar="MESSAGE", help="print one reply and stop")
-    parser.add_argument("--system", metavar="TEXT", help="a system turn")
-    return _with_sampling(parser)
-
-
-def _with_sampling(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument(
-        "--length", "--max-tokens", type=int, default=200, help="most new tokens (200)"
-    )
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (0.8)")
-    parser.add_argument("--top-k", type=int, default=0, help="keep the K likeliest tokens (0: all)")
-    parser.add_argument(
-        "--top-p", type=float, default=0.95, help="keep this much probability (0.95)"
-    )
-    parser.add_argument("--seed", type=int, help="repeat a sample (default: random)")
-    return _with_device(parser)
-
-
-def _eval() -> argparse.ArgumentParser:
-    text = "Score text or benchmark tasks. With neither, scores the run's own validation text."
-    parser = _with_model(_command("eval", "models:eval_command", text))
-    parser.add_argument("--data", nargs="+", metavar="PATH", help="text in any format of data.path")
-    for option in ("text-field", "encoding", "separator"):
-        parser.add_argument(f"--{option}", help="for --data (default: the run's own)")
-    formats = ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
-    parser.add_argument("--format", choices=formats, help="of --data (default: by extension)")
-    parser.add_argument(
-        "--tasks", help="lm-eval tasks such as blimp,arc_easy,wikitext, or a folder of them"
-    )
-    parser.add_argument("--include-path", metavar="DIR", help="a folder of local task definitions")
-    parser.add_argument("--limit", type=int, help="most examples for each task")
-    parser.add_argument("--json", action="store_true", help="print JSON alone")
-    return _with_device(parser)
-
-
-def _export() -> argparse.ArgumentParser:
-    parser = _with_model(
-        _command("export", "models:export_command", "Write a model for other tools.")
-    )
-    parser.add_argument(
-        "--format", choices=["hf", "gguf"], required=True, help="for transformers or llama.cpp"
-    )
-    parser.add_argument(
-        "--out", required=True, metavar="PATH", help="a folder for hf, a file for gguf"
-    )
-    parser.add_argument("--dtype", choices=["f16", "q8_0"], help="of GGUF's matrices (f16)")
-    parser.add_argument("--force", action="store_true", help="replace an earlier export")
-    return parser
-
-
 COMMANDS: dict[str, Callable[[], argparse.ArgumentParser]] = {
     "tune": _tune,
     "resume": _resume,
     "prepare": _prepare,
     "report": _report,
-    "sample": _sample,
-    "chat": _chat,
-    "eval": _eval,
-    "export": _export,
+    **model_arguments.COMMANDS,
 }
 
 

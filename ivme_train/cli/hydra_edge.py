@@ -36,7 +36,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ivme_train.cli.overrides import BUILT_IN, as_mixture, for_hydra, quoted, with_defaults_yielding
 from ivme_train.config.ignored import key_of, refuse_ignored
 from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
-from ivme_train.errors import InputError, IvmeError, suggest
+from ivme_train.errors import InputError, IvmeError, install_hint, suggest
 from ivme_train.files import user_path
 from ivme_train.model.size import parameter_count
 from ivme_train.runtime.launch import available_cores
@@ -68,7 +68,7 @@ def _hydra_errors() -> Iterator[None]:
             advice = advice if Path(typed).exists() else suggest(typed, error.options or (), advice)
             group, option = "ready dataset", typed
         elif group == "hydra/launcher" and extra:
-            advice = f"Install its extra from the project's folder: pip install '.[{extra}]'"
+            advice = f"It needs the '{extra}' extra. {install_hint(extra)}"
         else:
             advice = suggest(option, error.options) if error.options else "Check --config-dir."
         raise InputError(f"There is no {group or 'config'} named {option}. {advice}") from error
