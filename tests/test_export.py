@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 from functools import partial
@@ -7,12 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import EVERY_LEVER, die_at_sync, exit_code, snapshot, spawn, summary
+from helpers import EVERY_LEVER, die_at_sync, exit_code, prose, snapshot, spawn, summary, written
 
 import ivme_train
 from ivme_train.events import Listener
 from ivme_train.interop import export_hf
-from ivme_train.interop.export import MANIFEST
 from ivme_train.interop.pretrained import open_pretrained
 from ivme_train.model import layers, transformer
 
@@ -132,7 +132,7 @@ def test_an_export_overwrites_only_when_told_and_never_half(cli, trained, monkey
     assert "--force" in cli(*command, "hf", code=2).err
     cli(*command, "hf", "--force")
     assert "other files" in cli(*command, trained, "--force", code=2).err
-    monkeypatch.setattr(export_hf, "_model_card", lambda _: Path("no/such/file").read_text())
+    monkeypatch.setattr(export_hf, "write_text", lambda *_: Path("no/such/file").read_text())
     cli(*command, "hf", "--force", code=1)
     cli(*command, "new", code=1)
     assert [path.name for path in Path().iterdir()] == ["hf"] and Path("hf/README.md").exists()
@@ -151,15 +151,64 @@ def test_force_never_replaces_a_users_file(cli, trained, name, exported):
     assert snapshot(".") == before
 
 
-def test_an_export_without_a_manifest_is_known_by_its_card(cli, trained):
-    command = ["export", trained, "--force", "--format", "hf", "--out", "hf"]
-    cli(*command)
-    Path("hf", MANIFEST).unlink()
-    cli(*command)
-    Path("hf", MANIFEST).unlink()
-    with open("hf/README.md", "a") as card:
-        card.write("\n## My notes\n")
-    cli(*command, code=2)
+def test_a_gguf_replaces_only_itself_and_its_untouched_companions(cli, trained):
+    import gguf
+
+    def export(name, *flags, code=0):
+        return cli("export", trained, "--format", "gguf", "--out", name, *flags, code=code)
+
+    export("a.gguf")
+    export("b.gguf")
+    assert "./a.gguf" in Path("Modelfile").read_text()
+    assert "./b.gguf" in Path("b.Modelfile").read_text()
+    Path("README.md").write_text("mine")
+    card = Path("b.README.md").read_bytes()
+    export("a.gguf", "--force")
+    export("b.gguf", "--force", "--step", 16)
+    assert Path("README.md").read_text() == "mine" and Path("a.README.md").exists()
+    assert Path("b.README.md").read_bytes() != card and len(list(Path().iterdir())) == 7
+
+    theirs = gguf.GGUFWriter("c.gguf", "llama")
+    theirs.add_type("model")
+    theirs.write_header_to_file()
+    theirs.write_kv_data_to_file()
+    theirs.close()
+    assert "not our export" in export("c.gguf", "--force", code=2).err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["recipe=fastest", "data.path=[a/x.txt,b/x.txt]", "data.separator=\\n"],
+        ["optim=adamw", "schedule=cosine", "tokenizer.name=bytes", "data.path=a/x.txt"],
+        [
+            "data.sources={one:{path:a/x.txt,weight:3},two:{path:'<b>|`.txt',weight:1}}",
+            "+optim.groups.first={match:blocks.0.mlp.*,optimizer:frozen}",
+        ],
+    ],
+)
+def test_the_card_is_valid_and_its_command_repeats_the_run(cli, small, options, tmp_path):
+    from huggingface_hub import ModelCard
+    from markdown_it import MarkdownIt
+
+    for seed, name in enumerate(["a/x.txt", "b/x.txt", "<b>|`.txt"]):
+        written(name, prose(600, seed))
+    cli(*(o for o in small[:-1] if "vocab_size" not in o), "steps=5", *options, "out=run")
+    cli("export", "run", "--format", "hf", "--out", "hf")
+    card = ModelCard.load("hf/README.md")
+    assert card.data.pipeline_tag == "text-generation" and str(tmp_path) not in card.content
+    assert card.data.eval_results[0].metric_value == round(summary("run")["val_bpb"], 4)
+    markdown = MarkdownIt().enable("table")
+    page = markdown.render(card.text)
+    assert "<b>" not in page
+    if "sources" in options[0]:
+        assert "<td><code>&lt;b&gt;|`.txt</code></td>\n<td>1</td>\n<td>160</td>" in page
+
+    (command,) = (part.content for part in markdown.parse(card.text) if part.info == "bash")
+    written("x.txt", Path("a/x.txt").read_bytes())
+    machine = [o for o in small if o.startswith(("device", "precision", "compile", "threads"))]
+    cli(*shlex.split(command)[1:], *machine, "out=again")
+    assert summary("again")["weights_sha256"] == summary("run")["weights_sha256"]
 
 
 @pytest.mark.parametrize(("kind", "file"), [("hf", "model.safetensors"), ("gguf", "")])

@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from ivme_train.cli.repeat import repeating_command
 from ivme_train.errors import InputError
 from ivme_train.files import user_path
 from ivme_train.inference.chat import Chat
@@ -122,12 +123,9 @@ def export_command(arguments: Namespace) -> int:
     if arguments.dtype and arguments.format != "gguf":
         raise InputError("--dtype is for --format gguf. An hf export is always fp32.")
     terminal, target = Terminal(), user_path(arguments.out)
-    export(
-        open_trained(arguments.run, terminal, step=arguments.step),
-        arguments.format,
-        target,
-        arguments.dtype or "f16",
-        arguments.force,
-    )
-    terminal.notice(f"Wrote {target}")
+    trained = open_trained(arguments.run, terminal, step=arguments.step)
+    command = repeating_command(trained.checkpoint.spec)
+    dtype = arguments.dtype or "f16"
+    for path in export(trained, arguments.format, target, dtype, arguments.force, command):
+        terminal.notice(f"Wrote {path}")
     return 0

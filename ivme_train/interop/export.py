@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import re
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from ivme_train.errors import InputError, IvmeError
@@ -16,87 +17,75 @@ from ivme_train.files import (
     sync,
     write_json,
 )
-from ivme_train.interop.export_gguf import gguf_refusal, is_our_gguf, write_gguf
+from ivme_train.interop.export_gguf import companion_hashes, gguf_refusal, write_gguf
 from ivme_train.interop.export_hf import write_hf
+from ivme_train.interop.model_card import model_card
+from ivme_train.interop.modelfile import modelfile
 from ivme_train.runs.trained import Trained
 
 # The hashes that each file of a folder had when we wrote it.
 MANIFEST = ".ivme-export.json"
-# A folder without a manifest is known by its untouched model card.
-_UNTOUCHED_CARD = re.compile(
-    r"---\n.{,80}# An İvme language model\n\nA base model trained with ivme-train\..{,150}"
-    r"\n## Results\n\n(\|[^\n]*\n){5,7}\n## Recipe\n\n(    [^\n]*\n)+",
-    re.DOTALL,
-)
-_WITH_THE_CARD = re.compile(r"README\.md|model\.safetensors|tokenizer\.json|(\w+_)?config\.json")
 
 
-def export(trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool) -> None:
+def export(
+    trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool, command: Sequence[str]
+) -> list[Path]:
+    """Returns what it wrote. `command` is the one that repeats the run, for the model card."""
     if kind == "gguf" and (refusal := gguf_refusal(trained.model.config, trained.tokenizer)):
         raise InputError(f"There is no GGUF of this model: {refusal} Use --format hf.")
-    target = target.resolve()  # a link stays, and what it points at is written
-    earlier = _earlier_export(kind, target)
-    if earlier and not force:
-        raise InputError(f"{target} exists. Add --force to replace it.")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        remove_partials(target.parent, target.name)
-        if target.is_dir():
-            _write_into(trained, target, earlier)
-            return
-        with atomic(target) as partial:
-            if kind == "hf":
-                write_hf(trained, partial)
-                write_json(partial / MANIFEST, _hashes(partial))
-            else:
-                write_gguf(trained, partial, gguf_dtype)
-    except OSError as error:
-        raise IvmeError(
-            f"Cannot write {target}: {error.strerror or error}. Choose another --out."
-        ) from error
-
-
-def _earlier_export(kind: str, target: Path) -> list[Path]:
-    """The files to replace. Raises if one of them may be the user's own work."""
-    if not target.exists():
-        return []
-    if not (target.is_dir() if kind == "hf" else target.is_file()):
+    target = target.resolve()  # A link stays, and what it points at is written.
+    if target.exists() and not (target.is_dir() if kind == "hf" else target.is_file()):
         needed = "folder" if kind == "hf" else "file"
         raise InputError(
             f"{target} exists, and is not a {needed}. Give --out the name of a new {needed}."
         )
-    if kind == "gguf":
-        if target.stat().st_size and not is_our_gguf(target):
-            raise InputError(f"{target} exists, and is not our export. Give --out a new file.")
-        return [target] if target.stat().st_size else []
-    held = sorted(path for path in target.glob("[!.]*") if path.name != "lost+found")
-    manifest, card = read_json(target / MANIFEST), target / "README.md"
-    has_our_card = card.is_file() and _UNTOUCHED_CARD.fullmatch(card.read_text("utf-8", "replace"))
-    for path in held:
-        if manifest:
-            ours = path.is_file() and file_sha256(path) in manifest.get(path.name, ())
+    earlier = _earlier_folder(target) if kind == "hf" else _earlier_gguf(target)
+    if earlier and not force:
+        raise InputError(f"{target} exists. Add --force to replace it.")
+    card = model_card(trained, command, gguf_name=target.name if kind == "gguf" else None)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        remove_partials(target.parent, target.name)
+        if kind == "gguf":
+            return _write_gguf_and_companions(trained, target, gguf_dtype, card, earlier)
+        if target.is_dir():
+            _write_into(trained, target, card, earlier)
         else:
-            ours = bool(has_our_card and _WITH_THE_CARD.fullmatch(path.name))
-        if not ours:
+            with atomic(target) as partial:
+                write_hf(trained, partial, card)
+                write_json(partial / MANIFEST, _hashes(partial))
+    except OSError as error:
+        raise IvmeError(
+            f"Cannot write {target}: {error.strerror or error}. Choose another --out."
+        ) from error
+    return [target]
+
+
+def _earlier_folder(folder: Path) -> list[Path]:
+    """The files to replace. Raises if one of them may be the user's own work."""
+    held = sorted(path for path in folder.glob("[!.]*") if path.name != "lost+found")
+    manifest = read_json(folder / MANIFEST)
+    for path in held:
+        if not (path.is_file() and file_sha256(path) in manifest.get(path.name, ())):
             raise InputError(
-                f"{target} holds other files, or files that were changed after the export "
+                f"{folder} holds other files, or files that were changed after the export "
                 f"({path.name}). Move those away, or give --out a new folder."
             )
     return held
 
 
-def _write_into(trained: Trained, folder: Path, earlier: list[Path]) -> None:
+def _write_into(trained: Trained, folder: Path, card: str, earlier: list[Path]) -> None:
     """The folder itself stays, because it may be a mount point or someone's working folder."""
     remove_partials(folder)
     staged = partial_name(folder / "export")
     try:
-        write_hf(trained, staged)
+        write_hf(trained, staged, card)
         old, new = _hashes(folder), _hashes(staged)
-        # Until all are in place, a file may be either.
+        # Until all files are in place, each may be the old one or the new one.
         write_json(folder / MANIFEST, {n: old.get(n, []) + new.get(n, []) for n in old | new})
         for name in new:
             sync(staged / name)
-        for path in earlier:  # a kill may leave too few files, but never those of two models
+        for path in earlier:  # A kill may leave too few files, but never those of two models.
             path.unlink()
         for name in sorted(new, key=lambda name: name == "config.json"):
             (staged / name).replace(folder / name)
@@ -107,3 +96,40 @@ def _write_into(trained: Trained, folder: Path, earlier: list[Path]) -> None:
 
 def _hashes(folder: Path) -> dict[str, list[str]]:
     return {path.name: [file_sha256(path)] for path in folder.glob("[!.]*") if path.is_file()}
+
+
+def _earlier_gguf(target: Path) -> list[Path]:
+    """The GGUF to replace, and those of its companion files that nobody has edited."""
+    if not (target.exists() and target.stat().st_size):
+        return []
+    if (hashes := companion_hashes(target)) is None:
+        raise InputError(f"{target} exists, and is not our export. Give --out a new file.")
+    beside = (path for name in ("Modelfile", "README.md") for path in _places(target, name))
+    return [target, *(path for path in beside if path.is_file() and file_sha256(path) in hashes)]
+
+
+def _places(gguf: Path, name: str) -> list[Path]:
+    """The second is for a folder in which the user, or another GGUF, has taken the first."""
+    return [gguf.with_name(name), gguf.with_name(f"{gguf.stem}.{name}")]
+
+
+def _write_gguf_and_companions(
+    trained: Trained, target: Path, dtype: str, card: str, earlier: list[Path]
+) -> list[Path]:
+    contents = {"Modelfile": modelfile(trained, target.name).encode(), "README.md": card.encode()}
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    with atomic(target) as partial:
+        write_gguf(trained, partial, dtype, list(hashes.values()))
+        for path in earlier[1:]:
+            path.unlink()
+    written = [target]
+    for name, content in contents.items():
+        for path in _places(target, name):
+            is_taken = path.exists() or path.is_symlink()
+            if not is_taken or (path.is_file() and file_sha256(path) == hashes[name]):
+                remove_partials(path.parent, path.name)
+                with atomic(path) as partial:
+                    partial.write_bytes(content)
+                written.append(path)
+                break
+    return written

@@ -6,7 +6,6 @@ rejects a newly trained one.
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 import torch
@@ -23,28 +22,33 @@ from ivme_train.model.stock import beyond_stock, stock_class
 from ivme_train.runs.trained import Trained
 
 Q8_BLOCK = 32
-# No other program that we know of opens a file with these keys in this order.
-_OUR_HEADER = re.compile(
-    rb"GGUF.{28}general\.architecture.{20,28}general\.name.{20,280}general\.file_type"
-    rb".{16}general\.quantization_version.{20,22}\.vocab_size",
-    re.DOTALL,
-)
+COMPANIONS_KEY = "ivme.companion_sha256"
+# Converters and llama-quantize order their keys otherwise, so a user's own GGUF differs here.
+_FIRST_KEYS = ["architecture", "name", "file_type", "quantization_version"]
 
 
-def is_our_gguf(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_OUR_HEADER.match(file.read(1024)))
+def companion_hashes(path: Path) -> list[str] | None:
+    """Those of the files that were exported beside it. None if we did not write this file."""
+    reader = import_extra("gguf", "gguf").GGUFReader
+    try:
+        fields = reader(path).fields
+    except (ValueError, IndexError, KeyError):
+        return None
+    keys = [key for key in fields if not key.startswith("GGUF.")]
+    if keys[: len(_FIRST_KEYS)] != [f"general.{key}" for key in _FIRST_KEYS]:
+        return None
+    return fields[COMPANIONS_KEY].contents() if COMPANIONS_KEY in fields else []
 
 
 def gguf_refusal(config: ModelConfig, tokenizer: Tokenizer) -> str | None:
     """Why llama.cpp could not run this model, if it could not."""
     if options := beyond_stock(config):
         named = ", ".join(f"{key}={value}".lower() for key, value in options.items())
-        return f"llama.cpp has no model with {named}{' (XSA)' * config.xsa}."
+        return f"llama.cpp has no model with {named}{' (XSA)' if config.xsa else ''}."
     return tokenizer_refusal(tokenizer)
 
 
-def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
+def write_gguf(trained: Trained, path: Path, dtype: str, companions: list[str]) -> None:
     gguf = import_extra("gguf", "gguf")
     config = trained.model.config
     kind = str(stock_class(config))
@@ -58,8 +62,9 @@ def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     writer.add_block_count(config.layers)
     writer.add_feed_forward_length(config.ffn)
     writer.add_head_count(config.heads)
-    if kind == "lfm2":  # a layer without key heads is a convolution
-        writer.add_head_count_kv([config.key_value_heads * (k == "a") for k in config.layer_kinds])
+    if kind == "lfm2":  # A layer without key heads is a convolution.
+        heads = [config.key_value_heads if layer == "a" else 0 for layer in config.layer_kinds]
+        writer.add_head_count_kv(heads)
         writer.add_shortconv_l_cache(CONVOLUTION_TAPS)
     else:
         writer.add_head_count_kv(config.key_value_heads)
@@ -68,7 +73,9 @@ def write_gguf(trained: Trained, path: Path, dtype: str) -> None:
     writer.add_rope_dimension_count(config.head_dim)
     writer.add_rope_freq_base(config.rope_theta)
     writer.add_layer_norm_rms_eps(config.norm_eps)
-    add_tokenizer(gguf, writer, trained.tokenizer, config.vocab_size)
+    writer.add_array(COMPANIONS_KEY, companions)
+    for_chat = bool(trained.checkpoint.inputs.has_chats)
+    add_tokenizer(gguf, writer, trained.tokenizer, config.vocab_size, for_chat)
     if config.rope_scaling:
         frequencies = config.rope_theta ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
         writer.add_tensor(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
+from ivme_train.data.tokenize.template import _MARK, _rendered
 from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 
 SENTENCEPIECE = "sentencepiece"
@@ -65,7 +66,39 @@ def tokenizer_refusal(tokenizer: Tokenizer) -> str | None:
     return None
 
 
-def add_tokenizer(gguf: Any, writer: Any, tokenizer: Tokenizer, size: int) -> None:
+class PromptStyle(NamedTuple):
+    """What llama.cpp adds to a prompt. It treats chats and plain text alike, and we do not."""
+
+    adds_bos: bool
+    adds_space: bool  # At the start, and also after each special token.
+    template_prefix: str = ""
+
+
+def rendered_chat(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> str:
+    return _MARK.sub("", _rendered(tokenizer, messages, True, None))
+
+
+def prompt_style(tokenizer: Tokenizer, for_chat: bool) -> PromptStyle:
+    """The style that gives training's ids: those of conversations, or else those of plain text."""
+    is_sentencepiece = _chain_name(json.loads(tokenizer.json)) == SENTENCEPIECE
+    if not for_chat:
+        return PromptStyle(bool(tokenizer.begin_ids), is_sentencepiece)
+
+    def encode(text: str) -> list[int]:
+        return list(tokenizer.prompt_backend.encode(text, add_special_tokens=False).ids)
+
+    prompt = rendered_chat(tokenizer, [{"role": "user", "content": "a"}])
+    adds_bos = bool(tokenizer.begin_ids) and encode(prompt)[:1] == tokenizer.begin_ids
+    end = tokenizer.special_tokens[tokenizer.end_id]
+    adds_space = is_sentencepiece and encode(f"{end}a")[1:] == encode("a")
+    markers = (token.content for token in tokenizer.backend.get_added_tokens_decoder().values())
+    if is_sentencepiece and not adds_space and not prompt.startswith((" ", *markers)):
+        # This tokenizer puts a space before the whole text alone, so the template must do that.
+        return PromptStyle(adds_bos, adds_space, " ")
+    return PromptStyle(adds_bos, adds_space)
+
+
+def add_tokenizer(gguf: Any, writer: Any, tokenizer: Tokenizer, size: int, for_chat: bool) -> None:
     backend = tokenizer.backend
     saved = json.loads(backend.to_str())
     tokens = [backend.id_to_token(i) or f"{UNUSED_PREFIX}{i}|>" for i in range(size)]
@@ -94,10 +127,19 @@ def add_tokenizer(gguf: Any, writer: Any, tokenizer: Tokenizer, size: int) -> No
     writer.add_token_types([gguf.TokenType[kind] for kind in types])
     for key, token in tokenizer.named_tokens.items():
         getattr(writer, f"add_{key}_id")(backend.token_to_id(token))
-    writer.add_add_bos_token(bool(tokenizer.begin_ids))
+    # Generation ends at the EOS token, and at those for the end of a turn and of a message.
+    eos = backend.token_to_id(tokenizer.named_tokens["eos_token"])
+    other_stops = (stop for stop in tokenizer.stop_ids if stop != eos)
+    for add, stop in zip(
+        (writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False
+    ):
+        add(stop)
+    style = prompt_style(tokenizer, for_chat)
+    writer.add_add_bos_token(style.adds_bos)
+    writer.add_add_space_prefix(style.adds_space)
     if template := tokenizer.settings.chat_template:
-        writer.add_chat_template(template)
-        writer.add_eot_token_id(tokenizer.stop_ids[0])
+        prefix = f"{{{{ '{style.template_prefix}' }}}}" if style.template_prefix else ""
+        writer.add_chat_template(prefix + template)
     for key, theirs in GENERATION_KEYS.items():
         value = tokenizer.settings.generation.get(key)
         if isinstance(value, int | float) and (
