@@ -42,6 +42,23 @@ def test_a_repeated_text_gets_regularisation_and_a_fresh_one_none(choose):
     assert repeated.model.vocab_size < fresh.model.vocab_size
 
 
+def test_a_mixture_is_sized_for_the_text_that_its_weights_draw(choose, monkeypatch):
+    def mixed(small, large):
+        sources = f"data.sources={{a:{{path:small,{small}}},b:{{path:large,{large}}}}}"
+        return sized(
+            config_of("model=auto", *RUNTIME, "tokens=2e7", sources), Sources(), Listener()
+        )
+
+    alone = choose("tokens=2e7", megabytes=1)
+    sizes = {("small",): 10**6, ("large",): 10**9}
+    monkeypatch.setattr(Sources, "text_bytes", lambda _, data, listener: sizes[data.path])
+    assert mixed("weight:1", "weight:0").model == alone.model and alone.model.dropout > 0
+    assert mixed("weight:99", "weight:1").model.dropout > 0
+    assert mixed("weight:0,decay_weight:1", "weight:1,decay_weight:0").data.shift_windows
+    by_size = mixed("weight:null", "weight:null")
+    assert by_size.model.dropout == 0 and not by_size.data.shift_windows
+
+
 def test_what_the_user_set_stays(choose):
     given = {"model.width": 96, "batch_size": 16, "lr": 0.014, "model.dropout": 0}
     chosen = choose("minutes=600", *(f"{key}={value}" for key, value in given.items()), megabytes=1)
