@@ -1,3 +1,4 @@
+import io
 import re
 import struct
 from collections import Counter
@@ -116,6 +117,11 @@ def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
     )
 
 
+def npy(ids):
+    np.save(out := io.BytesIO(), ids)
+    return out.getvalue()
+
+
 def megatron(code, dtype):
     lengths, size = np.array([1000, 2000], "<i4"), np.dtype(dtype).itemsize
     index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 2, 3) + lengths.tobytes()
@@ -128,6 +134,9 @@ def megatron(code, dtype):
     [
         {"a.bin": IDS.astype("<u2").tobytes(), "meta.pkl": b"?"},
         {"1.bin": llm_c(IDS[:777]), "2.bin": llm_c(IDS[777:], 20240801, 7, "<u4")},
+        {"a.bin": IDS.astype("<u4").tobytes()},
+        {"a.bin": IDS.astype("<i8").tobytes()},
+        {"a.npy": npy(IDS)},
         megatron(8, "<u2"),
         megatron(4, "<i4"),
     ],
@@ -135,10 +144,8 @@ def megatron(code, dtype):
 def test_every_layout_gives_its_tokens(files):
     for name, content in files.items():
         written(f"shards/{name}", content)
-    data = data_of(config_of(*SHARDS, "data.path=shards"))
-    assert [*data.tokens("train")[:], *data.tokens("val")[:]] == [*IDS] and len(
-        data.tokens("val")
-    ) == 60
+    data = data_of(config_of(*SHARDS, "data.path=shards", "data.version=2"))  # holds out the end
+    assert [*data.tokens("train")[:]] == [*IDS[:-60]] and [*data.tokens("val")[:]] == [*IDS[-60:]]
 
 
 def test_shards_train_as_the_text_that_they_came_from(cli, small):
@@ -156,7 +163,11 @@ def test_shards_train_as_the_text_that_they_came_from(cli, small):
         ({"a.bin": llm_c(IDS)[:-2]}, SHARDS, "cut short"),
         ({"a.bin": b"abc"}, SHARDS, "cut short"),
         (megatron(8, "<u2") | {"a.bin": b"ab"}, SHARDS, "cut short"),
-        ({"a.bin": IDS.astype("<u4").tobytes()}, SHARDS, "data.token_bits=32"),
+        ({"a.bin": IDS.astype("<i8").tobytes()}, [*SHARDS, "data.token_bits=32"], "64-bit ids"),
+        ({"a.bin": IDS.astype("<i8").tobytes()[:-4]}, SHARDS, "cut short"),
+        ({"a.bin": (IDS + 65_536).astype("<i8").tobytes()}, SHARDS, "Give tokenizer.name"),
+        ({"a.bin": npy(IDS).replace(b"}", b"(", 1)}, SHARDS, "a.bin is damaged"),
+        ({"a.bin": npy(IDS)[:7]}, SHARDS, "a.bin is damaged"),
         ({"a.bin": llm_c(np.append(IDS, 300))}, SHARDS, "the id 300 at byte 7,024"),
         ({"a.bin": llm_c(IDS)}, SHARDS[:1], "Add tokenizer.name"),
         ({"a.bin": llm_c(IDS)}, [], "data.format=tokens"),

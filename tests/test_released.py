@@ -1,4 +1,4 @@
-"""What the first release gave its users. The fixtures were written by it, and never change."""
+"""What the releases gave their users. The fixtures were written by them, and never change."""
 
 import inspect
 import json
@@ -59,6 +59,17 @@ def test_a_released_run_resumes_and_keeps_its_fields(cli):
     assert set(first["groups"]["mlp"]) <= set(last["groups"]["mlp"])
 
 
+@pytest.mark.parametrize("name", ["text", "chat"])
+def test_a_run_of_data_version_2_resumes_on_its_own_split_and_tokens(cli, name):
+    """The chat run is fine-tuned on records with fields that version 2 does not read."""
+    run = Path(shutil.copytree(FIXTURES / "data-version-2", "moved"), name)
+    expected, before = read_json(run / "expected.json"), summary(run)["data"]
+    assert "from step 8" in cli("resume", run).out
+    assert before.items() <= summary(run)["data"].items()
+    assert [r["loss"] for r in records(run)] == pytest.approx(expected["losses"], rel=1e-4)
+    assert summary(run)["val_bpb"] == pytest.approx(expected["val_bpb"], rel=1e-4)
+
+
 @pytest.fixture
 def released_sweep():
     """Its jobs, and the overrides that they share."""
@@ -77,7 +88,7 @@ def test_rerunning_a_released_sweep_trains_nothing(cli, released_sweep, monkeypa
 
 def test_the_same_command_gives_the_released_weights(cli, released_sweep):
     before, common = released_sweep
-    cli("-m", *common, "lr=0.01,0.02", "decay_frac=0.2,0.5", "out=again")
+    cli("-m", *common, "lr=0.01,0.02", "decay_frac=0.2,0.5", "data.version=2", "out=again")
     for job in before:
         old, new = (ivme_train.load(Path(sweep, job["dir"]))[0] for sweep in ("sweep", "again"))
         torch.testing.assert_close(new.state_dict(), old.state_dict(), atol=1e-4, rtol=0)

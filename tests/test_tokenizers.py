@@ -1,6 +1,7 @@
 """A given tokenizer is used as its maker meant, everywhere, or is refused."""
 
 import json
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,19 @@ def test_companion_files_name_the_begin_and_end_tokens():
         2,
         1,
     )
+
+
+MARKED_WORDS = ["किताबें", "பள்ளிக்கூடம்", "ที่นี่", "مَدْرَسَة", "שָׁלוֹם", "ẹ́kọ́"]
+
+
+def test_a_trained_tokenizer_keeps_marks_with_their_letters_and_can_split_digits():
+    words = [unicodedata.normalize("NFC", word) for word in [*MARKED_WORDS, "1984"]]
+    path = written("a.txt", " ".join(words * 50))
+
+    def counts(*overrides):
+        backend = data_of(config_of(f"data.path={path}", *overrides)).backend
+        return [len(backend.encode(f" {word}").ids) for word in words]
+
+    assert counts() == [1] * 6 + [3]  # a space, 198 and 4
+    assert counts("++tokenizer.digits=true") == [1] * 6 + [5]
+    assert min(counts("data.version=2")[:6]) > 1

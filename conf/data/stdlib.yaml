@@ -11,5 +11,5 @@ val_fraction: 0.02 # share held out when there is no val_path
 val_max_bytes: 2_000_000 # about the most that is held out
 shift_windows: false # cuts the training windows elsewhere in each epoch
 special_tokens: false # true reads the tokenizer's special tokens in the text as themselves
-token_bits: null # 16 or 32, of token files without a header; null is the least that fits
-version: 2 # of the rules for reading files; a run keeps the one that it began with
+token_bits: null # 16, 32 or 64, of token files without a header; null goes by their ids
+version: 3 # of the rules that read, split and tokenize; a run keeps the one that it began with

@@ -54,8 +54,8 @@ class DataConfig(Section):
     shift_windows: Flag = False
     format: Format | None = None
     special_tokens: Flag = False
-    token_bits: Literal[16, 32] | None = None
-    version: Annotated[Literal[1, 2], Role.LOCATION] = 1
+    token_bits: Literal[16, 32, 64] | None = None
+    version: Annotated[Literal[1, 2, 3], Role.LOCATION] = 1
     sources: Annotated[dict[Text, SourceConfig], Role.LOCATION] = field(
         default_factory=dict, hash=False
     )
@@ -111,3 +111,4 @@ class DataConfig(Section):
 class TokenizerConfig(Section):
     name: Text | None
     sample_bytes: Count
+    digits: Flag = False

@@ -15,10 +15,16 @@ from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.data.cache import cache_folder, cache_path
 from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.read import shards
+from ivme_train.data.split.selection import token_span_edges
 from ivme_train.data.split.validation import SplitText, listings
 from ivme_train.data.tokenize.chats import write_chats
 from ivme_train.data.tokenize.encode import write_tokens
-from ivme_train.data.tokenize.loading import load_tokenizer, train_bpe
+from ivme_train.data.tokenize.loading import (
+    SINGLE_DIGIT_PATTERNS,
+    WORD_PATTERNS,
+    load_tokenizer,
+    train_bpe,
+)
 from ivme_train.data.tokenize.template import CHATML_MARKERS, with_chatml
 from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 from ivme_train.errors import InputError, IvmeError
@@ -97,7 +103,7 @@ def prepare(
         )
     sources = {}
     try:
-        tokenizer = tokenizer or _trained(texts, tokenizing.sample_bytes, vocab_size, listener)
+        tokenizer = tokenizer or _trained(texts, tokenizing, vocab_size, listener)
         tokenizer = tokenizer.with_settings(reads_special=texts.config.special_tokens)
         for name in texts.parts:
             text = texts.split.get(name)
@@ -129,9 +135,8 @@ def _in_source(name: str) -> Iterator[None]:
 
 def with_own_keys(message: str, source: str) -> str:
     for key in ("path", "val_path", "format", "text_field", "encoding", "separator", "max_bytes"):
-        message = (
-            message.replace(f"data.{key}", f"data.sources.{source}.{key}") if source else message
-        )
+        if source:
+            message = message.replace(f"data.{key}", f"data.sources.{source}.{key}")
     return message
 
 
@@ -151,22 +156,26 @@ def _exclusive(entry: Path, listener: Listener) -> Iterator[None]:
         lock.release()
 
 
-def _trained(texts: Texts, sample_bytes: int, size: int, listener: Listener) -> Tokenizer:
+def _trained(texts: Texts, config: TokenizerConfig, size: int, listener: Listener) -> Tokenizer:
     """Each source has an equal claim on the sample, and a small one leaves the rest to others."""
     by_size = sorted(texts.split.values(), key=lambda text: (text.bytes, text.identity))
     identities = [text.identity for text in by_size]
 
     def sample(advance: Callable[[int], None]) -> Iterator[str]:
-        room = sample_bytes
+        room = config.sample_bytes
         for left, text in zip(itertools.count(len(by_size), -1), by_size, strict=False):
             yield from text.training_sample(room // left, advance)
             room -= min(room // left, text.readings[0].survey.bytes)
 
-    entry = cache_path("tokenizers", *identities, size, sample_bytes)
+    patterns: tuple[str, ...] = WORD_PATTERNS if texts.config.version > 2 else ()
+    if config.digits:
+        patterns = SINGLE_DIGIT_PATTERNS
+    markers = CHATML_MARKERS if texts.has_chats else ()
+    entry = cache_path("tokenizers", *identities, size, config.sample_bytes, *patterns)
     with _exclusive(entry, listener):
         if not (cached := unsealed(read_json(entry / "trained.json"))):
             with listener.task("Training the tokenizer", sum(t.bytes for t in by_size)) as advance:
-                trained = train_bpe(sample(advance), size, CHATML_MARKERS * texts.has_chats)
+                trained = train_bpe(sample(advance), size, markers, patterns)
             write_json(entry / "trained.json", sealed(cached := {"tokenizer": trained.json}))
     tokenizer = Tokenizer(cached["tokenizer"])
     return with_chatml(tokenizer) if texts.has_chats else tokenizer
@@ -185,7 +194,8 @@ def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Li
         survey, facts = text.readings[0].survey, dict(stored)
         dtype, notes, warnings = map(facts.pop, ("dtype", "notes", "warnings"))
         notes = [note for reading in text.readings for note in reading.notes()] + notes
-        notes += ["Stopped reading at data.max_bytes. Raise it to use more."] * survey.capped
+        if survey.capped:
+            notes.append("Stopped reading at data.max_bytes. Raise it to use more.")
         warnings = [line for reading in text.readings for line in reading.warnings()] + warnings
         totals = {"documents": survey.documents, "bytes": survey.bytes}
         return Source(
@@ -201,7 +211,7 @@ def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Li
             write = (
                 functools.partial(write_chats, seq_len=seq_len) if text.is_chat else write_tokens
             )
-            with atomic(folder) as partial, listener.task("Tokenising", text.bytes) as advance:
+            with atomic(folder) as partial, listener.task("Tokenizing", text.bytes) as advance:
                 partial.mkdir()
                 facts = write(text.pieces(advance), tokenizer, partial)
                 write_json(partial / "facts.json", sealed(facts))
@@ -211,11 +221,12 @@ def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Li
 
 
 def _from_shards(files: list[list[Path]], config: DataConfig, tokenizer: Tokenizer) -> Source:
-    """Without files of its own, validation is the end of the training tokens."""
-    bits = config.token_bits or (16 if tokenizer.size <= 2**16 else 32)
     try:
         train, val = (
-            shards.ShardTokens([shards.open_shard(path, bits) for path in paths], tokenizer.size)
+            shards.ShardTokens(
+                [shards.open_shard(path, config.token_bits, tokenizer.size) for path in paths],
+                tokenizer.size,
+            )
             for paths in files
         )
     except OSError as error:
@@ -223,13 +234,14 @@ def _from_shards(files: list[list[Path]], config: DataConfig, tokenizer: Tokeniz
     end = min(len(train), (config.max_bytes or 2**63) // BYTES_A_TOKEN)
     if end < 2 or (config.val_path and not len(val)):
         raise InputError(
-            "data.path or data.val_path has no .bin or .npy files with tokens in them."
+            "data.path or data.val_path has no .bin, .npy or .ds files with tokens in them."
         )
+    edges = [0, end]  # between the runs of training and validation tokens, which alternate
     if not len(val):
-        held_out = min(end * config.val_fraction, config.val_max_bytes / BYTES_A_TOKEN)
-        start = end - max(1, int(held_out))
-        val, end = shards.ShardTokens(train.between(start, end), tokenizer.size), start
-    train = shards.ShardTokens(train.between(0, end), tokenizer.size)
+        count = max(1, int(min(end * config.val_fraction, config.val_max_bytes / BYTES_A_TOKEN)))
+        edges[1:1] = token_span_edges(end, count) if config.version > 2 else [end - count, end]
+        val = train.spans(edges[1:-1])
+    train = train.spans(edges)
     fingerprints = train.fingerprint(), val.fingerprint()
     measured = cache_path("shards", fingerprints[1], tokenizer.sha256)
     if not (known := unsealed(read_json(measured))):
@@ -237,11 +249,11 @@ def _from_shards(files: list[list[Path]], config: DataConfig, tokenizer: Tokeniz
         size = sum(len(tokenizer.backend.decode(ids).encode()) for ids in blocks)
         write_json(measured, sealed(known := {"val_bytes": max(1, size)}))
     facts = known | {
-        "documents": len(train.shards),
+        "documents": len({shard.path for shard in train.shards}),
         "bytes": round(known["val_bytes"] * (1 + len(train) / len(val))),
         "train_tokens": len(train),
         "val_tokens": len(val),
-        "val_documents": len(val.shards),
+        "val_documents": len({shard.path for shard in val.shards}),
         "val_duplicates": 0,
         "fingerprint": checksum(fingerprints),
         "val_digest": fingerprints[1],

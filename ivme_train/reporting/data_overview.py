@@ -10,6 +10,9 @@ from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.history import mixture_of
 
+# Below this, the standard error of a score is more than about 3% of it.
+FEWEST_VALIDATION_BYTES = 2000
+
 
 def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> None:
     facts = data.facts
@@ -24,25 +27,48 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
         f"Tokens: {facts['train_tokens']:,} for training ({epochs:,.2f} epochs), "
         f"{facts['val_tokens']:,} for validation"
     )
+    terminal.notice(f"Held out: {_held_out(data, spec)}")
     if spec.data.sources:
         _show_sources(terminal, data, mixture, steps)
     for name, source in data.sources.items():
         for show, lines in ((terminal.notice, source.notes), (terminal.warning, source.warnings)):
             for line in lines:
-                show(f"{name}: " * bool(name) + with_own_keys(line, name))
+                show(f"{name}: {with_own_keys(line, name)}" if name else line)
     for name, repeats in mixture.epochs(steps).items():
         if repeats > MANY_EPOCHS and (name or not spec.model.dropout):
-            what = f"the source {name}" if name else "the data"
-            cure = "lower its weight" if name else "try model=auto" * (not spec.init_from)
+            what, fix = "the data", "Add text, shorten the run, or try model=auto"
+            if name:
+                what, fix = f"the source {name}", "Add text, shorten the run, or lower its weight"
+            elif spec.init_from or spec.auto:
+                fix = "Add text or shorten the run"
             terminal.warning(
-                f"The run repeats {what} {repeats:,.1f} times, so the model may memorise it. "
-                f"Add text{', ' if cure else ' or '}shorten the run{f', or {cure}' * bool(cure)}."
+                f"The run repeats {what} {repeats:,.1f} times, so the model may memorise it. {fix}."
             )
+    if facts["val_bytes"] < FEWEST_VALIDATION_BYTES:
+        fix = "give it more validation text"
+        if not any(
+            part.val_path or part.val_fraction == 0.5 for part in spec.data.parts().values()
+        ):
+            fix = "add text or raise data.val_fraction"
+        if spec.data.val_max_bytes < FEWEST_VALIDATION_BYTES:
+            fix = "raise data.val_max_bytes"
+        terminal.warning(
+            f"Only {facts['val_bytes']:,} bytes are held out, too little text for a reliable "
+            f"score, so {fix}."
+        )
     if facts["val_duplicates"]:
         terminal.warning(
             f"{facts['val_duplicates']:,} of {facts['val_documents']:,} validation documents have "
             "exact duplicates in the training text, which flatters the validation loss."
         )
+
+
+def _held_out(data: Dataset, spec: RunSpec) -> str:
+    facts = data.facts
+    if data.has_chats and not spec.data.sources:
+        return f"{facts['val_documents']:,} conversations, {facts['val_bytes']:,} bytes of replies"
+    share = facts["val_tokens"] / (facts["val_tokens"] + facts["train_tokens"])
+    return f"{facts['val_bytes']:,} bytes, {share:.2%} of the tokens"
 
 
 def _show_sources(terminal: Terminal, data: Dataset, mixture: Mixture, steps: int) -> None:

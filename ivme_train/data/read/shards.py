@@ -1,4 +1,4 @@
-"""Ready-made token files of nanoGPT, llm.c and Megatron, read where they lie."""
+"""Ready-made token files of nanoGPT, llm.c, Megatron and datatrove, read where they lie."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from ivme_train.errors import InputError
 
 LLMC_HEADER_BYTES = 1024
 LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+BARE_TYPES = {64: "<i8", 32: "<i4", 16: "<u2"}
 MEGATRON_MAGIC, MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
 MEGATRON_TYPES = {1: "u1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-SUFFIXES = (".bin", ".npy")
+SUFFIXES = (".bin", ".npy", ".ds")
+LARGEST_VOCABULARY = 2**19
 # The start checks and fingerprints this many tokens, evenly spread. The rest are checked as read.
 SAMPLED_TOKENS, BLOCK_TOKENS = 2**24, 2**16
 
@@ -31,14 +33,14 @@ class Shard:
     dtype: str
     offset: int  # in bytes
     count: int
-    is_bare: bool = False  # nothing but data.token_bits says how wide its tokens are
 
     def part(self, start: int, stop: int) -> Shard:
         skipped = start * np.dtype(self.dtype).itemsize
         return replace(self, offset=self.offset + skipped, count=stop - start)
 
 
-def open_shard(path: Path, bare_bits: int) -> Shard:
+def open_shard(path: Path, bits: int | None, vocab_size: int) -> Shard:
+    """`bits` is the width of the ids in a file that has no header or index."""
     size, index = path.stat().st_size, path.with_suffix(".idx")
     with path.open("rb") as file:
         start = file.read(12).ljust(12)
@@ -49,24 +51,56 @@ def open_shard(path: Path, bare_bits: int) -> Shard:
             raise InputError(f"{path} has an unknown llm.c header: {magic}, version {version}.")
         elif start.startswith(b"\x93NUMPY"):
             shard = _numpy(path)
+        elif path.suffix == ".ds":
+            shard = _datatrove(path, size)
         elif index.exists():
             shard = _megatron(path, index)
         else:
-            shard = Shard(path, f"<u{bare_bits // 8}", 0, -(-size * 8 // bare_bits), is_bare=True)
+            dtype = BARE_TYPES[_width(path, bits, vocab_size)]
+            shard = Shard(path, dtype, 0, -(-size // np.dtype(dtype).itemsize))
     if size != (expected := shard.offset + shard.count * np.dtype(shard.dtype).itemsize):
         raise InputError(
             f"{path} has {size:,} bytes, but {shard.count:,} tokens of {np.dtype(shard.dtype)} "
-            f"need {expected:,}. It was cut short, or has another width. Copy it again"
-            + (", or set data.token_bits." if shard.is_bare else ".")
+            f"need {expected:,}. It was cut short or added to. Copy it again."
         )
     return shard
+
+
+def _width(path: Path, given: int | None, vocab_size: int) -> int:
+    """The widest reading that gives token ids is the right one.
+
+    Ids that are read too wide are enormous. Read too narrow, they are valid ids between zeros.
+    """
+    limit = vocab_size if given else max(vocab_size, LARGEST_VOCABULARY)
+    for bits, dtype in BARE_TYPES.items():
+        ids = np.fromfile(path, dtype, BLOCK_TOKENS)
+        if ids.any() and -limit < ids.min() and ids.max() < limit:
+            if given and given != bits:
+                raise InputError(
+                    f"{path} holds {bits}-bit ids, but data.token_bits is {given}. Leave that out."
+                )
+            return bits
+    return given or (16 if vocab_size <= 2**16 else 32)
+
+
+def _datatrove(path: Path, size: int) -> Shard:
+    """The index lists where each document ends, so its last number counts the tokens."""
+    index = path.with_suffix(".ds.index")
+    with index.open("rb") as file:
+        file.seek(max(0, index.stat().st_size - 8))
+        count = int.from_bytes(file.read(8), "little")
+    if size not in (2 * count, 4 * count):
+        raise InputError(f"{path} or {index.name} was cut short. Copy both again.")
+    return Shard(path, "<u2" if size == 2 * count else "<u4", 0, count)
 
 
 def _numpy(path: Path) -> Shard:
     try:
         array = np.load(path, mmap_mode="r")
-    except ValueError as error:
-        raise InputError(f"{path} was cut short, or holds no numbers: {error}.") from error
+    except Exception as error:  # numpy parses the header as Python, which can raise anything
+        raise InputError(
+            f"{path} is damaged, or holds no numbers ({error}). Copy it again."
+        ) from error
     if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
         raise InputError(f"{path} must hold whole numbers in C order, not {array.dtype}.")
     return Shard(path, array.dtype.str, array.offset, array.size)
@@ -108,18 +142,18 @@ class ShardTokens:
             for shard, at in zip(self.shards[first:last], self._starts[first:], strict=False)
         ]
 
+    def spans(self, edges: Sequence[int]) -> ShardTokens:
+        """The tokens from the first edge to the second, the third to the fourth, and so on."""
+        pairs = zip(edges[::2], edges[1::2], strict=True)
+        return ShardTokens([s for pair in pairs for s in self.between(*pair)], self._vocab_size)
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256(b"%d" % len(self))
         stride = max(BLOCK_TOKENS, len(self) * BLOCK_TOKENS // SAMPLED_TOKENS)
         for start in range(0, len(self), stride):
             digest.update(self[start : start + BLOCK_TOKENS].astype("<u4").data)
         for shard in self.shards:
-            ids = self._read(shard.part(0, min(shard.count, 4096)))
-            if shard.is_bare and shard.dtype == "<u2" and ids[1::2].max(initial=0) < 4 < ids.max():
-                raise InputError(
-                    f"{shard.path} seems to have 32-bit tokens, since every second 16-bit one is "
-                    "about 0. Add data.token_bits=32."
-                )
+            self._read(shard.part(0, min(shard.count, 4096)))  # which checks the ids
         return digest.hexdigest()
 
     def _read(self, shard: Shard) -> NDArray[np.int64]:
@@ -132,7 +166,6 @@ class ShardTokens:
             at = shard.offset + int(beyond.argmax()) * np.dtype(shard.dtype).itemsize
             raise InputError(
                 f"{shard.path} has the id {ids[beyond][0]:,} at byte {at:,}, beyond the vocabulary "
-                f"of {self._vocab_size:,}. Give tokenizer.name the tokenizer that made the file"
-                + (", or set data.token_bits to its width, 16 or 32." if shard.is_bare else ".")
+                f"of {self._vocab_size:,}. Give tokenizer.name the tokenizer that made the file."
             )
         return ids

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ivme_train.config.data import DataConfig
 from ivme_train.data.cache import cache_path
 from ivme_train.data.read import listing as sources
 from ivme_train.data.read.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Corpus, Piece
+from ivme_train.data.split.selection import SPANS, Candidates, spans_of
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, read_json, sealed, unsealed, write_json
@@ -31,6 +33,10 @@ class Survey:
     capped: bool
     unread_bytes: int
     conversations: int
+    # From data.version 3: the numbers of the held-out spans, and the bytes that they aim at if
+    # the pieces had to be cut into shorter spans.
+    held_out: list[int] = field(default_factory=list)
+    cut_for: float | None = None
 
 
 class Reading:
@@ -40,18 +46,23 @@ class Reading:
         self, corpus: Corpus, key: str, listener: Listener, held_out_share: float | None = None
     ) -> None:
         self.corpus, self._listener = corpus, listener
-        self._versions = corpus.versions()
+        self._versions, self._share = corpus.versions(), held_out_share
         config = corpus.config
         settings = (config.text_field, config.encoding, config.separator, corpus.max_bytes)
-        rules = config.format, config.version
+        rules: list[object] = [config.format, config.version]
+        if config.version > 2:
+            rules.append(config.val_max_bytes)
         remembered = cache_path("surveys", self._versions, settings, rules, held_out_share)
         if known := unsealed(read_json(remembered)):
             self.survey = Survey(**known)
         else:
             self.survey = self._survey(PIECE_CHARS)
-            # A small corpus needs smaller pieces, or one piece would exceed the held-out share.
-            if held_out_share and (fitting := self.survey.bytes * held_out_share) < PIECE_CHARS:
-                self.survey = self._survey(max(MIN_PIECE_CHARS, int(fitting)))
+            # A small corpus is read again, because whole pieces are too coarse for its share.
+            if held_out_share and config.version < 3:
+                if (fitting := self.survey.bytes * held_out_share) < PIECE_CHARS:
+                    self.survey = self._survey(max(MIN_PIECE_CHARS, int(fitting)))
+            elif 0 < (target := self.target(self.survey.bytes)) < SPANS * PIECE_CHARS:
+                self.survey = self._survey(PIECE_CHARS, target)
             write_json(remembered, sealed(dataclasses.asdict(self.survey)))
         if not self.survey.documents:
             skipped = "".join(f" {line}" for line in self.notes())
@@ -63,6 +74,10 @@ class Reading:
                 f"{key} has both conversations and plain text. Give each its own source, as in "
                 "'data.sources={chats:{path:chats.jsonl},text:{path:books}}'."
             )
+
+    def target(self, text_bytes: int) -> float:
+        """How many bytes to hold out."""
+        return min(text_bytes * (self._share or 0), self.corpus.config.val_max_bytes)
 
     def pieces(self, on_bytes: Callable[[int], None], limit: int | None = None) -> Iterator[Piece]:
         yield from self.corpus.pieces(limit or self.survey.piece_chars, on_bytes)
@@ -91,19 +106,32 @@ class Reading:
             )
         return warnings
 
-    def _survey(self, limit: int) -> Survey:
+    def _survey(self, limit: int, cut_for: float | None = None) -> Survey:
         digest, documents, pieces, size, conversations = hashlib.sha256(), 0, 0, 0, 0
+        corpus = self.corpus
+        candidates = Candidates(2 * corpus.config.val_max_bytes)
         with self._listener.task("Reading the text") as advance:
-            for text, ends_document, place in self.pieces(advance, limit):
+            for (text, ends_document, place), spans in _cut(self.pieces(advance, limit), cut_for):
                 encoded = text.encode()
                 digest.update(
                     encoded + (b"\xfd" if place else b"\xff" if ends_document else b"\xfe")
                 )
                 documents, pieces, size = documents + ends_document, pieces + 1, size + len(encoded)
                 conversations += bool(place)
-        corpus = self.corpus
+                if self._share and corpus.config.version > 2:
+                    for span in spans:
+                        candidates.add(len(span.text.encode()))
+        counts = documents, pieces, limit, size
         found = dict(corpus.findings), corpus.examples, corpus.capped, corpus.unread_bytes
-        return Survey(digest.hexdigest(), documents, pieces, limit, size, *found, conversations)
+        held_out = candidates.choose(self.target(size))
+        return Survey(digest.hexdigest(), *counts, *found, conversations, held_out, cut_for)
+
+
+def _cut(pieces: Iterator[Piece], target: float | None) -> Iterator[tuple[Piece, list[Piece]]]:
+    starts_document = True
+    for piece in pieces:
+        yield piece, spans_of(piece, starts_document, target) if target else [piece]
+        starts_document = piece.ends_document
 
 
 def evenly_chosen(index: int, chosen: int, total: int) -> bool:
@@ -112,7 +140,7 @@ def evenly_chosen(index: int, chosen: int, total: int) -> bool:
 
 
 class SplitText:
-    """Validation is data.val_path, the dataset's own split, or else evenly spaced pieces."""
+    """Validation is data.val_path, the dataset's own split, or else spans of the text."""
 
     def __init__(self, config: DataConfig, listener: Listener, taken: Collection[str] = ()) -> None:
         """`taken` are the files that other sources have named."""
@@ -129,40 +157,61 @@ class SplitText:
                 "data.path and data.val_path must both be conversations, or both text."
             )
 
-        self.held_out = 0
-        if share:
-            if main.survey.pieces < 2:
-                raise InputError(
-                    f"data.path holds only {main.survey.bytes} bytes of text, too little to fill "
-                    "a window and hold some out for validation. Give it more, or a data.val_path."
-                )
-            share = min(share, config.val_max_bytes / main.survey.bytes)
-            self.held_out = max(1, int(share * main.survey.pieces))
+        survey, self.version = main.survey, config.version
+        self.share = main.target(survey.bytes) / survey.bytes
+        if not share:
+            self._held_out = 0
+        elif self.version > 2:
+            self._held_out = len(survey.held_out)
+        else:
+            share = min(share, config.val_max_bytes / survey.bytes)
+            self._held_out = max(1, int(share * survey.pieces)) if survey.pieces > 1 else 0
+        if share and not self._held_out:
+            what = "one conversation" if self.is_chat else f"{survey.bytes} bytes of text"
+            raise InputError(
+                f"data.path holds only {what}, too little to train on and hold some out for "
+                "validation. Give it more, or a data.val_path."
+            )
         self.bytes = sum(reading.survey.bytes for reading in self.readings)
-        self.identity = [self.held_out, *(reading.survey.digest for reading in self.readings)]
-        self.val_digest = checksum([self.held_out, self.readings[-1].survey.digest])
+        split = checksum([survey.held_out, survey.cut_for]) if survey.held_out else self._held_out
+        self.identity = [split, *(reading.survey.digest for reading in self.readings)]
+        self.val_digest = checksum([split, self.readings[-1].survey.digest])
 
     def pieces(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Piece, bool]]:
-        """Every piece, and whether it is for validation."""
+        """All the text, and whether each piece of it is for validation."""
         main, *separate = self.readings
-        for index, piece in enumerate(main.pieces(on_bytes)):
-            yield piece, evenly_chosen(index, self.held_out, main.survey.pieces)
+        if self.version > 2:
+            yield from _divided(main.pieces(on_bytes), main.survey)
+        else:
+            for index, piece in enumerate(main.pieces(on_bytes)):
+                yield piece, evenly_chosen(index, self._held_out, main.survey.pieces)
         for reading in separate:
             yield from ((piece, True) for piece in reading.pieces(on_bytes))
 
     def training_sample(self, max_bytes: int, on_bytes: Callable[[int], None]) -> Iterator[str]:
         """About `max_bytes` of the training text, drawn evenly from all of it."""
         survey = self.readings[0].survey
-        total = survey.pieces - self.held_out
+        total = survey.pieces if self.version > 2 else survey.pieces - self._held_out
         chosen = min(total, max(1, total * max_bytes // survey.bytes))
         training = (piece for piece, for_val in self.pieces(on_bytes) if not for_val)
         for index, (text, _, place) in enumerate(training):
-            if evenly_chosen(index, chosen, total):
+            # Holding out whole pieces leaves fewer than `total`, so version 3 starts at once.
+            if evenly_chosen(index - 1 if self.version > 2 else index, chosen, total):
                 yield (
                     "\n".join(f"{m['role']}\n{m['content']}" for m in json.loads(text))
                     if place
                     else text
                 )
+
+
+def _divided(pieces: Iterator[Piece], survey: Survey) -> Iterator[tuple[Piece, bool]]:
+    """Neighbouring spans on the same side are joined again, so their cuts change no token."""
+    held_out, numbers = set(survey.held_out), itertools.count()
+    for piece, spans in _cut(pieces, survey.cut_for):
+        for for_val, group in itertools.groupby(spans, lambda _: next(numbers) in held_out):
+            run = list(group)
+            text = "".join(span.text for span in run)
+            yield Piece(text, run[-1].ends_document, piece.place), for_val
 
 
 def listings(

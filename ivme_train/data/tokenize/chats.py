@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ivme_train.data.read.corpus import Piece
-from ivme_train.data.tokenize.round_trip import Fidelity
+from ivme_train.data.tokenize.round_trip import RoundTrip
 from ivme_train.data.tokenize.template import encode_chat
 from ivme_train.data.tokenize.token_files import write_checksums
 from ivme_train.data.tokenize.tokenizer import Tokenizer
@@ -34,7 +34,7 @@ def write_chats(
     seq_len: int,
     trains: bool = True,
 ) -> dict[str, Any]:
-    size, counts, fidelity = seq_len + 1, Counter[str](), Fidelity(tokenizer)
+    size, counts, round_trip = seq_len + 1, Counter[str](), RoundTrip(tokenizer)
     windows: list[list[int]] = []
     with (folder / "train.bin").open("wb") as train, (folder / "val.bin").open("wb") as val:
 
@@ -47,7 +47,7 @@ def write_chats(
                 ids, scored = encode_chat(tokenizer, messages := json.loads(text))
             except InputError as error:
                 raise InputError(f"{place}: {error}. Fix or remove that record.") from error
-            fidelity.see(["".join(message["content"] for message in messages)], [ids])
+            round_trip.see(["".join(message["content"] for message in messages)], [ids])
             if not any(scored[1:size]):
                 counts["lost"] += 1
                 continue
@@ -97,5 +97,5 @@ def write_chats(
         "notes": [
             f"Conversations: the assistant's {counts['scored']:,} training tokens are scored."
         ],
-        "warnings": [too_long] * bool(counts["cut"] + counts["lost"]) + fidelity.lost(),
+        "warnings": [too_long] * bool(counts["cut"] + counts["lost"]) + round_trip.lost(),
     }

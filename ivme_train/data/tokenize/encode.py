@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ivme_train.data.read.corpus import Piece
-from ivme_train.data.tokenize.round_trip import Fidelity
+from ivme_train.data.tokenize.round_trip import RoundTrip
 from ivme_train.data.tokenize.token_files import write_checksums
 from ivme_train.data.tokenize.tokenizer import ANCHOR, Tokenizer
 
@@ -28,7 +28,7 @@ def write_tokens(
     pieces: Iterable[tuple[Piece, bool]], tokenizer: Tokenizer, folder: Path
 ) -> dict[str, Any]:
     """Writes train.bin and val.bin, with an end token after each document. Returns their facts."""
-    dtype, fidelity = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4"), Fidelity(tokenizer)
+    dtype, round_trip = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4"), RoundTrip(tokenizer)
     digests = {False: hashlib.sha256(), True: hashlib.sha256()}
     counts = {False: 0, True: 0}
     val_bytes, val_documents, document = 0, dict[int, list[int]](), 0
@@ -38,7 +38,7 @@ def write_tokens(
         (folder / "hashes").open("wb") as hash_file,
     ):
         for batch, encodings in _encode_ahead(_batches(pieces), tokenizer):
-            fidelity.see([piece.text for piece, _ in batch], encodings)
+            round_trip.see([piece.text for piece, _ in batch], encodings)
             ids: dict[bool, list[int]] = {False: [], True: []}
             train_hashes = []
             for ((text, ends_document, _), for_val), own in zip(batch, encodings, strict=True):
@@ -64,7 +64,7 @@ def write_tokens(
     return {
         "dtype": dtype.str,
         "notes": [],
-        "warnings": fidelity.warnings(),
+        "warnings": round_trip.warnings(),
         "train_tokens": counts[False],
         "val_tokens": counts[True],
         "val_bytes": val_bytes,

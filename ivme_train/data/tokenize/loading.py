@@ -28,9 +28,25 @@ BYTE_VOCAB_SIZE = 257
 # BPE training takes time quadratic in a word's length.
 _LONG_RUN = re.compile(r"\S{256}|\s{256}")
 
+# llama.cpp splits text only in ways that it knows by name. These two keep combining marks with
+# their letters. The first is its "deepseek-v3", in which it does not count ~ as a symbol.
+WORD_PATTERNS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|(?:~|[^\r\n\p{L}\p{P}\p{S}])?[\p{L}\p{M}]+"
+    r"| ?[\p{P}\p{S}&&[^~]]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
+# This is its "qwen35", in which every digit stands alone.
+SINGLE_DIGIT_PATTERNS = (
+    r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+"
+    r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 
-def train_bpe(texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Tokenizer:
-    """A byte-level BPE that splits words as GPT-2 does, which llama.cpp can reproduce.
+
+def train_bpe(
+    texts: Iterable[str], vocab_size: int, markers: Sequence[str] = (), patterns: Sequence[str] = ()
+) -> Tokenizer:
+    """A byte-level BPE that splits words by each of `patterns` in turn, or else as GPT-2 does.
 
     If the text runs out of merges, unused entries fill the vocabulary, so that the model's size
     does not depend on the text.
@@ -41,7 +57,9 @@ def train_bpe(texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()
             f"Use {least} or more."
         )
     backend = tokenizers.Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not patterns)
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes]) if splits else to_bytes
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,

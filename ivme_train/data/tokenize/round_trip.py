@@ -1,4 +1,4 @@
-"""Checks, as a text is tokenised, that its tokens still say what it said."""
+"""Checks, as a text is tokenized, that its tokens still say what it said."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from ivme_train.errors import InputError
 TOLERATED_LOSS = 1e-4
 
 
-class Fidelity:
+class RoundTrip:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._may_lose = (
             tokenizer,
             tokenizer.settings.is_checked and not _is_byte_level(tokenizer),
         )
-        spelled = () if tokenizer.settings.reads_special else tokenizer.special_tokens.values()
-        self._special = re.compile("|".join(map(re.escape, spelled)) or "(?!)")
-        self._chars, self._lost, self._spelled = 0, Counter[str](), Counter[str]()
+        literal = () if tokenizer.settings.reads_special else tokenizer.special_tokens.values()
+        self._special = re.compile("|".join(map(re.escape, literal)) or "(?!)")
+        self._chars, self._lost, self._literal = 0, Counter[str](), Counter[str]()
 
     def see(self, texts: list[str], ids: list[list[int]]) -> None:
         self._chars += sum(map(len, texts))
-        self._spelled.update(self._special.findall("\0".join(texts)))
+        self._literal.update(self._special.findall("\0".join(texts)))
         if self._may_lose:
             decoded = self._tokenizer.backend.decode_batch(ids, skip_special_tokens=False)
             for text, back in zip(texts, decoded, strict=True):
@@ -50,21 +50,22 @@ class Fidelity:
 
     def warnings(self) -> list[str]:
         warnings = self.lost()
-        for token, count in self._spelled.most_common(3):
+        for token, count in self._literal.most_common(3):
             fix = "To make it one token, add data.special_tokens=true."
             if self._tokenizer.backend.token_to_id(token) == self._tokenizer.end_id:
                 fix = f"If it ends documents, add {shlex.quote(f'data.separator={token}')}. {fix}"
-            warnings.append(f"The text has {token} {count:,} times, which is spelled out. {fix}")
+            warnings.append(f"The text has {token} {count:,} times, read as plain text. {fix}")
         return warnings
 
 
 def _is_byte_level(tokenizer: Tokenizer) -> bool:
     """Then it can lose nothing, and decoding the whole text again would be wasted."""
     saved = json.loads(tokenizer.json)
+    pre_tokenizer = saved["pre_tokenizer"] or {}
+    *splits, last = pre_tokenizer.get("pretokenizers") or [pre_tokenizer]
     return (
-        (saved["pre_tokenizer"] or {}).get("type")
-        == (saved["decoder"] or {}).get("type")
-        == "ByteLevel"
+        last.get("type") == (saved["decoder"] or {}).get("type") == "ByteLevel"
+        and all(split.get("behavior") == "Isolated" for split in splits)
         and not saved["normalizer"]
         and saved["model"]["type"] == "BPE"
         and not any(token["lstrip"] or token["rstrip"] for token in saved["added_tokens"])

@@ -83,6 +83,10 @@ def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool
         raise InputError(f"The model's chat template fails: {error}") from error
 
 
+def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False) -> str:
+    return _MARK.sub("", _rendered(tokenizer, messages, prompting, None))
+
+
 def _marked(message: Message) -> Message:
     """Inside any white space, which a template may trim."""
     content, mark = (

@@ -1,0 +1,95 @@
+"""The held-out text has the size that was asked for, comes from everywhere, and is unseen."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from helpers import config_of, data_of, prose, written
+
+from ivme_train.data.split.validation import SplitText
+from ivme_train.events import Listener
+
+SCRIPTS = {"latin": "abcdefghijklmnop    ", "chinese": "面包猫狗树下坐跑", "mixed": "aé面🙂b \n"}
+LENGTHS = {
+    "one file": lambda rng, size, done: size,
+    "a few huge": lambda rng, size, done: size // 3,
+    "tiny": lambda rng, size, done: rng.randint(5, 30),
+    "sorted": lambda rng, size, done: 5 + int(done**0.5),
+    "heavy tail": lambda rng, size, done: int(10 * rng.paretovariate(0.6)),
+    "alternating": lambda rng, size, done: (8, 900)[done % 2],
+}
+
+
+def corpus(shape, script, size, seed):
+    rng, letters = random.Random(seed), np.array([*SCRIPTS[script]])
+    size = size * len(letters) // len(SCRIPTS[script].encode())
+    text = np.random.default_rng(seed).choice(letters, size).view(f"<U{size}")[0]
+    documents, done = [], 0
+    while done < size:
+        length = LENGTHS[shape](rng, size, len(documents) if shape == "alternating" else done)
+        documents.append(f"<{text[done : done + length]}>")
+        done += length
+    return documents
+
+
+def split(rows, *overrides):
+    written("a.jsonl", "\n".join(map(json.dumps, rows)))
+    text = SplitText(config_of("data.path=a.jsonl", *overrides).data, Listener())
+    return [(piece.text, for_val) for piece, for_val in text.pieces(int)]
+
+
+def check(pieces, share, fewest_quarters):
+    sizes = np.array([len(text.encode()) for text, _ in pieces])
+    held_out = np.array([for_val for _, for_val in pieces])
+    assert 1 / 1.5 < sizes[held_out].sum() / sizes.sum() / share < 1.5
+    middles = (sizes.cumsum() - sizes / 2)[held_out] / sizes.sum()
+    assert len(set((4 * middles).astype(int))) >= fewest_quarters
+
+
+@pytest.mark.parametrize("shape", LENGTHS)
+def test_the_split_keeps_its_promises(shape):
+    rng = random.Random(shape)
+    sizes = [2000, *(int(2000 * 200 ** rng.random()) for _ in range(5))]
+    for seed, size in enumerate(sizes):
+        share = rng.choice([0.02, 0.02, 0.1, 0.5])
+        documents = corpus(shape, rng.choice([*SCRIPTS]), size, seed)
+        pieces = split(documents, f"data.val_fraction={share}")
+        # Every character is on exactly one side.
+        assert "".join(text for text, _ in pieces) == "".join(documents)
+        check(pieces, share, 4 if size * share > 2000 else 1)
+
+
+@pytest.mark.parametrize(("shape", "size"), [("one file", 262_500), ("sorted", 20_000_000)])
+def test_large_corpora_and_the_cap(shape, size):
+    documents = corpus(shape, "latin", size, 0)
+    check(split(documents, "data.val_max_bytes=300000"), min(0.02, 300_000 / size), 4)
+
+
+def test_a_tiny_file_is_held_out_from_all_over():
+    check(split([prose(400)]), 0.02, 3)
+
+
+def test_conversations_stay_whole_and_a_huge_one_is_not_held_out():
+    rng = random.Random(0)
+    lengths = [rng.choice([20_000, *range(1, 200)]) for _ in range(600)]
+    pieces = split({"instruction": f"{i}", "output": "a" * n} for i, n in enumerate(lengths))
+    assert len(pieces) == 600
+    check(pieces, 0.02, 4)
+
+
+def test_ready_made_tokens_are_held_out_from_all_over():
+    written("a.bin", np.repeat(np.arange(1, 251), 40).astype("<u2").tobytes())
+    data = data_of(config_of("data.format=tokens", "tokenizer.name=bytes", "data.path=a.bin"))
+    train, val = data.tokens("train")[:], data.tokens("val")[:]
+    assert len(val) == 200 and len(set(val // 26)) == 10
+    assert (np.bincount(np.concatenate([train, val]))[1:] == 40).all()
+
+
+def test_the_plan_says_how_much_is_held_out_and_when_that_is_too_little(cli):
+    options = ["prepare", "tokenizer.name=bytes", "steps=1"]
+    little = cli(*options, f"data.path={written('a.txt', prose(2000))}")
+    assert "too little text for a reliable score" in little.err
+    enough = cli(*options, f"data.path={written('b.txt', prose(30_000))}")
+    held_out = data_of(config_of(*options[1:], "data.path=b.txt")).facts["val_bytes"]
+    assert f"Held out: {held_out:,} bytes" in enough.out and not enough.err
