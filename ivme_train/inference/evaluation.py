@@ -44,7 +44,7 @@ def score_text(
         return score_data(trained, data, listener, mixture_of(spec, data))
     named = tuple(map(sources.absolute, paths))
     own: dict[str, Any] = dict.fromkeys(["val_path", "max_bytes", "format"]) | reading
-    config = dataclasses.replace(spec.data, **own, path=named, sources={}, version=2)
+    config = dataclasses.replace(spec.data, **own, path=named, sources={}, version=3)
     if config.format == "tokens":
         texts = Texts(dataclasses.replace(config, val_path=named), listener)
         return score_data(

@@ -6,7 +6,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from ivme_train.data.tokenize.template import _MARK, _rendered
+from ivme_train.data.tokenize.loading import SINGLE_DIGIT_PATTERNS, WORD_PATTERNS
+from ivme_train.data.tokenize.template import render_chat
 from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 
 SENTENCEPIECE = "sentencepiece"
@@ -17,6 +18,8 @@ _LLAMA3_WORDS = (
 # Each chain of normalizers and pre-tokenizers, and its name there.
 CHAINS: dict[tuple[str | None, ...], str] = {
     ("ByteLevel words",): "gpt-2",
+    (*WORD_PATTERNS, "ByteLevel"): "deepseek-v3",
+    (*SINGLE_DIGIT_PATTERNS, "ByteLevel"): "qwen35",
     ("Digits", "ByteLevel words"): "smollm",
     (_LLAMA3_WORDS, "ByteLevel"): "llama-bpe",
     (_LLAMA3_WORDS.replace("{1,3}", ""), "ByteLevel"): "qwen2",
@@ -74,10 +77,6 @@ class PromptStyle(NamedTuple):
     template_prefix: str = ""
 
 
-def rendered_chat(tokenizer: Tokenizer, messages: list[dict[str, str]]) -> str:
-    return _MARK.sub("", _rendered(tokenizer, messages, True, None))
-
-
 def prompt_style(tokenizer: Tokenizer, for_chat: bool) -> PromptStyle:
     """The style that gives training's ids: those of conversations, or else those of plain text."""
     is_sentencepiece = _chain_name(json.loads(tokenizer.json)) == SENTENCEPIECE
@@ -87,7 +86,7 @@ def prompt_style(tokenizer: Tokenizer, for_chat: bool) -> PromptStyle:
     def encode(text: str) -> list[int]:
         return list(tokenizer.prompt_backend.encode(text, add_special_tokens=False).ids)
 
-    prompt = rendered_chat(tokenizer, [{"role": "user", "content": "a"}])
+    prompt = render_chat(tokenizer, [{"role": "user", "content": "a"}], prompting=True)
     adds_bos = bool(tokenizer.begin_ids) and encode(prompt)[:1] == tokenizer.begin_ids
     end = tokenizer.special_tokens[tokenizer.end_id]
     adds_space = is_sentencepiece and encode(f"{end}a")[1:] == encode("a")

@@ -9,9 +9,10 @@ from __future__ import annotations
 import json
 import re
 
+from ivme_train.data.tokenize.template import render_chat
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
-from ivme_train.interop.gguf_tokenizer import prompt_style, rendered_chat
+from ivme_train.interop.gguf_tokenizer import prompt_style
 from ivme_train.runs.trained import Trained
 from ivme_train.text import printable
 
@@ -40,7 +41,8 @@ def _go_template(tokenizer: Tokenizer, for_chat: bool) -> str | None:
     style = prompt_style(tokenizer, for_chat)
 
     def between(*roles: str) -> list[str]:
-        text = rendered_chat(tokenizer, [{"role": role, "content": PLACEHOLDER} for role in roles])
+        messages = [{"role": role, "content": PLACEHOLDER} for role in roles]
+        text = render_chat(tokenizer, messages, prompting=True)
         if style.adds_bos:  # Ollama would otherwise give the model two.
             text = text.removeprefix(tokenizer.named_tokens["bos_token"])
         return (style.template_prefix + text).split(PLACEHOLDER)
