@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import prose, records
@@ -9,15 +10,16 @@ from helpers import prose, records
 from ivme_train.reporting.findings import findings
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import rank
+from ivme_train.runs.sweep_index import SavedJob
 
 
-def said(scores, keys=("lr",)):
+def said(scores, keys=("lr",), **more):
     entries = [
         Entry(
             None,
             dict(zip((*keys, "seed"), (*values, seed), strict=True)),
             score if isinstance(score, str) else "done",
-            {"val_bpb": score},
+            {"val_bpb": score, **more},
         )
         for values, seeds in scores.items()
         for seed, score in enumerate(seeds)
@@ -28,17 +30,54 @@ def said(scores, keys=("lr",)):
 @pytest.mark.parametrize(
     ("low", "high", "verdict"),
     [
-        ([1.501], [1.5], "ties with 2: without swept seeds, we take the noise as 0.005"),
+        ([1.501], [1.5], "ties with 2. They differ by less than the noise between seeds"),
         ([1.52], [1.5], "Add higher"),
         ([1.5], ["diverged"], "Add lower"),
         ([1.5], ["pending"], ""),
-        ([1.5, 1.56], [1.49, 1.53], "ties with 2: the seeds differ by 0.036"),
+        ([1.5, 1.56], [1.49, 1.53], "seeds differ by 0.036"),
         ([1.503, 1.5031], [1.5, 1.5001], "Add higher"),
     ],
 )
 def test_an_edge_must_beat_the_noise(low, high, verdict):
     text = said({(0.01,): low, (0.02,): high})
     assert verdict in text and ("edge" in text) == ("Add" in verdict)
+
+
+def test_a_lead_is_compared_with_the_standard_error_of_the_text():
+    scores = {(1,): [1.5], (2,): [1.503], (3,): [1.52], (4,): [1.54]}
+    text = said(scores, val_bpb_stderr=0.03)
+    assert "ties with 2." in text and "leads 3 by less than the noise of the validation" in text
+    assert "standard error of 0.03 " in text
+    assert "validation text" not in said(scores, val_bpb_stderr=0.01) + said(scores)
+    assert "leads" not in said({(1,): [1.5], (2,): [1.52, "diverged"]}, val_bpb_stderr=0.03)
+
+
+@pytest.mark.parametrize(
+    ("second", "verdict"),
+    [
+        (2.1, "No trial of the same length beat the starting settings."),
+        (1.998, "0.0020 bits per byte on the starting settings, less than the noise between"),
+        (1.99, "less than the noise of the validation text, a standard error of 0.02 "),
+        (1.9, ""),
+    ],
+)
+def test_a_search_says_when_it_gained_less_than_the_noise(second, verdict):
+    Path("search.json").write_text('{"over": []}')
+    jobs = {"trial_01-": (10, 2.0), "trial_02-": (10, second), "trial_03-": (20, 1.5)}
+    entries = [
+        Entry(
+            None,
+            {"name": name},
+            "done",
+            {"val_bpb": score, "val_bpb_stderr": 0.02, "steps": steps},
+            SimpleNamespace(step_tokens=8),
+            sweep=Path(),
+            job=SavedJob(None, name),
+        )
+        for name, (steps, score) in (jobs | {"winner-": (40, 1.0)}).items()
+    ]
+    text = " ".join(findings(rank(entries)))
+    assert verdict in text and bool(text) == bool(verdict)
 
 
 def test_each_optimizer_has_its_own_best_and_edges():

@@ -88,6 +88,9 @@ def test_four_decays_cost_1_9_runs_and_are_ranked(cli, small, steps_taken):
     assert [float(row["val_bpb"]) for row in rows] == sorted(
         job["val_bpb"] for job in index()["jobs"]
     )
+    progress = shown.partition("saved by sharing")[2].partition("rank")[0].strip().splitlines()
+    assert [line[:5] for line in progress[1:]] == ["[1/4]", "[2/4]", "[3/4]", "[4/4]"]
+    assert f"decay_frac={rows[0]['decay_frac']}  done: {float(rows[0]['val_bpb']):.4f}" in shown
     assert "lr" not in rows[0] and Path("sweep/report.html").exists()
     cli(*shlex.split(re.search(r"^  ivme-train (.*)", shown, re.MULTILINE)[1]), "out=again")
     assert outcome("again") == outcome(Path("sweep", rows[0]["dir"]))
@@ -182,7 +185,7 @@ def test_a_bad_sweep_is_refused_before_any_job(cli, small, axes, says):
 
 def test_the_plan_points_out_the_default_warmup(cli, small):
     shown = cli("-m", *small, "warmup=null", "steps=50,100", "dry_run=true").out
-    assert "Set warmup=10" in shown and not Path("outputs").exists()
+    assert "starts from" in shown and "Set warmup=10" in shown and not Path("outputs").exists()
 
 
 def test_a_sweep_in_a_config_file(cli, small):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import shlex
 import signal
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -18,23 +17,22 @@ from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.planning.jobs import Request
 from ivme_train.planning.sweep import Outcome, run_sweep
-from ivme_train.planning.tune import Asked, Search, saved_search, tune
+from ivme_train.planning.tune import TRIALS_AT_ONCE, Asked, Search, saved_search, tune
 from ivme_train.reporting.searches import SearchTerminal
 from ivme_train.reporting.sweeps import SweepTerminal
 from ivme_train.reporting.trackers import check_trackers
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.sweep_index import Listed, is_search, read_jobs
+from ivme_train.runs.sweep_index import SavedJob, is_search, read_jobs
 from ivme_train.runtime.launch import process_count
 from ivme_train.runtime.signals import exit_code
-
-TRIALS_AT_ONCE = 2
+from ivme_train.text import command_line
 
 
 def sweep_command(composer: Composer, arguments: Namespace) -> int:
-    _refuse_torchrun(f"-m hydra/launcher=joblib {shlex.join(arguments.overrides)}")
+    _refuse_torchrun(f"-m hydra/launcher=joblib {command_line(*arguments.overrides)}")
     composed = composer.compose(arguments.overrides, sweeping=True)
-    terminal = SweepTerminal(_spelling(_config_flags(arguments)))
+    terminal = SweepTerminal(_command_with(_config_flags(arguments)))
     requests = [Request(*job) for job in composed.jobs()]
     for request in requests:
         for sentence in ignored_overrides(request.config, request.overrides):
@@ -44,7 +42,7 @@ def sweep_command(composer: Composer, arguments: Namespace) -> int:
 
 
 def tune_command(arguments: Namespace) -> int:
-    _refuse_torchrun(f"tune hydra/launcher=joblib {shlex.join(arguments.overrides)}")
+    _refuse_torchrun(f"tune hydra/launcher=joblib {command_line(*arguments.overrides)}")
     composer = Composer(arguments.config_dir, arguments.config_name)
     launching, settings = _split(arguments.overrides)
     composed = composer.compose(settings)
@@ -60,7 +58,7 @@ def _search(path: Path, wanted: Asked | Search, launcher: TrunkSweeper, flags: l
     if not launcher.shares_trunks:
         raise InputError("tune chooses its own jobs. Remove hydra/sweeper.")
     check_trackers(wanted.config)
-    terminal = SearchTerminal(_spelling(flags))
+    terminal = SearchTerminal(_command_with(flags))
     return _exit_code(tune(path, wanted, launcher, terminal), path, terminal)
 
 
@@ -83,24 +81,24 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
 def _refuse_reshaping(saved: Config, config: Config) -> None:
     if other := differences(saved, config, *THE_RUN):
         raise InputError(
-            f"resume finishes a sweep as it was asked for, without:{listed(other)}\n"
+            f"resume cannot change the settings of a sweep:{listed(other)}\n"
             "Add jobs with -m and the same out=, or resume one job's folder."
         )
 
 
 def resume_sweep(path: Path, arguments: Sequence[str], trust: bool) -> int:
     """The launcher comes from the command line alone: a saved one could name any code to run."""
-    _refuse_torchrun(f"resume {shlex.quote(str(path))} hydra/launcher=joblib")
+    _refuse_torchrun(f"resume {command_line(path)} hydra/launcher=joblib")
     launching, changes = _split(arguments)
     if is_search(path):
         return _resume_search(path, launching, changes, trust)
     jobs, requests = list({job.dir: job for job in read_jobs(path)}.values()), []
     for job in jobs:
-        if not RunFolder(path / job.dir).is_finished():
+        if not job.folder.is_finished():
             require_trust([saved := _saved_config(path, job, jobs)], trust)
             requests.append(Request(job.overrides, job.values, changed(saved, changes), job.dir))
             _refuse_reshaping(saved, requests[-1].config)
-    terminal = SweepTerminal(_spelling([]))
+    terminal = SweepTerminal(_command_with([]))
     if not requests:
         terminal.notice("Every job of this sweep is finished already.")
         if reshaping := [change for change in changes if key_of(change) != "dry_run"]:
@@ -109,15 +107,15 @@ def resume_sweep(path: Path, arguments: Sequence[str], trust: bool) -> int:
     return _run(path, requests, Composer().compose(launching, sweeping=True), terminal, dry_run)
 
 
-def _saved_config(path: Path, job: Listed, jobs: list[Listed]) -> Config:
-    if config := job.settings(path):
-        return config.reopened() if RunFolder(path / job.dir).exists() else config
+def _saved_config(path: Path, job: SavedJob, jobs: list[SavedJob]) -> Config:
+    if config := job.config:
+        return config.reopened() if job.folder.exists() else config
     # An older sweep.json has only the overrides of a job that has not begun.
-    sibling = next(filter(None, (other.settings(path) for other in jobs)), None)
+    sibling = next(filter(None, (other.config for other in jobs)), None)
     if not sibling or any("${" in o or key_of(o).startswith("hydra") for o in job.overrides):
         raise InputError(
             f"The settings of the job {job.dir} were not saved. Repeat the sweep's -m command "
-            f"with out={shlex.quote(str(path))}."
+            f"with out={command_line(path)}."
         )
     if job.values.keys() <= sibling.flat.keys():
         return changed(sibling, [o for o in job.overrides if key_of(o) in job.values])
@@ -142,8 +140,8 @@ def _config_flags(arguments: Namespace) -> list[str]:
     return flags
 
 
-def _spelling(flags: Sequence[str]) -> Callable[[list[str]], str]:
-    return lambda overrides: shlex.join(["ivme-train", *flags, *map(as_typed_again, overrides)])
+def _command_with(flags: Sequence[str]) -> Callable[[list[str]], str]:
+    return lambda overrides: command_line("ivme-train", *flags, *map(as_typed_again, overrides))
 
 
 def _run(

@@ -13,9 +13,8 @@ from ivme_train.config.identity import THE_RUN, digest, role, settings, varying_
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.planning.resolve import Resolved
-from ivme_train.runs.checkpoint import Inputs
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.sweep_index import Listed
+from ivme_train.runs.sweep_index import SavedJob
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Job:
 
     @property
     def config(self) -> Config:
-        """Settled, but for the runtime: that is up to the machine which runs the job."""
+        """The resolved settings, with the runtime left to the machine that runs the job."""
         return Config.of(self.spec, **settings(self.request.config, Role.RUNTIME))
 
     def family(self) -> Hashable:
@@ -54,26 +53,18 @@ class Job:
         return tuple((settings(self.spec, *roles) | {"out": None}).items())
 
 
-@dataclass(frozen=True)
-class Earlier:
-    """A job that an earlier command put in the sweep's folder."""
-
-    listed: Listed
-    config: Config
-    inputs: Inputs | None  # None if it has not been trained
-
-
-def swept_keys(jobs: Sequence[Job], earlier: Sequence[Earlier]) -> set[str]:
-    named = {key for old in earlier for key in old.listed.values} | set(jobs[0].request.values)
+def swept_keys(jobs: Sequence[Job], saved: Sequence[SavedJob]) -> set[str]:
+    named = {key for old in saved for key in old.values} | set(jobs[0].request.values)
     return named | set(varying_keys([job.config for job in jobs])) - {"out", "eval_from"}
 
 
-def with_folders(jobs: list[Job], earlier: Sequence[Earlier], sweep: Path) -> list[Job]:
+def with_folders(jobs: list[Job], saved: Sequence[SavedJob], sweep: Path) -> list[Job]:
     """A job gets the folder that has its settings, or a new one named by their digest."""
-    keys = swept_keys(jobs, earlier) & set(jobs[0].spec.flat)
+    keys = swept_keys(jobs, saved) & set(jobs[0].spec.flat)
+    # A swept key that is no part of a run's identity, such as threads, still tells jobs apart.
     apart = {key for key in keys if role(key) not in THE_RUN}
-    dirs = {old.listed.dir.partition("/")[0][-8:]: old.listed.dir for old in earlier}
-    dirs |= {digest(old.config, apart): old.listed.dir for old in earlier}
+    dirs = {old.dir.partition("/")[0][-8:]: old.dir for old in saved if old.config}
+    dirs |= {digest(old.config, apart): old.dir for old in saved if old.config}
     placed = []
     for job in jobs:
         values, ending = job.request.values.items(), digest(job.config, apart)

@@ -1,8 +1,7 @@
-"""Finds good settings from short, fully decayed runs. It is a pure function of their scores.
+"""Coordinate search over short, fully decayed runs. It is a pure function of their scores.
 
-On a logarithmic scale the loss is close to a sum of one bowl for each setting. So the search takes
-the settings in turn, strides until the loss rises, and fits a parabola to the bottom. A short run
-favours other values than a long one, and each dial corrects for that.
+On a logarithmic scale the loss is close to a sum of one parabola for each hyperparameter. So the
+search takes them in turn, moves until the loss rises, and fits a parabola to find the minimum.
 """
 
 from __future__ import annotations
@@ -10,111 +9,135 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
 
-from ivme_train.planning.dials import Dial, values_at
+from ivme_train.planning.search_space import Hyperparameter, values_at
 from ivme_train.runs.ranking import NOISE
 
+# A saved search goes on with the version that it began with, so that its trials repeat.
+VERSION: Final = 2
 SHORTEST_SHARE, SHORTEST_STEPS = 1 / 8, 20
-TRIALS_A_DIAL, TRIALS_TO_TRAVEL = 3, 4
-STRIDE = 2  # notches
-WORTH_MOVING = NOISE / 2  # trials share their seed, which cancels part of the noise
+TRIALS_PER_KEY, SPARE_TRIALS = 3, 4
+STRIDE = 2  # on a hyperparameter's logarithmic scale
+SMALLEST_GAIN = NOISE / 2  # Trials share their seed, which cancels part of the noise.
 
 Values = dict[str, float]
-Position = tuple[float, ...]
+Point = tuple[float, ...]
 # Trains settings side by side, for a share of the run. It gives a score for each: infinity for
 # one that diverged or cannot run, and None once the budget is spent.
 Trials = Callable[[list[Values], float], list[float | None]]
 
 
-def trial_shares(budget: float, dial_count: int, steps: int) -> list[float]:
-    """The length of each pass's trials. A budget that allows it goes round again, for longer."""
-    trials = TRIALS_A_DIAL * dial_count + TRIALS_TO_TRAVEL
+def trial_shares(budget: float, keys: int, steps: int) -> list[float]:
+    """The length of each round's trials. A large budget buys a second round of longer ones."""
+    trials = TRIALS_PER_KEY * keys + SPARE_TRIALS
     shortest = min(1, max(SHORTEST_SHARE, SHORTEST_STEPS / steps))
-    second = min(1, (budget - trials * shortest) / (TRIALS_A_DIAL * dial_count + 1))
+    second = min(1, (budget - trials * shortest) / (TRIALS_PER_KEY * keys + 1))
     if second >= 2 * shortest:
         return [shortest, second]
     return [min(1, max(budget / trials, min(shortest, budget / 3)))]
 
 
-def search(dials: Sequence[Dial], shares: Sequence[float], trials: Trials) -> Values:
+def search(
+    space: Sequence[Hyperparameter], shares: Sequence[float], trials: Trials, version: int = VERSION
+) -> Values:
     """The best settings for the full length."""
-    position: Position = (0.0,) * len(dials)
+    point: Point = (0.0,) * len(space)
     for share in shares:
-        position = _Pass(dials, share, trials).improve(position)
-    return values_at(dials, position, 1)
+        point = _Round(space, share, trials, version).improve(point)
+    return values_at(space, point, 1)
 
 
 @dataclass(frozen=True)
-class _Pass:
-    dials: Sequence[Dial]
+class _Round:
+    space: Sequence[Hyperparameter]
     share: float
     trials: Trials
+    version: int
 
-    def improve(self, start: Position) -> Position:
-        centre = self._stable(start)
+    def improve(self, start: Point) -> Point:
+        centre = self._without_divergence(start)
         estimate = list(centre)
-        for index in range(len(self.dials)):
-            scores = self._line(centre, index)
-            if scores:
-                estimate[index] = _bottom(scores, centre[index])
-                centre = _moved(centre, index, _best(scores, centre[index]))
+        for axis in range(len(self.space)):
+            if scores := self._bracket(centre, axis):
+                position, estimate[axis] = self._refine(scores, centre, axis)
+                centre = _moved(centre, axis, position)
         return tuple(estimate)
 
-    def _scores(self, positions: list[Position]) -> list[float | None]:
-        return self.trials([values_at(self.dials, at, self.share) for at in positions], self.share)
+    def _scores(self, points: list[Point]) -> list[float | None]:
+        return self.trials([values_at(self.space, at, self.share) for at in points], self.share)
 
-    def _stable(self, centre: Position) -> Position:
+    def _without_divergence(self, centre: Point) -> Point:
         """Any of the rates may be why a run diverges, so all come down together."""
-        rates = [dial.is_rate for dial in self.dials]
-        for _ in range(TRIALS_TO_TRAVEL * any(rates)):
+        if not any(parameter.is_rate for parameter in self.space):
+            return centre
+        for _ in range(SPARE_TRIALS):
             if self._scores([centre]) != [math.inf]:
                 break
-            centre = tuple(at - STRIDE * rate for at, rate in zip(centre, rates, strict=True))
+            pairs = zip(self.space, centre, strict=True)
+            centre = tuple(at - STRIDE if parameter.is_rate else at for parameter, at in pairs)
         return centre
 
-    def _line(self, centre: Position, index: int) -> dict[float, float]:
-        """Scores along one dial, by position."""
-        dial, here = self.dials[index], centre[index]
-        scores: dict[float, float] = {}
+    def _try(self, scores: dict[float, float], centre: Point, axis: int, *positions: float) -> None:
+        """Adds the scores of these positions on one axis."""
+        parameter = self.space[axis]
+        new = {parameter.value(at, self.share): at for at in positions[::-1]}
+        for at in scores:  # Several positions round to one value, above all at a range's end.
+            new.pop(parameter.value(at, self.share), None)
+        results = self._scores([_moved(centre, axis, at) for at in new.values()])
+        for at, score in zip(new.values(), results, strict=True):
+            if score is not None:
+                scores[at] = score
 
-        def attempt(*positions: float) -> None:
-            new = {dial.value(at, self.share): at for at in positions[::-1]}
-            for at in scores:  # at the end of its range, a dial repeats its value
-                new.pop(dial.value(at, self.share), None)
-            results = self._scores([_moved(centre, index, at) for at in new.values()])
-            scores.update((at, s) for at, s in zip(new.values(), results, strict=True) if s)
-
-        attempt(here)
+    def _bracket(self, centre: Point, axis: int) -> dict[float, float]:
+        """Scores by position on one axis, until the best one has a worse one on either side."""
+        here, scores = centre[axis], dict[float, float]()
+        self._try(scores, centre, axis, here)
         if not scores:
             return scores
-        attempt(here - 1, here + 1)
+        self._try(scores, centre, axis, here - 1, here + 1)
         reached = here
         while (best := _best(scores, here)) != reached and best in (min(scores), max(scores)):
             reached = best
-            attempt(best + math.copysign(STRIDE, best - here))
-        attempt(round(2 * _bottom(scores, here)) / 2)  # the later dials are tried from there
+            self._try(scores, centre, axis, best + math.copysign(STRIDE, best - here))
         return scores
 
+    def _refine(self, scores: dict[float, float], centre: Point, axis: int) -> tuple[float, float]:
+        """The position from which later axes are searched, and the estimate of the minimum."""
+        here, least_gain = centre[axis], SMALLEST_GAIN / 2
+        if self.version == 1:
+            self._try(scores, centre, axis, round(2 * _vertex(scores, here, least_gain)) / 2)
+            return _best(scores, here), _vertex(scores, here, least_gain)
+        fits = 1
+        # The momentum moves lr too, and would be credited with any gain that lr has left over.
+        if self.space[axis].key == "lr":
+            fits, least_gain = 2, least_gain / 4
+        for _ in range(fits):
+            best, vertex = _best(scores, here), _vertex(scores, here, least_gain)
+            self._try(scores, centre, axis, vertex)
+            here = best if scores.get(vertex, -math.inf) > scores[best] else vertex
+        return here, _vertex(scores, here, least_gain) if here in scores else here
 
-def _moved(position: Position, index: int, to: float) -> Position:
-    return (*position[:index], to, *position[index + 1 :])
+
+def _moved(point: Point, axis: int, to: float) -> Point:
+    return (*point[:axis], to, *point[axis + 1 :])
 
 
 def _best(scores: dict[float, float], start: float) -> float:
     """Of the positions that are about as good as any, the nearest to the start."""
-    good = (at for at, score in scores.items() if score <= min(scores.values()) + WORTH_MOVING)
+    good = (at for at, score in scores.items() if score <= min(scores.values()) + SMALLEST_GAIN)
     return min(good, key=lambda at: (abs(at - start), scores[at]))
 
 
-def _bottom(scores: dict[float, float], start: float) -> float:
-    """The vertex of a parabola through the best position and its neighbours."""
+def _vertex(scores: dict[float, float], start: float, least_gain: float) -> float:
+    """The minimum of a parabola through the best position and its two neighbours."""
     best, positions = _best(scores, start), sorted(scores)
     around = positions[max(0, positions.index(best) - 1) : positions.index(best) + 2]
     if len(around) < 3 or math.inf in (heights := [scores[at] for at in around]):
         return best
     curvature, slope, _ = np.polyfit(np.subtract(around, best), heights, 2)
-    if curvature <= 0 or slope**2 / (4 * curvature) < WORTH_MOVING / 2:
+    if curvature <= 0 or slope**2 / (4 * curvature) < least_gain:
         return best
     return float(np.clip(best - slope / (2 * curvature), around[0], around[2]))

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,15 +18,15 @@ from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import remove_partials
 from ivme_train.optim import targets
-from ivme_train.planning import ledger
-from ivme_train.planning.jobs import Earlier, Job, Request, with_folders
+from ivme_train.planning import additions
+from ivme_train.planning.jobs import Job, Request, with_folders
 from ivme_train.planning.resolve import Resolved, check_optimizers, resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.task import (
     STOP_FILE,
     Launch,
+    ListenerFactory,
     Task,
-    Watcher,
     Work,
     ask_to_stop,
     stop_signal,
@@ -36,7 +36,7 @@ from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import is_due
-from ivme_train.runs.sweep_index import is_search, is_sweep
+from ivme_train.runs.sweep_index import SavedJob, is_search, is_sweep, read_jobs, write_index
 from ivme_train.runtime.launch import default_threads
 from ivme_train.runtime.signals import StopRequest
 
@@ -54,8 +54,8 @@ class Launcher(Protocol):
 
 
 class SweepListener(Listener):
-    def watcher(self) -> Watcher:
-        """What makes each job's listener, in whichever process runs the job."""
+    def job_listener(self) -> ListenerFactory:
+        """Makes each job's listener, in whichever process runs the job."""
         raise NotImplementedError
 
     def prepared(self, longest: Resolved) -> None:
@@ -63,6 +63,9 @@ class SweepListener(Listener):
 
     def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
         pass
+
+    def previewed(self, jobs: list[Job], waves: list[list[Assignment]]) -> None:
+        """A dry run ends with this."""
 
     def concluded(self, path: Path) -> None:
         """The folder is still locked."""
@@ -98,38 +101,28 @@ def run_jobs(
 ) -> Outcome:
     """In a folder that the caller has claimed."""
     targets.allow(target for request in requests for target in request.config.targets)
-    jobs = _checked_jobs(path, requests, sources, launcher, listener)
+    saved = read_jobs(path)
+    jobs = _checked_jobs(path, requests, saved, sources, launcher, listener)
     distinct = {job.folder.path: job for job in jobs}
     finished = {at: job for at, job in distinct.items() if job.folder.is_finished()}
-    if changes := ledger.rounded_differently(list(finished.values())):
+    if changes := additions.runtime_changes(list(finished.values())):
         listener.warning(
             f"Finished jobs are kept as they were trained ({changes}). "
             "To train them again, choose another out=."
         )
     if launcher.shares_trunks:
         to_run = [job for at, job in distinct.items() if at not in finished]
-        # A job in minutes must spend its own time, so it shares nothing.
-        kinds = (
-            j.folder.path
-            if j.spec.minutes
-            else (
-                j.family(),
-                schedule_of(j.spec).mixture,
-                j.spec.warmup * (not j.spec.schedule.custom),
-            )
-            for j in to_run
-        )
-        waves = plan([(kind, schedule_of(j.spec)) for kind, j in zip(kinds, to_run, strict=True)])
+        waves = plan([(_trunk_key(job), schedule_of(job.spec)) for job in to_run])
     else:
         to_run, waves = jobs, [[Assignment(index) for index in range(len(jobs))]]
-    listener.planned(to_run, waves, len(finished) * launcher.shares_trunks)
+    listener.planned(to_run, waves, len(finished) if launcher.shares_trunks else 0)
     if dry_run:
+        listener.previewed(to_run, waves)
         return Outcome()
 
-    works = _works(path, to_run, waves, launcher)
-    task = Task(
-        path, works, sources, listener.watcher(), launcher.kind, launcher.workers, os.getpid()
-    )
+    works = _works(to_run, waves, saved, launcher)
+    make_listener = listener.job_listener()
+    task = Task(path, works, sources, make_listener, launcher.kind, launcher.workers, os.getpid())
     stopped_by = _launch(task, jobs, launcher, listener)
     unfinished = sum(not job.folder.is_finished() for job in to_run)
     if not unfinished:
@@ -137,53 +130,63 @@ def run_jobs(
     return Outcome(unfinished, stopped_by)
 
 
+def _trunk_key(job: Job) -> Hashable:
+    """Equal for jobs that can share their first steps."""
+    if job.spec.minutes:  # It must spend its own time, so it shares nothing.
+        return job.folder.path
+    warmup = None if job.spec.schedule.custom else job.spec.warmup
+    return job.family(), schedule_of(job.spec).mixture, warmup
+
+
 def _checked_jobs(
     path: Path,
     requests: list[Request],
+    saved: Sequence[SavedJob],
     sources: Sources,
     launcher: Launcher,
     listener: SweepListener,
 ) -> list[Job]:
-    earlier, jobs = ledger.read_earlier(path), []
+    jobs = []
     with listener.task(CHECKING, len(requests)) as advance:
         for request in requests:
             try:
-                jobs.append(_resolved(path, request, earlier, sources, launcher, listener))
+                jobs.append(_resolved(path, request, saved, sources, launcher, listener))
             except InputError as error:
                 where = f"In the job {request.label}: " if request.values else ""
                 raise InputError(f"{where}{error}") from error
             advance(1)
     if not jobs:
         return []
-    jobs = with_folders(jobs, earlier, path)
+    jobs = with_folders(jobs, saved, path)
     if not requests[0].dir:
-        ledger.refuse_other_settings(path, jobs, earlier)
+        additions.refuse_other_settings(path, jobs, saved)
     by_data = defaultdict(list)
     for job in jobs:
         by_data[job.run.data().facts["fingerprint"]].append(job)
     for members in by_data.values():
         longest = max(members, key=lambda job: job.run.expected_steps() * job.spec.step_tokens)
         listener.prepared(longest.run)
-    ledger.refuse_other_inputs(path, jobs, earlier)
+    additions.refuse_other_inputs(path, jobs, saved)
     return jobs
 
 
 def _resolved(
     path: Path,
     request: Request,
-    earlier: Sequence[Earlier],
+    saved: Sequence[SavedJob],
     sources: Sources,
     launcher: Launcher,
     listener: Listener,
 ) -> Job:
     config, folder = request.config, RunFolder(path / (request.dir or "not-placed-yet"))
-    if earlier:
-        config = config.with_data_version(earlier[0].config)
+    if first := next((old.config for old in saved if old.config), None):
+        config = config.with_data_version(first)
     if launcher.kind == "joblib" and not (config.threads or folder.exists()):
         config = Config.of(config, threads=max(1, default_threads() // launcher.workers))
     if request.dir and config.init_from and not folder.checkpoint_steps():
-        same = (old.inputs for old in earlier if old.config.init_from == config.init_from)
-        pinned = next((inputs.parent_sha256 for inputs in same if inputs), None)
+        # The parent may have been trained further since the other jobs started from it.
+        same = (old for old in saved if old.config and old.config.init_from == config.init_from)
+        pinned = next(filter(None, (old.inputs.parent_sha256 for old in same if old.inputs)), None)
         sources.parent(config.init_from, listener, pinned)
     here = launcher.kind != "submitit"
     run = resolve(config, folder, sources, listener, bool(request.dir), here)
@@ -192,31 +195,28 @@ def _resolved(
 
 
 def _works(
-    path: Path, jobs: list[Job], waves: list[list[Assignment]], launcher: Launcher
+    jobs: list[Job], waves: list[list[Assignment]], saved: Sequence[SavedJob], launcher: Launcher
 ) -> list[list[Work]]:
     relatives = defaultdict(list)
-    for old in ledger.read_earlier(path) if launcher.shares_trunks else ():
-        if old.inputs:
-            relatives[digest(old.config, roles=[Role.DEFINES])].append(path / old.listed.dir)
+    for old in saved if launcher.shares_trunks else ():
+        if old.config and old.inputs:
+            relatives[digest(old.config, roles=[Role.DEFINES])].append(old.folder.path)
     steps_left = sum(jobs[a.job].run.expected_steps() - a.start for wave in waves for a in wave)
 
     def work(assignment: Assignment) -> Work:
         nonlocal steps_left
         job = jobs[assignment.job]
         steps_left -= job.run.expected_steps() - assignment.start
-        ancestors = [jobs[ancestor.job].folder.path for ancestor in assignment.ancestors]
-        config, kin = job.config, relatives[digest(job.spec, roles=[Role.DEFINES])]
+        config = job.config
+        trunks = [jobs[ancestor.job].folder.path for ancestor in assignment.ancestors]
+        if not config.minutes:
+            older = relatives[digest(job.spec, roles=[Role.DEFINES])]
+            trunks += [path for path in older if path != job.folder.path]
         if launcher.kind == "joblib":
             config = Config.of(config, threads=job.spec.threads)
         if launcher.reserves_gpu and config.device == "auto":  # or it might train on the CPU
             config = Config.of(config, device="cuda")
-        return Work(
-            job.request,
-            config,
-            (*ancestors, *(path for path in kin if path != job.folder.path and not config.minutes)),
-            frozenset(assignment.branch_points),
-            steps_left,
-        )
+        return Work(job.request, config, trunks, frozenset(assignment.branch_points), steps_left)
 
     return [[work(assignment) for assignment in wave] for wave in waves]
 
@@ -226,17 +226,29 @@ def _launch(task: Task, jobs: list[Job], launcher: Launcher, listener: Listener)
     path, errors = task.sweep, dict[Path, str]()
     remove_partials(path)
     (path / STOP_FILE).unlink(missing_ok=True)
-    ledger.write_index(path, jobs, errors, listener)
+    write_index(path, [_to_save(path, job, errors) for job in jobs], listener)
     try:
         with StopRequest(on_signal=functools.partial(ask_to_stop, path)):
             results = zip(task.works, launcher.launch(task), strict=False)
             errors = {Path(str(work.config.out)): error for work, error in results if error}
     finally:
         stopped_by = stop_signal(path)
-        ledger.write_index(path, jobs, errors, listener)
+        write_index(path, [_to_save(path, job, errors) for job in jobs], listener)
     for leftover in [path / STOP_FILE, *path.glob(".slot-*")]:
         leftover.unlink(missing_ok=True)
     return stopped_by
+
+
+def _to_save(path: Path, job: Job, errors: Mapping[Path, str]) -> SavedJob:
+    return SavedJob(
+        job.folder,
+        job.folder.path.relative_to(path).as_posix(),
+        job.request.overrides,
+        job.request.values,
+        errors.get(job.folder.path),
+        None if job.spec.minutes else job.spec.steps,
+        job.config.to_dict(),
+    )
 
 
 def _remove_branch_points(jobs: list[Job]) -> None:

@@ -35,20 +35,19 @@ Launch = Literal["here", "joblib", "submitit"]
 class Work:
     request: Request
     config: Config
-    donors: tuple[Path, ...]
+    trunks: list[Path]  # runs that may have trained its first steps
     branch_points: frozenset[int]
     steps_after: int
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a job stands in its sweep."""
-
+class JobInfo:
     label: str
     number: int
     jobs: int
     steps_after: int  # that each worker has left when this job ends
     in_worker: bool
+    has_own_log: bool
 
 
 class JobListener(RunListener):
@@ -56,7 +55,7 @@ class JobListener(RunListener):
         """Also for a job that failed before it started."""
 
 
-Watcher = Callable[[Place], JobListener]
+ListenerFactory = Callable[[JobInfo], JobListener]
 
 
 def ask_to_stop(sweep: Path, number: int) -> None:
@@ -102,7 +101,7 @@ class Task:
     sweep: Path
     waves: list[list[Work]]
     sources: Sources
-    watcher: Watcher
+    make_listener: ListenerFactory
     launch: Launch
     workers: int
     sweeper_pid: int
@@ -122,22 +121,23 @@ class Task:
             return None
         if in_worker and self.launch == "joblib":  # the stop file does Ctrl-C's work here
             signal.signal(signal.SIGINT, signal.SIG_IGN)
-        steps_after = work.steps_after // self.workers
-        listener = self.watcher(
-            Place(work.request.label, number, len(self.works), steps_after, in_worker)
+        label, steps_after = work.request.label, work.steps_after // self.workers
+        has_own_log = self.launch == "submitit"
+        listener = self.make_listener(
+            JobInfo(label, number, len(self.works), steps_after, in_worker, has_own_log)
         )
         controls = Controls(work.branch_points, STOP_SIGNALS, self.must_stop)
         if self.launch == "submitit":
             # It turns SIGUSR2 into a requeue. Slurm pre-empts with SIGTERM, and then kills and
             # requeues by itself, but only a job that has not exited.
             controls = Controls(work.branch_points, ["SIGUSR2"], self.must_stop, ["SIGTERM"])
-        donors, resuming = [RunFolder(path) for path in work.donors], bool(work.request.dir)
+        trunks, resuming = [RunFolder(path) for path in work.trunks], bool(work.request.dir)
         try:
             if self.launch == "joblib" and torch.cuda.device_count() > 1:
                 torch.cuda.set_device(
                     _lasting_slot(self.sweep, self.workers) % torch.cuda.device_count()
                 )
-            options = Options(resuming, donors, self.sources, controls, time.monotonic())
+            options = Options(resuming, trunks, self.sources, controls, time.monotonic())
             summary = execute(work.config, listener, options)
         except Exception as error:
             if not isinstance(error, IvmeError):

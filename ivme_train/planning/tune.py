@@ -8,35 +8,50 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ivme_train.config.checks import Positive, Section, Several, Text, check
 from ivme_train.config.identity import THE_RUN, differences, digest, listed, settings
 from ivme_train.config.ignored import key_of
 from ivme_train.config.roles import Role
 from ivme_train.config.run import LENGTHS, Config
-from ivme_train.errors import InputError
+from ivme_train.errors import InputError, IvmeError
 from ivme_train.files import read_json, write_json
+from ivme_train.model.transformer import empty_model
 from ivme_train.optim import targets
-from ivme_train.planning import ledger
-from ivme_train.planning.dials import Dial, default_keys, dials
+from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.jobs import Request
 from ivme_train.planning.lengths import MANY_EPOCHS, expected_steps, step_flops
 from ivme_train.planning.resolve import resolve
-from ivme_train.planning.search import Values, search, trial_shares
+from ivme_train.planning.search import VERSION, Values, search, trial_shares
+from ivme_train.planning.search_space import Hyperparameter, default_keys, search_space, values_at
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.sweep import Launcher, Outcome, SweepListener, run_jobs
+from ivme_train.runs.begin import set_aside
 from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.moving import relocated
-from ivme_train.runs.ranking import WINNER
-from ivme_train.runs.sweep_index import SEARCH_FILE, is_search
+from ivme_train.runs.sweep_index import (
+    FINAL,
+    SEARCH_FILE,
+    TRIAL,
+    WINNER,
+    SavedJob,
+    first_finished,
+    is_search,
+    read_jobs,
+    update_index,
+)
+from ivme_train.text import command_line
 
-DEFAULT_COST = 4.0
+DEFAULT_COST, TRIALS_AT_ONCE = 4.0, 2
 # Leaves room for the trials' set-up and validation, and for an estimate of minutes to be off.
 SPENT_ON_STEPS, SPENT_ON_STEPS_OF_MINUTES = 0.95, 0.8
+# The optimizer's tensors for each weight. AdamW has two, and so we assume for any other.
+STATE_TENSORS = {"frozen": 0, "rowwise": 0, "muon": 1}
 
 
 @dataclass(frozen=True)
@@ -57,13 +72,17 @@ class Search(Section):
     cost: Positive
     steps: Positive  # of the whole run, estimated if its length is in minutes
     train_tokens: Positive
+    version: Literal[1, 2] = 1
 
 
 class SearchListener(SweepListener):
-    def searching(self, search: Search, dials: list[Dial], shares: list[float]) -> None:
+    def needs_disk(self, needed: int, free: int) -> None:
+        """In bytes."""
+
+    def searching(self, search: Search, space: list[Hyperparameter], shares: list[float]) -> None:
         pass
 
-    def chose(self, values: Values, cost: float) -> None:
+    def chose(self, cost: float) -> None:
         pass
 
 
@@ -72,43 +91,70 @@ class _Interrupted(Exception):
         self.outcome = outcome
 
 
-def saved_search(path: Path) -> Search:
+def _read_search(path: Path) -> Search | None:
     try:
         saved: Search = check(Search, read_json(path / SEARCH_FILE))
-    except InputError as error:
-        raise InputError(
-            f"{path / SEARCH_FILE} is damaged: {error} Move it away, and repeat the tune command."
-        ) from error
+    except InputError:
+        return None
     return dataclasses.replace(saved, config=relocated(saved.config, path / WINNER))
+
+
+def saved_search(path: Path) -> Search:
+    if saved := _read_search(path):
+        return saved
+    raise InputError(
+        f"{path / SEARCH_FILE} is missing or damaged. Repeat the ivme-train tune command with "
+        f"out={command_line(path)}, which writes it again and keeps all that is finished."
+    )
 
 
 def tune(
     path: Path, wanted: Asked | Search, launcher: Launcher, listener: SearchListener
 ) -> Outcome:
-    if not is_search(path) and not any(path.glob("trial_*")):
+    if not is_search(path):
         refuse_foreign(path, "search")
     targets.allow(wanted.config.targets)
     dry_run, sources = wanted.config.dry_run, Sources()
     with contextlib.nullcontext() if dry_run else claim(path):
         plan = _planned(path, wanted, sources, launcher, listener)
-        turned = dials(plan.config, plan.over, plan.steps)
+        space = search_space(plan.config, plan.over, plan.steps)
         rounds = _Rounds(path, plan, sources, launcher, listener)
-        rounds.refuse_unfair(turned)
-        shares = trial_shares(rounds.budget, len(turned), round(plan.steps))
-        listener.searching(plan, turned, shares)
+        rounds.refuse_unfair(space)
+        shares = trial_shares(rounds.budget, len(space), round(plan.steps))
+        if is_unsaved := not _read_search(path):
+            rounds.refuse_other_trials(values_at(space, [0] * len(space), shares[0]), shares[0])
+            free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+            listener.needs_disk(_disk_bytes(plan, shares), free)
+        listener.searching(plan, space, shares)
         if dry_run:
             return Outcome()
-        if not is_search(path):
+        if is_unsaved:
+            set_aside(path / SEARCH_FILE, listener)
             write_json(path / SEARCH_FILE, dataclasses.asdict(plan))
         try:
-            values = search(turned, shares, rounds.trials)
-            listener.chose(values, rounds.spent)
-            rounds.train_winner(values)
+            begun = next((job for job in read_jobs(path) if job.dir.startswith(WINNER)), None)
+            if begun and begun.config:
+                values = {each.key: begun.config.flat[each.key] for each in space}
+            else:
+                values = search(space, shares, rounds.trials, plan.version)
+            rounds.train_winner(values, begun)
         except _Interrupted as interrupted:
             return interrupted.outcome
         finally:
             listener.concluded(path)
     return Outcome()
+
+
+def _disk_bytes(plan: Search, shares: list[float]) -> int:
+    """The most that the folder holds at one time."""
+    config = plan.config
+    groups = split_parameters(empty_model(config.model), config.optim.groups)
+    checkpoint = sum(4 * g.size * (1 + STATE_TENSORS.get(g.rule.optimizer, 2)) for g in groups)
+    # Beside its newest checkpoints, a run holds the start of its decay and the one being written.
+    # The winner also holds its best weights, and the best trial so far keeps one checkpoint.
+    checkpoints = 1 + max(3 * TRIALS_AT_ONCE, config.keep_checkpoints + 3)
+    log_and_tokenizer = 200_000 + 100 * config.model.vocab_size
+    return checkpoints * checkpoint + math.ceil(plan.cost / shares[0] + 1) * log_and_tokenizer
 
 
 def _planned(
@@ -120,7 +166,10 @@ def _planned(
 ) -> Search:
     if isinstance(wanted, Search):
         return wanted
-    here, asked = launcher.kind != "submitit", wanted.config
+    here, asked, saved = launcher.kind != "submitit", wanted.config, _read_search(path)
+    begun = [saved.config] if saved else [job.config for job in read_jobs(path) if job.config]
+    if begun:
+        asked = asked.with_data_version(begun[0])
     run = resolve(asked, RunFolder(path / WINNER), sources, listener, on_this_machine=here)
     listener.prepared(run)
     length = {key: getattr(asked, key) for key in LENGTHS}
@@ -128,10 +177,9 @@ def _planned(
     steps, tokens = run.expected_steps(), run.data().facts["train_tokens"]
     over = wanted.over or default_keys(config, steps * run.spec.step_tokens > MANY_EPOCHS * tokens)
     cost = DEFAULT_COST if wanted.cost is None else check(Positive, wanted.cost, "--cost")
-    plan = Search(config, wanted.overrides, tuple(over), cost, steps, tokens)
-    if not is_search(path):
+    plan = Search(config, wanted.overrides, tuple(over), cost, steps, tokens, VERSION)
+    if not saved:
         return plan
-    saved = saved_search(path)
     # What model=auto chose depends on the machine, so the saved choice stands.
     changes = differences(saved.config, config, *THE_RUN)
     changes = {key: pair for key, pair in changes.items() if key not in (asked.auto or ())}
@@ -144,8 +192,11 @@ def _planned(
         raise InputError(
             f"{path} holds a search with other settings:{listed(changes)}\nChoose another out=."
         )
-    free = settings(config, Role.RUNTIME, Role.FREE, Role.LOCATION)
-    return dataclasses.replace(saved, config=saved.config.changed(free))
+    return dataclasses.replace(saved, config=_on_this_machine(saved.config, config))
+
+
+def _on_this_machine(saved: Config, now: Config) -> Config:
+    return saved.changed(settings(now, Role.RUNTIME, Role.FREE, Role.LOCATION))
 
 
 class _Rounds:
@@ -164,48 +215,100 @@ class _Rounds:
         share = SPENT_ON_STEPS_OF_MINUTES if plan.config.minutes else SPENT_ON_STEPS
         self.budget, self.spent = share * plan.cost, 0.0  # in whole runs
 
-    def refuse_unfair(self, turned: list[Dial]) -> None:
+    def refuse_unfair(self, space: list[Hyperparameter]) -> None:
         """A setting that buys more work would always win."""
-        for dial in turned:
+        for parameter in space:
             try:
-                config = self._plan.config.changed({dial.key: dial.value(1)})
+                config = self._plan.config.changed({parameter.key: parameter.value(1)})
             except InputError:
                 continue
             if self._work(config, self._steps(config)) > 1.1:
+                units = "tokens= or minutes=" if parameter.key == "batch_size" else "minutes="
                 raise InputError(
-                    f"A larger {dial.key} makes the run cost more, so it would always win. Give "
-                    f"the length as {'tokens= or ' * (dial.key == 'batch_size')}minutes=."
+                    f"A larger {parameter.key} makes the run cost more, so it would always win. "
+                    f"Give the length as {units}."
                 )
 
+    def refuse_other_trials(self, first: Values, share: float) -> None:
+        """Without search.json, the first trial's name shows whether this is the same search."""
+        names = {job.dir.partition("/")[0] for job in read_jobs(self._path)}
+        if names and f"{TRIAL}01-{digest(self._trial(first, share).config)}" not in names:
+            raise InputError(
+                f"{self._path} holds the trials of a search with other settings, and its "
+                f"{SEARCH_FILE} is missing or damaged. Repeat that command, or choose another out=."
+            )
+
     def trials(self, candidates: list[Values], share: float) -> list[float | None]:
-        names, new, planned = list[str](), list[Request](), self.spent
+        names, new, planned = list[str | None](), dict[str, Request](), self.spent
         for values in candidates:
             try:
                 request = self._trial(values, share)
-            except InputError:  # outside the key's range
-                self._scores["invalid"] = math.inf
-                names.append("invalid")
+            except InputError:  # The value is outside the key's range.
+                names.append(None)
                 continue
             names.append(name := digest(request.config))
             cost = self._work(request.config, request.config.steps or 0)
             if name not in self._scores and planned + cost <= self.budget + 1e-9:
                 planned += cost
-                folder = f"trial_{len(self._scores.keys() - {'invalid'}) + len(new) + 1:02}-{name}"
-                new.append(dataclasses.replace(request, dir=folder))
-        for request, summary in zip(new, self._train(new), strict=True):
+                folder = f"{TRIAL}{len(self._scores) + len(new) + 1:02}-{name}"
+                new[name] = dataclasses.replace(request, dir=folder)
+        # A finished trial needs only its summary, since its checkpoints may have been removed.
+        if unfinished := [request for request in new.values() if not self._result(request)]:
+            self._train(unfinished)
+            self._remove_checkpoints(keep_best=True)
+        for name, request in new.items():
+            summary = self._result(request)
             self.spent += self._work(request.config, summary["steps"])
-            self._scores[digest(request.config)] = summary["val_bpb"] or math.inf
-        return [self._scores.get(name) for name in names]
+            self._scores[name] = summary["val_bpb"] if summary["status"] == "done" else math.inf
+        return [self._scores.get(name) if name else math.inf for name in names]
 
-    def train_winner(self, values: Values) -> None:
+    def train_winner(self, values: Values, begun: SavedJob | None) -> None:
         config = self._plan.config.changed(values)
+        steps, folder = round(self._steps(config)), f"{WINNER}-{digest(config)}"
         # The default warm-up follows the steps, which may follow a tuned setting.
         typed = values if config.steps else {"warmup": config.warmup} | values
-        shown = values | {"steps": round(self._steps(config))}
-        request = Request(self._overrides(typed), shown, config, f"{WINNER}-{digest(config)}")
-        (summary,) = self._train([request])
-        best = {"dir": request.dir, "overrides": request.overrides, "val_bpb": summary["val_bpb"]}
-        ledger.add_to_index(self._path, {"best": best, "cost": self.spent})
+        if begun and begun.config:  # Its own folder decides, since the user may have extended it.
+            config, folder = _on_this_machine(begun.config, config), begun.dir
+            if config.steps and config.steps != steps and not self._plan.config.minutes:
+                steps, typed = (
+                    config.steps,
+                    typed | {"steps": config.steps, "warmup": config.warmup},
+                )
+        trials = [(job.config, job.folder.summary()) for job in self._saved_trials()]
+        cost = sum(self._work(trial, summary.get("steps", 0)) for trial, summary in trials if trial)
+        if self._scores and min(self._scores.values()) == math.inf:
+            self._listener.warning("Every trial diverged, so the winner's settings are untested.")
+        self._listener.chose(cost)
+
+        request = Request(self._overrides(typed), values | {"steps": steps}, config, folder)
+        self._train([request])
+        summary = self._result(request)
+        score = summary["val_bpb"] if summary["status"] == "done" else None
+        best = {"dir": folder, "overrides": request.overrides, "val_bpb": score}
+        update_index(self._path, best=best, cost=cost)
+        self._remove_checkpoints(keep_best=False)
+        if score is None:
+            raise IvmeError(
+                "The winner diverged at full length, so this search has no model. "
+                + summary.get("error", "Train again with lower rates.")
+            )
+
+    def _saved_trials(self) -> list[SavedJob]:
+        return [job for job in read_jobs(self._path) if job.dir.startswith(TRIAL)]
+
+    def _remove_checkpoints(self, keep_best: bool) -> None:
+        """Until the winner has one, a trial's checkpoint identifies the text and the parent."""
+        if self._plan.version == 1:  # It promised a complete run for each trial.
+            return
+        trials = {job.folder: job.folder.summary() for job in self._saved_trials()}
+        scores = {at: s["val_bpb"] for at, s in trials.items() if s.get("status") == "done"}
+        with_checkpoints = (folder for folder in scores if folder.checkpoint_steps())
+        best = min(with_checkpoints, key=scores.__getitem__, default=None) if keep_best else None
+        for folder, summary in trials.items():
+            was_extended = folder.path.parent != self._path
+            if summary.get("status") in FINAL and not was_extended:
+                steps = folder.checkpoint_steps()
+                folder.prune(steps[1:] if folder is best else steps)
 
     def _trial(self, values: Values, share: float) -> Request:
         config = self._plan.config.changed(values)
@@ -213,6 +316,7 @@ class _Rounds:
         warmup = values.get("warmup", round((config.warmup or 0) * share))
         short = values | {"steps": steps, "warmup": min(warmup, steps)}
         quiet: dict[str, Any] = dict.fromkeys([*LENGTHS, "eval_every", "eval_from", "trackers"])
+        quiet["keep_checkpoints"] = 1
         shown = values | {"steps": steps}
         return Request(self._overrides(short), shown, config.changed(quiet | short))
 
@@ -229,9 +333,21 @@ class _Rounds:
     def _work(self, config: Config, steps: float) -> float:
         return steps * step_flops(config) / self._run_flops
 
-    def _train(self, requests: list[Request]) -> list[dict[str, Any]]:
-        if requests:
-            outcome = run_jobs(self._path, requests, self._sources, self._launcher, self._listener)
-            if outcome.unfinished or outcome.stopped_by:
-                raise _Interrupted(dataclasses.replace(outcome, unfinished=1))
-        return [RunFolder(self._path / str(request.dir)).summary() for request in requests]
+    def _result(self, request: Request) -> dict[str, Any]:
+        """The job's summary, or nothing if it is still to be trained."""
+        summary = first_finished(RunFolder(self._path / str(request.dir))).summary()
+        return summary if summary.get("status") in FINAL else {}
+
+    def _train(self, requests: list[Request]) -> None:
+        requests = list(map(self._with_saved_micro_batch, requests))
+        outcome = run_jobs(self._path, requests, self._sources, self._launcher, self._listener)
+        if outcome.unfinished or outcome.stopped_by:
+            raise _Interrupted(dataclasses.replace(outcome, unfinished=1))
+
+    def _with_saved_micro_batch(self, request: Request) -> Request:
+        """A job that has begun keeps the micro-batch that was chosen to fit its memory."""
+        saved = RunFolder(self._path / str(request.dir)).saved_spec()
+        if request.config.micro_batch_size or not saved:
+            return request
+        config = Config.of(request.config, micro_batch_size=saved.micro_batch_size)
+        return dataclasses.replace(request, config=config)

@@ -55,12 +55,12 @@ def _figures(entries: list[Entry]) -> Iterator[Titled]:
 
 
 def _grids(board: Board) -> Iterator[Titled]:
-    rows, where = board.rows, f" ({board.title.lower()})" * bool(board.title)
+    rows, where = board.rows, f" ({board.title.lower()})" if board.title else ""
     keys = [k for k in rows[0].values if k != "run" and len({r.values[k] for r in rows}) > 1]
     if rows[0].mean is None or not keys:
         return
     title = f"Loss against each swept value{where}"
-    if rows[0].entries[0].is_trial and "steps" in keys:
+    if rows[0].entries[0].in_search and "steps" in keys:
         caption = "One line for each length of trial, through the best that had each value."
         yield title, caption, responses(rows, [k for k in keys if k != "steps"], "steps")
         return

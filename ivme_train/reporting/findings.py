@@ -8,7 +8,8 @@ from typing import Any
 
 from ivme_train.config.run import LENGTHS
 from ivme_train.reporting.advice import advice
-from ivme_train.runs.ranking import Row, is_tie, seed_noise
+from ivme_train.runs.ranking import Row, is_tie, is_within_standard_error, seed_noise
+from ivme_train.runs.sweep_index import TRIAL
 
 TIES_NAMED = 3
 
@@ -25,23 +26,81 @@ def saw_unequal_text(rows: list[Row]) -> bool:
 def findings(rows: list[Row]) -> Iterator[str]:
     """For rows that were scored on one text, best first."""
     best, noise = rows[0].entries[0], seed_noise(rows)
-    if rows[0].mean is None or best.is_trial:
+    if rows[0].mean is None:
         return
-    if tied := [place for place, row in enumerate(rows, 1) if is_tie(rows[0], row, noise)][1:]:
-        ranks = ", ".join(map(str, tied[:TIES_NAMED])) + " and more" * (len(tied) > TIES_NAMED)
-        reason = "the seeds differ by" if noise[1] else "without swept seeds, we take the noise as"
-        yield f"Rank 1 ties with {ranks}: {reason} {noise[0]:.2g} bits per byte."
+    if best.in_search:
+        yield from _search_findings(rows)
+        return
+    yield from _close_ranks(rows, noise)
     if "run" not in rows[0].values:
         optimizers = _by_optimizer(rows)
         for name, own in optimizers.items():
-            whose = f" with {name}" * (len(optimizers) > 1)
+            whose = f" with {name}" if len(optimizers) > 1 else ""
             if whose and own[0].mean is not None:
-                others = [item for item in own[0].values.items() if not _names_optimizer(item[0])]
-                where = " at " * bool(others) + " ".join(f"{k}={v}" for k, v in others)
+                others = [f"{k}={v}" for k, v in own[0].values.items() if not _names_optimizer(k)]
+                where = f" at {' '.join(others)}" if others else ""
                 yield f"Best{whose}: {own[0].mean:.4f}{where}."
             yield from _edges(own, noise, whose)
     if best.spec:
         yield from (f"Hint: {hint}" for hint in advice(best.spec, best.folder.log))
+
+
+def _close_ranks(rows: list[Row], noise: tuple[float, int]) -> Iterator[str]:
+    """There are two kinds of noise: that of the seed, and that of the choice of text."""
+    best, others = rows[0], list(enumerate(rows, 1))[1:]
+    tied = [place for place, row in others if is_tie(best, row, noise)]
+    if tied:
+        reason = "seeds differ by" if noise[1] else "with one seed each, we take that as"
+        yield (
+            f"Rank 1 ties with {_listed(tied)}. They differ by less than the noise between seeds: "
+            f"{reason} {noise[0]:.2g} bits per byte."
+        )
+    close = [(n, row) for n, row in others if n not in tied and is_within_standard_error(best, row)]
+    if close:
+        yield (
+            f"Rank 1 leads {_listed([place for place, _ in close])} by less than the noise "
+            + _text_noise([best, *(row for _, row in close)])
+        )
+
+
+def _text_noise(rows: list[Row]) -> str:
+    error = max(row.standard_error or 0 for row in rows)
+    return (
+        f"of the validation text, a standard error of {error:.2g} bits per byte. Part of that "
+        "error is common to runs scored on one text, so the order is likely but not certain. "
+        "More validation text would settle it."
+    )
+
+
+def _listed(places: list[int]) -> str:
+    named = ", ".join(map(str, places[:TIES_NAMED]))
+    return f"{named} and more" if len(places) > TIES_NAMED else named
+
+
+def _search_findings(rows: list[Row]) -> Iterator[str]:
+    """Whether the search has gained anything over its first trial, which has the given settings."""
+    trials = [row for row in rows if not row.entries[0].is_winner]
+    if any(row.entries[0].is_winner and row.diverged for row in rows):
+        yield "The winner diverged at full length. The runs that have a score are short trials."
+    first = next((row for row in trials if _dir(row).startswith(f"{TRIAL}01-")), None)
+    if not first or first.mean is None or len(trials) < 2:
+        return
+    # The trials of a second round are at least twice as long, and do not compare.
+    limit = 1.5 * (first.entries[0].tokens or 0)
+    best = next((row for row in trials if (row.entries[0].tokens or 0) <= limit), first)
+    gain, noise = first.mean - (best.mean or 0), seed_noise([])
+    lead = f"The trials gained {gain:.4f} bits per byte on the starting settings"
+    if best is first:
+        yield "No trial of the same length beat the starting settings."
+    elif is_tie(best, first, noise):
+        yield f"{lead}, less than the noise between seeds, which we take as {noise[0]}."
+    elif is_within_standard_error(best, first):
+        yield f"{lead}, less than the noise {_text_noise([best, first])}"
+
+
+def _dir(row: Row) -> str:
+    job = row.entries[0].job
+    return job.dir if job else ""
 
 
 def _names_optimizer(key: str) -> bool:

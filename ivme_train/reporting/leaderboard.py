@@ -33,6 +33,8 @@ class Board:
     def table(self, keys: list[str]) -> tuple[list[str], list[str], list[list[str]]]:
         """The headings of its text, those of its numbers, and the cells."""
         costs = self._costs_differ()
+        errors = any(row.standard_error for row in self.rows)
+        errors = errors and not self.rows[0].entries[0].in_search
         sources = list(self.rows[0].entries[0].summary.get("sources", {}))
         cells = [
             [
@@ -42,11 +44,15 @@ class Board:
                 *(_cost_cells(row.entries[0]) if costs else ()),
                 *(_source_cell(row, name) for name in sources),
                 _score_text(row),
+                *([number(row.standard_error, ".4f")] if errors else ()),
             ]
             for place, row in enumerate(self.rows, 1)
         ]
-        numbers = ["tokens", "seconds"] * costs + [f"{name} (epochs)" for name in sources]
-        return ["rank", *keys, "status"], [*numbers, "bits per byte"], cells
+        numbers = ["tokens", "seconds"] if costs else []
+        numbers += [*(f"{name} (epochs)" for name in sources), "bits per byte"]
+        if errors:
+            numbers.append("std. error")
+        return ["rank", *keys, "status"], numbers, cells
 
     def _costs_differ(self) -> bool:
         specs = [row.entries[0].spec for row in self.rows]
@@ -86,14 +92,15 @@ def show_leaderboard(terminal: Terminal, entries: list[Entry], most: int | None 
     for board in (every := boards(entries)):
         keys = list(board.rows[0].values)
         shown = keys[:SHOWN_KEYS] if "run" in keys else keys
-        if board.rows[0].entries[0].is_trial:  # whose many keys must fit the screen
+        if board.rows[0].entries[0].in_search:  # Its many keys must fit the screen.
             shown = [key for key in shown if key != "steps"]
         left, right, cells = board.table(shown)
         table = plain_table(_wrapped(left), right)
         for row in cells[:most]:
             style = "bold green" if row[0] == "1" else None if row[0] else "yellow"
             table.add_row(*map(literal, row), style=style)
-        terminal.console.print(literal(f"\n{board.title}" * bool(board.title), "bold"), table, "")
+        title = f"\n{board.title}" if board.title else ""
+        terminal.console.print(literal(title, "bold"), table, "")
         if "run" in keys and shown != keys:
             terminal.notice(f"The report lists {len(keys) - len(shown)} more settings that differ.")
         for finding in findings(board.rows):
@@ -115,7 +122,7 @@ def write_csv(path: Path, entries: list[Entry]) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     results = ["val_bpb", "val_loss", "status", "dir", "val_text", "tokens_seen", "train_seconds"]
-    writer.writerow(map(_inert, ["rank", *entries[0].values, *results]))
+    writer.writerow(map(_inert, ["rank", *entries[0].values, *results, "val_bpb_stderr"]))
     for val_text, group in enumerate(by_validation_text(entries), 1):
         for place, entry in enumerate(best_first(group), 1):
             row = [
@@ -124,6 +131,7 @@ def write_csv(path: Path, entries: list[Entry]) -> None:
                 *(entry.val_bpb, entry.summary.get("val_loss"), entry.status),
                 entry.folder.path.relative_to(path.parent).as_posix(),
                 *(val_text, entry.tokens, entry.summary.get("train_seconds")),
+                entry.standard_error,
             ]
             writer.writerow(map(_inert, row))
     write_text(path, text.getvalue())
@@ -133,4 +141,5 @@ def _inert(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{printable(cell)}" if is_formula else printable(cell)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+
+from rich.console import Group, RenderableType
 
 from ivme_train.config.ignored import key_of
 from ivme_train.errors import InputError
 from ivme_train.planning.jobs import Job
 from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sweep import SweepListener
-from ivme_train.planning.task import JobListener, Place, Watcher
+from ivme_train.planning.task import JobInfo, JobListener, ListenerFactory
 from ivme_train.planning.trunks import Assignment
 from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data
@@ -24,38 +27,73 @@ from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import winners
-from ivme_train.runs.records import Summary
+from ivme_train.runs.records import Record, Summary
 
 SHOWN_JOBS, SHOWN_TRIALS = 40, 10
 
 
-class JobDisplay(Display, JobListener):
-    def __init__(self, place: Place) -> None:
-        position = f"[{place.number + 1}/{place.jobs}] "
-        super().__init__(prefix=position if place.in_worker else "", brief=True)
-        self.steps_after_this_run = place.steps_after
-        if place.in_worker:
-            self.notice(f"{place.label} (pid {os.getpid()})", "bold")
-        else:
-            self.notice(f"\n{position}{place.label}", "bold")
+class JobLog(Display, JobListener):
+    """Shows a job's progress in full, where no other job shares its output."""
+
+    def __init__(self, job: JobInfo) -> None:
+        super().__init__(brief=True)
+        self.notice(f"{job.label} (pid {os.getpid()})" if job.in_worker else job.label, "bold")
 
     def job_ended(self, summary: Summary) -> None:
         if summary["status"] == "done":
             self.notice(f"done: {validation_text(summary)}", "green")
         else:
-            detail = summary.get("error") or f"saved at step {summary['steps']:,}"
-            style = "red" if summary["status"] == "failed" else "yellow"
-            self.notice(f"{summary['status']}: {detail}", style)
+            self.notice(*_ending(summary))
+
+
+class JobLine(Display, JobListener):
+    """Prints one line when the job ends. Until then, a terminal shows the live panel."""
+
+    def __init__(self, job: JobInfo) -> None:
+        # A prefix turns the live panel off, which workers that share a terminal need.
+        super().__init__(prefix=" " if job.in_worker else "", brief=True)
+        self.steps_after_this_run, self._title = job.steps_after, self.title(job)
+
+    def title(self, job: JobInfo) -> str:
+        return f"[{job.number + 1}/{job.jobs}] {job.label}"
+
+    def notice(self, message: str, style: str = "") -> None:
+        pass
+
+    def warning(self, message: str) -> None:
+        super().warning(f"{self._title}: {message}")
+
+    def logged(self, record: Record) -> None:
+        self._remember(record)
+
+    def job_ended(self, summary: Summary) -> None:
+        text, style = _ending(summary)
+        super().notice(f"{self._title}  {text}", style)
+
+    def _panel(self) -> RenderableType:
+        return Group(literal(self._title, "bold"), super()._panel())
+
+
+def job_display(line: type[JobLine], job: JobInfo) -> JobListener:
+    return JobLog(job) if job.has_own_log else line(job)
+
+
+def _ending(summary: Summary) -> tuple[str, str]:
+    """How a job ended, and the style to say it in."""
+    if summary["status"] == "done":
+        return f"done: {summary['val_bpb']:.4f} bits per byte", ""
+    detail = summary.get("error") or f"saved at step {summary['steps']:,}"
+    return f"{summary['status']}: {detail}", "red" if summary["status"] == "failed" else "yellow"
 
 
 class SweepTerminal(Terminal, SweepListener):
     def __init__(self, command: Callable[[list[str]], str]) -> None:
-        """`command` spells out the command line for a job's overrides."""
+        """`command` gives the command line for a job's overrides."""
         super().__init__(once=True)
         self._command = command
 
-    def watcher(self) -> Watcher:
-        return JobDisplay
+    def job_listener(self) -> ListenerFactory:
+        return functools.partial(job_display, JobLine)
 
     def prepared(self, longest: Resolved) -> None:
         show_data(self, longest.data(), longest.spec, longest.expected_steps())
@@ -73,49 +111,54 @@ class SweepTerminal(Terminal, SweepListener):
                 show_exports(self, job.spec, job.run.data())
             for warning in rate_warnings(min((job.spec for job in jobs), key=lambda s: s.lr)):
                 self.warning(warning)
-            self._show_plan(jobs, [assignment for wave in waves for assignment in wave])
             self._show_schedule_notes(jobs)
+            requested = sum(job.run.expected_steps() for job in jobs)
+            shared = sum(assignment.start for wave in waves for assignment in wave)
+            self.notice(
+                f"\n{len(jobs):,} jobs: training {requested - shared:,} of {requested:,} steps, "
+                f"{shared:,} saved by sharing ({shared / requested:.0%}).",
+                "bold",
+            )
+
+    def previewed(self, jobs: list[Job], waves: list[list[Assignment]]) -> None:
+        if not (order := [assignment for wave in waves for assignment in wave]):
+            return
+        numbers = {assignment.job: number for number, assignment in enumerate(order, 1)}
+        table = plain_table(["job", *jobs[0].request.values, "starts from"], ["steps to train"])
+        for assignment in order[:SHOWN_JOBS]:
+            job, parent, start = jobs[assignment.job], assignment.parent, assignment.start
+            steps = job.run.expected_steps() - start
+            table.add_row(
+                str(numbers[assignment.job]),
+                *map(literal, job.request.values.values()),
+                f"job {numbers[parent.job]} at step {start:,}" if parent else "the start",
+                f"about {steps:,}" if job.spec.minutes else f"{steps:,}",
+            )
+        self.console.print("", table)
+        if len(order) > SHOWN_JOBS:
+            self.notice(f"... and {len(order) - SHOWN_JOBS:,} more")
 
     def concluded(self, path: Path) -> None:
         entries = read_entries([path])
-        show_leaderboard(self, entries, SHOWN_TRIALS if entries[0].is_trial else None)
+        show_leaderboard(self, entries, SHOWN_TRIALS if entries[0].in_search else None)
         write_csv(path / "leaderboard.csv", entries)
         for best in winners(entries):
-            self._show_winner(best)
+            self._show_command("To repeat the winner:", best)
+        for entry in entries:
+            if entry.is_winner and entry.status == "diverged":
+                self._show_command("The settings that diverged:", entry)
         try:
             write_report(path / "report.html", entries, path.name)
             self.notice(f"Report: {path / 'report.html'}")
         except InputError as error:
             self.warning(f"There is no report: {error}")
 
-    def _show_winner(self, best: Entry) -> None:
-        assert best.job
-        if overrides := [o for o in best.job.overrides if key_of(o) not in ("out", "threads")]:
-            threads = f"threads={best.summary['hardware']['threads']}"
-            self.notice("To repeat the winner:")
+    def _show_command(self, heading: str, entry: Entry) -> None:
+        assert entry.job
+        if overrides := [o for o in entry.job.overrides if key_of(o) not in ("out", "threads")]:
+            threads = f"threads={entry.summary['hardware']['threads']}"
+            self.notice(heading)
             self.notice(f"  {self._command([*overrides, threads])}", "bold")
-
-    def _show_plan(self, jobs: list[Job], order: list[Assignment]) -> None:
-        numbers = {assignment.job: number for number, assignment in enumerate(order, 1)}
-        table = plain_table(["job", *jobs[0].request.values, "starts from"], ["steps to train"])
-        for assignment in order[:SHOWN_JOBS]:
-            job, parent, start = jobs[assignment.job], assignment.parent, assignment.start
-            table.add_row(
-                str(numbers[assignment.job]),
-                *map(literal, job.request.values.values()),
-                f"job {numbers[parent.job]} at step {start:,}" if parent else "the start",
-                f"{'about ' * bool(job.spec.minutes)}{job.run.expected_steps() - start:,}",
-            )
-        self.console.print("", table)
-        if len(order) > SHOWN_JOBS:
-            self.notice(f"... and {len(order) - SHOWN_JOBS:,} more")
-        requested = sum(job.run.expected_steps() for job in jobs)
-        saved = sum(assignment.start for assignment in order)
-        self.notice(
-            f"\n{len(order):,} jobs: training {requested - saved:,} of {requested:,} steps, "
-            f"{saved:,} saved by sharing ({saved / requested:.0%}).",
-            "bold",
-        )
 
     def _show_schedule_notes(self, jobs: list[Job]) -> None:
         wsd = (job.spec for job in jobs if job.spec.schedule.name == "wsd")

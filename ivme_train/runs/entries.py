@@ -16,7 +16,15 @@ from ivme_train.errors import InputError
 from ivme_train.runs.claim import is_claimed
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
-from ivme_train.runs.sweep_index import Listed, cell, is_search, is_sweep, read_jobs
+from ivme_train.runs.sweep_index import (
+    WINNER,
+    SavedJob,
+    cell,
+    is_search,
+    is_sweep,
+    read_jobs,
+    status_of,
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class Entry:
     spec: RunSpec | None = None
     label: str = ""
     sweep: Path | None = None
-    job: Listed | None = None
+    job: SavedJob | None = None
 
     @property
     def val_bpb(self) -> float | None:
@@ -40,8 +48,19 @@ class Entry:
         return steps * self.spec.step_tokens if steps and self.spec else None
 
     @property
-    def is_trial(self) -> bool:
+    def standard_error(self) -> float | None:
+        """Of val_bpb, from the size of the validation text. Older runs did not record it."""
+        error = self.summary.get("val_bpb_stderr")
+        return error if self.val_bpb is not None and isinstance(error, float) else None
+
+    @property
+    def in_search(self) -> bool:
         return bool(self.sweep and is_search(self.sweep))
+
+    @property
+    def is_winner(self) -> bool:
+        """Whether it is the one job of a search that has the full length."""
+        return bool(self.job and self.job.dir.startswith(f"{WINNER}-"))
 
 
 def read_entries(paths: Sequence[Path]) -> list[Entry]:
@@ -81,7 +100,7 @@ def _short_names(paths: set[Path]) -> dict[Path, str]:
 def _find(path: Path, depth: int) -> Iterator[Entry]:
     if is_sweep(path):
         for job in {job.dir: job for job in read_jobs(path)}.values():
-            yield _entry(RunFolder(path / job.dir), path, job)
+            yield _entry(job.folder, path, job)
     elif RunFolder(path).exists():
         yield _entry(RunFolder(path), None, None)
     elif depth:
@@ -89,14 +108,10 @@ def _find(path: Path, depth: int) -> Iterator[Entry]:
             yield from _find(child, depth - 1)
 
 
-def _entry(folder: RunFolder, sweep: Path | None, job: Listed | None) -> Entry:
+def _entry(folder: RunFolder, sweep: Path | None, job: SavedJob | None) -> Entry:
     summary, values = folder.summary(), job.values if job else {}
-    has_failed = job and job.status == "failed"
-    if "status" in summary and (not has_failed or summary["status"] == "done"):
-        status = summary["status"]
-    elif is_claimed(folder.path):
+    status = status_of(folder, job.error if job else None)
+    if status != summary.get("status") and is_claimed(folder.path):
         status = "running"
-    else:
-        status = "failed" if has_failed else "stopped" if folder.exists() else "pending"
     label = ", ".join(f"{key}={value}" for key, value in values.items()) or folder.path.name
     return Entry(folder, values, status, summary, folder.saved_spec(), label, sweep, job)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import shlex
 import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -16,9 +15,9 @@ from ivme_train.files import user_path
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.sweep_index import is_search, is_sweep
+from ivme_train.text import command_line
 
 NOISE = 0.005  # bits per byte, between seeds
-WINNER = "winner"  # begins the name of a search's last job
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,11 @@ class Row:
     @property
     def mean(self) -> float | None:
         return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def standard_error(self) -> float | None:
+        """Seeds do not shrink it, because all of them are scored on the same text."""
+        return max(filter(None, (entry.standard_error for entry in self.entries)), default=None)
 
     @property
     def diverged(self) -> bool:
@@ -86,6 +90,7 @@ def seed_noise(rows: list[Row]) -> tuple[float, int]:
 
 
 def is_tie(one: Row, other: Row, noise: tuple[float, int]) -> bool:
+    """Whether another seed could well reverse their order."""
     if one.mean is None or other.mean is None or one.diverged != other.diverged:
         return False
     margin, freedom = noise
@@ -94,10 +99,21 @@ def is_tie(one: Row, other: Row, noise: tuple[float, int]) -> bool:
     return abs(one.mean - other.mean) <= margin
 
 
+def is_within_standard_error(one: Row, other: Row) -> bool:
+    """Whether the validation text is too small to confirm the difference between two scores.
+
+    Runs that are scored on one text find the same passages hard, so their errors mostly cancel.
+    At a correlation of 7/8, one standard error of a score is two of the difference.
+    """
+    if one.mean is None or other.mean is None or one.diverged != other.diverged:
+        return False
+    return abs(one.mean - other.mean) < max(one.standard_error or 0, other.standard_error or 0)
+
+
 def winners(entries: list[Entry]) -> list[Entry]:
-    """The best finished run on each validation text. In a search, only the winner is whole."""
-    if entries and entries[0].is_trial:
-        entries = [entry for entry in entries if entry.job and entry.job.dir.startswith(WINNER)]
+    """The best finished run on each validation text. A search's short trials never count."""
+    if entries and entries[0].in_search:
+        entries = [entry for entry in entries if entry.is_winner]
     best = (rank(group)[0].entries[0] for group in by_validation_text(entries))
     return [entry for entry in best if entry.val_bpb is not None]
 
@@ -106,7 +122,13 @@ def run_or_best_job(path: str | os.PathLike[str], listener: Listener) -> RunFold
     folder = user_path(path)
     if not is_sweep(folder):
         return RunFolder(folder)
-    best = winners(read_entries([folder]))
+    entries = read_entries([folder])
+    best = winners(entries)
+    if not best and any(entry.is_winner and entry.status == "diverged" for entry in entries):
+        raise InputError(
+            f"The winner of the search {folder} diverged, so there is no model. Train again with "
+            "lower rates, starting from the overrides under best in its sweep.json."
+        )
     if not best and is_search(folder):
         raise InputError(f"This search has no winner yet. Run: {RunFolder(folder).resume_command}")
     if not best:
@@ -115,7 +137,7 @@ def run_or_best_job(path: str | os.PathLike[str], listener: Listener) -> RunFold
         raise InputError(
             f"The jobs of {folder} were scored on different validation texts, so none is the best. "
             "Name one. These lead on their own text:"
-            + "".join(f"\n  {shlex.quote(str(entry.folder.path))}" for entry in best)
+            + "".join(f"\n  {command_line(entry.folder.path)}" for entry in best)
         )
     listener.notice(f"Using the sweep's best job, {best[0].folder.path.relative_to(folder)}.")
     return best[0].folder

@@ -1,111 +1,181 @@
-"""The jobs in a sweep's folder: those that sweep.json lists, and any others that lie there."""
+"""The jobs of a sweep. Results are read from their folders, and only copied into sweep.json.
+
+That file is read back for what a folder cannot tell: the overrides as they were typed, and the
+jobs that have not begun.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ivme_train.config.identity import digest, role, varying_keys
+from ivme_train.config.identity import role, varying_keys
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
-from ivme_train.files import read_json
+from ivme_train.events import Listener
+from ivme_train.files import read_json, write_json
+from ivme_train.runs.begin import set_aside
+from ivme_train.runs.checkpoint import Inputs
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.moving import relocated
 from ivme_train.runs.records import Form
 
 SWEEP_FILE, SEARCH_FILE = "sweep.json", "search.json"
-Value = str | bool | int | float | None
+# The names of a search's jobs begin with these.
+TRIAL, WINNER = "trial_", "winner"
+FINAL = ("done", "diverged")  # A job with any other status is still to be trained.
+_DIGEST = "[0-9a-f]" * 8
 
 
-class Listed(Form):
-    """One job in sweep.json."""
-
+class _JobForm(Form):
     dir: str
     overrides: list[str] = []  # noqa: RUF012
-    values: dict[str, Value] = {}  # noqa: RUF012
-    status: str = "pending"
-    val_bpb: float | None = None
-    weights_sha256: str | None = None
-    steps_computed: int = 0
+    values: dict[str, str | bool | int | float | None] = {}  # noqa: RUF012
     error: str | None = None
     steps_requested: int | None = None
-    fingerprint: str | None = None
-    parent_sha256: str | None = None
-    config: dict[str, Any] | None = None  # until the job has finished
+    config: dict[str, Any] | None = None
+
+
+@dataclass
+class SavedJob:
+    folder: RunFolder
+    dir: str  # relative to the sweep
+    overrides: list[str] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)  # of the keys that are swept
+    error: str | None = None
+    steps_requested: int | None = None
+    requested_config: dict[str, Any] | None = None
+
+    @cached_property
+    def config(self) -> Config | None:
+        if spec := self.folder.saved_spec():
+            return spec
+        try:
+            return relocated(Config.from_dict(self.requested_config), self.folder.path)
+        except InputError:
+            return None
+
+    @cached_property
+    def inputs(self) -> Inputs | None:
+        """None if the job has not been trained."""
+        if newest := next(self.folder.checkpoints(Listener()), None):
+            return newest.inputs
+        if (summary := self.folder.summary()) and self.config and not self.config.data.sources:
+            return Inputs(summary["data"]["fingerprint"])
+        return None
 
     @property
     def typed(self) -> dict[str, Any]:
         return dict(override.lstrip("+").partition("=")[::2] for override in self.overrides)
 
-    def settings(self, sweep: Path) -> Config | None:
-        if saved := RunFolder(sweep / self.dir).saved_spec():
-            return saved
-        try:
-            return relocated(Config.from_dict(self.config), sweep / self.dir)
-        except InputError:
-            return None
+
+def _has_job(path: Path, name: str) -> bool:
+    jobs = () if path.name == "earlier" else map(RunFolder, path.glob(f"{name}-{_DIGEST}"))
+    return any(job.exists() for job in jobs) and not RunFolder(path).exists()
 
 
 def is_search(path: Path) -> bool:
-    return (path / SEARCH_FILE).is_file() and "over" in read_json(path / SEARCH_FILE)
+    """Its jobs' names tell it from a sweep, even if search.json is lost."""
+    has_plan = "over" in read_json(path / SEARCH_FILE)
+    return has_plan or _has_job(path, f"{TRIAL}[0-9][0-9]") or _has_job(path, WINNER)
 
 
 def is_sweep(path: Path) -> bool:
     """A search's folder is one too."""
-    is_listed = "steps_requested" in read_json(path / SWEEP_FILE)
-    return is_listed or is_search(path) or any(_job_folders(path))
+    has_index = "steps_requested" in read_json(path / SWEEP_FILE)
+    return has_index or _has_job(path, "*") or is_search(path)
 
 
-def is_intact(path: Path) -> bool:
-    jobs = read_json(path / SWEEP_FILE).get("jobs")
-    return isinstance(jobs, list) and all(map(Listed.fits, jobs))
+def first_finished(folder: RunFolder) -> RunFolder:
+    """A job that the user has extended still stands for its first model, which is in earlier/."""
+    done = [run for run in folder.earlier_runs() if run.summary().get("status") == "done"]
+    return min(done, key=RunFolder.wall_seconds, default=folder)
 
 
-def _job_folders(path: Path) -> Iterator[RunFolder]:
-    if not RunFolder(path).exists() and path.name != "earlier":
-        folders = map(RunFolder, sorted(path.glob(f"*-{'[0-9a-f]' * 8}")))
-        yield from filter(RunFolder.exists, folders)
+def status_of(folder: RunFolder, error: str | None) -> str:
+    """`error` is the sweep's own record, for a job that failed before it could write a summary."""
+    status: str = folder.summary().get("status", "stopped" if folder.exists() else "pending")
+    return "failed" if error and status not in FINAL else status
 
 
-def read_jobs(path: Path) -> list[Listed]:
-    """A job that was extended since stands for the model that the sweep trained, in earlier/."""
+def read_jobs(path: Path) -> list[SavedJob]:
     stored = read_json(path / SWEEP_FILE).get("jobs")
-    jobs = [Listed(**job) for job in stored if Listed.fits(job)] if isinstance(stored, list) else []
-    jobs = [job for job in jobs if path.resolve() in (path / job.dir).resolve().parents]
-    for job in jobs:
-        ending = f"-{str(job.weights_sha256)[:8]}"
-        folder = RunFolder(path / job.dir)
-        kept = [run for run in folder.earlier_runs() if run.path.name.endswith(ending)]
-        if kept and folder.summary().get("weights_sha256") != job.weights_sha256:
-            job.dir += f"/earlier/{kept[0].path.name}"
-    listed = {job.dir.partition("/")[0] for job in jobs}
-    for folder in _job_folders(path):
-        if folder.path.name not in listed:
-            named = (
-                run
-                for run in (folder, *folder.earlier_runs())
-                if (spec := run.saved_spec()) and folder.path.name.endswith(digest(spec))
-            )
-            jobs.append(Listed(dir=next(named, folder).path.relative_to(path).as_posix()))
-    return with_all_values(path, jobs)
+    rows = stored if isinstance(stored, list) else []
+    forms = [_JobForm(**row) for row in rows if _JobForm.fits(row)]
+    listed = {form.dir.partition("/")[0] for form in forms}
+    for child in sorted(path.glob(f"*-{_DIGEST}")):
+        if child.name not in listed and RunFolder(child).exists():
+            forms.append(_JobForm(dir=child.name))
+    jobs = []
+    for form in forms:
+        child = path / form.dir.partition("/")[0]
+        if path.resolve() in child.resolve().parents:
+            folder = first_finished(RunFolder(child))
+            asked = form.overrides, form.values, form.error, form.steps_requested, form.config
+            jobs.append(SavedJob(folder, folder.path.relative_to(path).as_posix(), *asked))
+    _fill_values(jobs)
+    return jobs
 
 
-def with_all_values(path: Path, jobs: list[Listed]) -> list[Listed]:
+def _fill_values(jobs: list[SavedJob]) -> None:
     """Gives each job a value for every swept key, whichever command it came from."""
     keys = list(dict.fromkeys(key for job in jobs if job.overrides for key in job.values))
-    if all(job.overrides and list(job.values) == keys for job in jobs):
-        return jobs
-    configs = [job.settings(path) for job in jobs]
     if not all(job.overrides for job in jobs):
-        varying = varying_keys([config for config in configs if config])
+        varying = varying_keys([job.config for job in jobs if job.config])
         keys += [key for key in varying if role(key) != Role.FREE and key not in keys]
-    for job, config in zip(jobs, configs, strict=True):
-        known = job.typed | (config.flat if config else {}) | job.values
-        job.values = {key: cell(known.get(key, "default")) for key in keys}
-    return jobs
+    for job in jobs:
+        if list(job.values) != keys:
+            known = job.typed | (job.config.flat if job.config else {}) | job.values
+            job.values = {key: cell(known.get(key, "default")) for key in keys}
 
 
 def cell(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, tuple) else value
+
+
+def write_index(path: Path, asked: Sequence[SavedJob], listener: Listener) -> None:
+    """Adds a command's jobs to those of earlier commands, which keep their places."""
+    before, replaced = read_jobs(path), {job.dir for job in asked}
+    places = {job.dir: place for place, job in enumerate(before)}
+    jobs = [*(job for job in before if job.dir not in replaced), *asked]
+    jobs.sort(key=lambda job: places.get(job.dir, len(before)))
+    _fill_values(jobs)
+    stored = read_json(path / SWEEP_FILE).get("jobs")
+    if not (isinstance(stored, list) and all(map(_JobForm.fits, stored))):
+        set_aside(path / SWEEP_FILE, listener)
+    rows = list(map(_row, jobs))
+    update_index(
+        path,
+        steps_requested=sum(row["steps_requested"] or 0 for row in rows),
+        steps_computed=sum({row["dir"]: row["steps_computed"] for row in rows}.values()),
+        jobs=rows,
+    )
+
+
+def update_index(path: Path, **fields: Any) -> None:
+    write_json(path / SWEEP_FILE, read_json(path / SWEEP_FILE) | fields)
+
+
+def _row(job: SavedJob) -> dict[str, Any]:
+    summary, status = job.folder.summary(), status_of(job.folder, job.error)
+    is_final, steps = status in FINAL, job.steps_requested
+    if not steps and job.config and not job.config.minutes:
+        steps = job.config.steps
+    return {
+        "dir": job.dir,
+        "overrides": job.overrides,
+        "values": job.values,
+        "status": status,
+        "val_bpb": summary.get("val_bpb") if status == "done" else None,
+        "weights_sha256": summary.get("weights_sha256"),
+        "steps_computed": summary.get("steps", 0) - summary.get("inherited_steps", 0),
+        "error": summary.get("error") if is_final else job.error or summary.get("error"),
+        "steps_requested": steps,
+        "fingerprint": job.inputs and job.inputs.fingerprint,
+        "parent_sha256": job.inputs and job.inputs.parent_sha256,
+        "config": None if is_final else job.requested_config,
+    }
