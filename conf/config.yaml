@@ -29,6 +29,8 @@ precision: auto # fp32, bf16 or fp16; auto is bf16 where it is native, and fp16 
 compile: auto # true or false; auto is true where there is a compiler
 threads: null # CPU threads; null is OMP_NUM_THREADS, or the cores available
 deterministic: false # makes CUDA runs bit-exact too, at some cost in speed
+tf32: false # lets a GPU round the inputs of fp32 products to TensorFloat-32, which is far quicker
+cuda_graph: true # replays each step as one CUDA graph, where the model and optimizers allow it
 
 out: null # the run's or sweep's folder; null is a new one under outputs/
 dry_run: false # check everything, show the plan and stop
@@ -44,6 +46,7 @@ trackers: null # tensorboard, wandb or [tensorboard,wandb]
 tokenizer:
   name: null # bytes, a tokenizer.json or a Hugging Face name; null trains a BPE
   sample_bytes: 16_000_000 # most training text that the BPE learns from
+  digits: false # true makes every digit a token of its own
 
 hydra:
   output_subdir: null # a run's folder holds its own config.yaml

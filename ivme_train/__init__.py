@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ivme_train.api import load, train
     from ivme_train.errors import InputError, IvmeError
+    from ivme_train.model.protocol import Model
     from ivme_train.optim.library import build_optimizers
     from ivme_train.optim.muon import Muon
     from ivme_train.optim.newton_schulz import zeropower_via_newtonschulz5
@@ -18,6 +19,7 @@ __all__ = [
     "GroupStats",
     "InputError",
     "IvmeError",
+    "Model",
     "Muon",
     "build_optimizers",
     "load",
@@ -31,6 +33,7 @@ _MODULES = {
     "GroupStats": "reporting.group_stats",
     "InputError": "errors",
     "IvmeError": "errors",
+    "Model": "model.protocol",
     "Muon": "optim.muon",
     "build_optimizers": "optim.library",
     "load": "api",

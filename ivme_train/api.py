@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ivme_train import targets
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
@@ -48,13 +49,16 @@ class _Warnings(Listener):
 
 
 def load(
-    run: str | os.PathLike[str], device: str = "cpu", step: Step = None
+    run: str | os.PathLike[str], device: str = "cpu", step: Step = None, trust: bool = False
 ) -> tuple[Transformer, Tokenizer]:
     """A run's newest model, or a sweep's best. `model(ids)` gives logits.
 
     `step` is "best" or the step of any kept checkpoint, whose folder may also stand for `run`.
+    `trust` lets the code run that the run's model._target_ names.
     """
-    from ivme_train.runs.trained import open_trained
+    from ivme_train.runs.trained import find_weights, open_trained
 
+    if trust:
+        targets.allow(find_weights(run, Listener(), step)[1].spec.targets)
     trained = open_trained(run, _Warnings(), device, step)
     return trained.model, trained.tokenizer.new_backend(trained.tokenizer.prompts_have_markers)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from ivme_train.cli.hydra_edge import Composer
 from ivme_train.cli.main import main
 from ivme_train.events import Listener
-from ivme_train.model.transformer import new_model
+from ivme_train.model.build import new_model
 from ivme_train.optim.schedule import Schedule
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources

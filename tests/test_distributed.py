@@ -26,7 +26,7 @@ from helpers import (
     wait_for,
 )
 
-from ivme_train.model.transformer import empty_model
+from ivme_train.model.build import empty_model
 from ivme_train.optim.muon import cost
 from ivme_train.runtime.world import _attempt
 from ivme_train.training.exchange import divide_by_cost

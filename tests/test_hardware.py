@@ -7,15 +7,13 @@ import torch
 import yaml
 from helpers import config_of, outcome, read_json, records, written
 
-from ivme_train.config.run import Config
 from ivme_train.events import Listener
 from ivme_train.inference import sampling
-from ivme_train.planning.memory import bytes_to_train, fitted_to_memory
 from ivme_train.runtime import devices, launch, memory
 
 
 def test_fp16_follows_fp32_and_its_scale_resumes(cli, small, trained, monkeypatch):
-    monkeypatch.setattr("ivme_train.training.learner.STEPS_TO_DOUBLE_SCALE", 1)
+    monkeypatch.setattr("ivme_train.training.loss_scale.STEPS_TO_DOUBLE", 1)
     cli(*small, "precision=fp16", "out=unbroken")
     for key in ("loss", "grad_norm"):
         expected = [record[key] for record in records(trained, key)]
@@ -55,19 +53,9 @@ def test_each_gpu_gets_its_precision_or_a_warning(gpu):
         assert runtime.device != "cuda" and cause in warning and "older CUDA" in warning
 
 
-@pytest.mark.parametrize(("device", "whole"), [("cuda", 16e9), ("mps", 26e9)])
-def test_the_micro_batch_fits_the_memory(monkeypatch, device, whole):
-    config = Config.of(config_of("model=xl", "precision=fp32", "seq_len=1024"), device=device)
-    assert bytes_to_train(config, 16) - bytes_to_train(config, 0) == pytest.approx(whole, rel=0.06)
-    for gigabytes, rows in ((80, None), (12, 4), (3, 1)):
-        for name in ("available_bytes", "total_bytes"):
-            monkeypatch.setattr(memory, name, lambda _, size=gigabytes * 1e9: size)
-        assert fitted_to_memory(config, is_new=True).micro_batch_size == rows
-
-
 def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "available_bytes", lambda _: 1.3e6)
+        patch.setattr(memory, "available_bytes", lambda _: 1.9e6)
         cli(*small, "steps=4", "out=run")
     assert "bit-exact" not in cli("resume", "run", "steps=6").err
     assert yaml.safe_load(Path("run/config.yaml").read_text())["micro_batch_size"] == 2

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from test_distributed import assert_follows, on_ranks
 
 import ivme_train
-from ivme_train.optim import targets
+from ivme_train import targets
 
 MINE = """
 import collections, pathlib, random, torch

@@ -25,7 +25,7 @@ from helpers import (
 )
 
 import ivme_train
-from ivme_train.training.passes import Passes
+from ivme_train.training.gradients import Gradients
 
 
 @pytest.mark.parametrize(
@@ -258,15 +258,15 @@ def test_which_checkpoints_are_kept(cli, small):
 
 
 def poison(monkeypatch, steps):
-    real, calls = Passes.backward, iter(range(1, 10**6))
+    real, calls = Gradients.backward, iter(range(1, 10**6))
 
     def backward(self, *arguments):
         loss = real(self, *arguments)
         if next(calls) in steps:
-            self._lanes[0].blocks[0].mlp.up.weight.grad[0, 0] = torch.inf
+            self.model.blocks[0].mlp.up.weight.grad[0, 0] = torch.inf
         return loss
 
-    monkeypatch.setattr(Passes, "backward", backward)
+    monkeypatch.setattr(Gradients, "backward", backward)
 
 
 def test_a_bad_step_is_skipped_whole(cli, small, monkeypatch):
@@ -345,6 +345,6 @@ def test_an_unwritable_folder(cli, small):
 
 
 def test_out_of_memory_suggests_a_micro_batch(cli, run, monkeypatch):
-    monkeypatch.setattr(Passes, "backward", lambda *_: torch.empty(2**55))
+    monkeypatch.setattr(Gradients, "backward", lambda *_: torch.empty(2**55))
     assert "micro_batch_size=2" in cli("resume", run, "steps=30", code=1).err
     assert summary(run)["status"] == "failed" and checkpoint_steps(run) == [16]

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 import ivme_train
 from ivme_train.data.batch.windows import Batches
-from ivme_train.model.transformer import new_model
+from ivme_train.model.build import new_model
 from ivme_train.runtime import devices
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -191,7 +191,7 @@ def test_adamw_alone_takes_lr(cli, small):
 def test_a_compiled_run_follows_an_eager_one_and_resumes_exactly(cli, small):
     if devices.missing_compiler("cpu"):
         pytest.skip("needs a C++ compiler")
-    options = [*small, "threads=2", "model.context=80", *EVERY_LEVER, "model.pattern=a"]
+    options = [*small, "threads=2", "model.context=80", *EVERY_LEVER, "model.pattern=ca"]
     cli(*options, "out=eager")
     cli(*options, "compile=true", "out=alone")
     assert [r["loss"] for r in records("alone")] == pytest.approx(

@@ -4,5 +4,7 @@ defaults:
   - override /optim: muon_tuned
   - override /schedule: wsd_long_decay
 
+tf32: true
+
 model:
   qk_norm: true

@@ -8,6 +8,8 @@ defaults:
 batch_size: 8
 softmax_samples: 512
 
+tf32: true
+
 model:
   pattern: ca
   init_std: 0.008

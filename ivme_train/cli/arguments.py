@@ -94,7 +94,10 @@ def _train() -> argparse.ArgumentParser:
 
 def _prepare() -> argparse.ArgumentParser:
     text = "Tokenise the data into the cache, print its statistics and stop."
-    return _with_config(command("prepare", "prepare:prepare_command", text))
+    parser = _with_config(command("prepare", "prepare:prepare_command", text))
+    shown = "print N records as the model sees them, with the scored tokens marked"
+    parser.add_argument("--show", type=int, default=0, metavar="N", help=shown)
+    return parser
 
 
 def _tune() -> argparse.ArgumentParser:
@@ -120,7 +123,9 @@ def _resume() -> argparse.ArgumentParser:
     parser.add_argument("run", metavar="RUN", help="the folder of a run or a sweep")
     parser.add_argument("--finish", action="store_true", help="decay now, and end soon")
     parser.add_argument(
-        "--trust", action="store_true", help="import the optimizers and schedule that it names"
+        "--trust",
+        action="store_true",
+        help="import the model, optimizers and schedule that it names",
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
     return parser

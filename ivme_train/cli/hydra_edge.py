@@ -38,7 +38,6 @@ from ivme_train.config.ignored import key_of, refuse_ignored
 from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
 from ivme_train.errors import InputError, IvmeError, install_hint, suggest
 from ivme_train.files import user_path
-from ivme_train.model.size import parameter_count
 from ivme_train.runtime.launch import available_cores
 
 if TYPE_CHECKING:
@@ -311,6 +310,8 @@ class TrunkSweeper:
     def __init__(self, composed: Composed, jobs: int, configs: Sequence[Config]) -> None:
         import torch
 
+        from ivme_train.model.size import parameter_count
+
         self._composed, launcher = composed, composed.tree.hydra.launcher
         self.shares_trunks = composed.tree.hydra.sweeper._target_.endswith(".TrunkSweeper")
         self.kind: Launch = "here"
@@ -322,7 +323,8 @@ class TrunkSweeper:
         elif "joblib" in launcher._target_:
             gpus = torch.cuda.device_count() if composed.tree.device != "cpu" else 0
             is_small = all(
-                not c.init_from and not c.auto and parameter_count(c.model) < SMALL_MODEL
+                not (c.init_from or c.auto or c.model._target_)
+                and parameter_count(c.model) < SMALL_MODEL
                 for c in configs
             )
             sharing = max(gpus, min(gpus * JOBS_A_GPU, available_cores())) if is_small else gpus

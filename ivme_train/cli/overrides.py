@@ -23,7 +23,8 @@ BUILT_IN = Path(str(files("ivme_train.conf")))
 KNOWN_KEYS = tuple(key for key in dotted_keys(Config) if key != "auto")
 DEFAULT_STEPS = 500
 PATH_LISTS = {"data.path", "data.val_path"}
-OPEN_SECTIONS = ("data.sources", "optim.custom", "schedule.custom")  # whose keys the user makes up
+# The user makes up the keys of these sections.
+OPEN_SECTIONS = ("data.sources", "optim.custom", "schedule.custom", "model.arguments")
 NEVER_SWEPT = {"out", "data.separator"}
 AS_TYPED = (
     PATH_LISTS | NEVER_SWEPT | {"init_from", "tokenizer.name", "data.text_field", "data.encoding"}
@@ -72,14 +73,15 @@ def from_mapping(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]
         elif (BUILT_IN / key).is_dir() and isinstance(value, str):  # an option of a group
             yield f"{key}={value}"
         else:
-            yield f"{'++' * key.startswith('optim.groups.')}{key}={_spelled(value)}"
+            adding = "++" if key.startswith("optim.groups.") else ""
+            yield f"{adding}{key}={_as_hydra_value(value)}"
 
 
-def _spelled(value: Any) -> str:
+def _as_hydra_value(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         return quoted(os.fspath(value))
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_spelled, value))}]"
+        return f"[{','.join(map(_as_hydra_value, value))}]"
     return "null" if value is None else str(value).lower()
 
 
@@ -122,7 +124,9 @@ def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) ->
 def _check_key(key: str, groups: Collection[str]) -> None:
     if key in OTHER_NAMES:
         raise InputError(f"There is no key {key}. Use {OTHER_NAMES[key]}= instead.")
-    if key.startswith(("hydra.", "hydra/", "optim.custom.", "schedule.custom.")):
+    if key.startswith(
+        ("hydra.", "hydra/", "optim.custom.", "schedule.custom.", "model.arguments.")
+    ):
         return
     known = [*KNOWN_KEYS, *groups]
     if rule := re.match(r"optim\.groups\.[^.]+", key):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ivme_train import targets
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
-from ivme_train.optim import targets
 
 
 def foreign_targets(config: Config) -> set[str]:
-    own = {call["_target_"] for call in config.optim.custom.values()}
-    named = {target for target in own if not targets.is_torchs(target)}
+    named = {target for target in config.targets if not targets.is_built_in(target)}
     return named | ({config.schedule.custom["_target_"]} if config.schedule.custom else set())
 
 

@@ -42,28 +42,29 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _call(value: Any) -> dict[str, Any]:
+def _arguments(value: Any) -> dict[str, Any]:
     """Plain data alone, with tuples for lists, so that a saved run repeats it and it hashes."""
 
     def frozen(item: Any) -> Any:
         if isinstance(item, list | tuple):
             return tuple(map(frozen, item))
-        if isinstance(item, dict):
+        if not isinstance(item, str | numbers.Real | None):
             raise InputError("The arguments of a _target_ must be numbers, text or lists of them.")
         return _numeric(item) if isinstance(item, float) else item
 
-    if value in (None, {}):
-        return {}
-    if not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
+    if not isinstance(value, dict | None):
+        raise ValueError("not a mapping")
+    return {str(key): frozen(item) for key, item in (value or {}).items() if key not in HYDRAS_OWN}
+
+
+def _call(value: Any) -> dict[str, Any]:
+    if value and not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
         raise ValueError("no target")
-    if not all(
-        isinstance(v, str | numbers.Real | list | tuple | dict | None) for v in value.values()
-    ):
-        raise ValueError("not plain data")
-    return {str(key): frozen(item) for key, item in value.items() if key not in HYDRAS_OWN}
+    return _arguments(value)
 
 
 HYDRAS_OWN = ("_partial_", "_convert_", "_recursive_")
+Arguments = Annotated[dict[str, Any], PlainValidator(_arguments), "a mapping of names to values"]
 Call = Annotated[dict[str, Any], PlainValidator(_call), "a _target_ and its arguments"]
 Whole = Annotated[int, BeforeValidator(_numeric)]
 Number = Annotated[float, BeforeValidator(_numeric)]

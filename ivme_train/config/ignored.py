@@ -26,7 +26,7 @@ def idle_groups(model: ModelConfig) -> set[str]:
 
 def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
     """A sentence for each override that the chosen options would ignore."""
-    idle = set() if config.init_from else idle_groups(config.model)
+    idle = set() if config.init_from or config.model._target_ else idle_groups(config.model)
     rules = [rule for name, rule in config.optim.groups.items() if name not in idle]
     trained = [rule for rule in rules if rule.optimizer != "frozen"]
     optimizers = {rule.optimizer for rule in trained}
@@ -45,6 +45,7 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
             )
             for name in config.optim.custom
         },
+        "model.arguments": (not config.model._target_, "model._target_ names no class"),
         "model.ngram_rows": (not config.model.has_tables, "model.ngrams=1 has no tables"),
         **{f"optim.groups.{name}": (True, "the model has no such part") for name in idle},
         "decay_frac": (not wsd, "schedule=cosine decays over the whole run"),
@@ -54,6 +55,7 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
             for name in config.data.sources
         },
         "model.vocab_size": (config.tokenizer.name, "the given tokenizer decides it"),
+        "tokenizer.digits": (config.tokenizer.name, "no tokenizer is trained"),
         "tokenizer.sample_bytes": (config.tokenizer.name, "no tokenizer is trained"),
         "model": (config.init_from, "init_from decides the model"),
         "tokenizer": (config.init_from, "init_from decides the tokenizer"),
@@ -65,7 +67,7 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
     sentences = []
     for key in map(key_of, overrides):
         for prefix, (applies, reason) in unused.items():
-            if key == "model.dropout":  # which is no part of a parent's shape
+            if key in ("model.dropout", "model._target_"):  # the second trusts a parent's code
                 break
             if applies and (key == prefix or key.startswith(f"{prefix}.")):
                 sentences.append(f"{key} has no effect: {reason}.")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ivme_train.config.checks import (
+    Arguments,
     Count,
     Flag,
     Fraction,
@@ -45,7 +46,13 @@ class ModelConfig(Section):
         None
     )
 
+    logit_softcap: Positive | None = None
+    _target_: Text | None = None
+    arguments: Arguments = field(default_factory=dict, hash=False)
+
     def __post_init__(self) -> None:
+        if self._target_:  # whose class gives these settings a meaning of its own
+            return
         if set(self.pattern) - set("acm") or len(self.pattern) > self.layers:
             raise InputError(
                 f"model.pattern={self.pattern} must have up to model.layers={self.layers} letters: "

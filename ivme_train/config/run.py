@@ -65,6 +65,8 @@ class Config(Section):
     compile: Annotated[Literal["auto"] | Flag, Role.RUNTIME]
     threads: Annotated[Count | None, Role.RUNTIME]
     deterministic: Annotated[Flag, Role.RUNTIME]
+    tf32: Annotated[Flag, Role.RUNTIME] = False
+    cuda_graph: Annotated[Flag, Role.FREE] = True
     out: Annotated[Text | None, Role.FREE]
     dry_run: Annotated[Flag, Role.FREE]
     log_every: Annotated[Count, Role.FREE]
@@ -133,7 +135,8 @@ class Config(Section):
     def targets(self) -> set[str]:
         """The code that training would import."""
         calls = [self.schedule.custom, *self.optim.custom.values()]
-        return {call["_target_"] for call in calls if call}
+        named = [self.model._target_, *(call.get("_target_") for call in calls)]
+        return set(filter(None, named))
 
     def with_data_version(self, begun: Config) -> Config:
         """Work that has begun goes on reading its files as it did."""
@@ -176,15 +179,15 @@ class RunSpec(Config):
     def step_tokens(self) -> int:
         return self.batch_size * self.seq_len
 
+    def peak_rate(self, rule: GroupRule) -> float:
+        if rule.optimizer == "frozen":
+            return 0.0
+        return float(self.flat[self.rate_key(rule)] * rule.lr_scale * self.lr_scale)
+
     @property
     def peak_rates(self) -> dict[str, float]:
         """By the name of the group."""
-        return {
-            name: 0.0
-            if rule.optimizer == "frozen"
-            else self.flat[self.rate_key(rule)] * rule.lr_scale * self.lr_scale
-            for name, rule in self.optim.groups.items()
-        }
+        return {name: self.peak_rate(rule) for name, rule in self.optim.groups.items()}
 
 
 def flatten(values: Any, prefix: str = "") -> dict[str, Any]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from ivme_train.config.checks import check
 from ivme_train.config.model import ModelConfig
 from ivme_train.errors import InputError
-from ivme_train.model.size import CONVOLUTION_TAPS
 from ivme_train.model.stock import stock_class
+from ivme_train.model.transformer import KERNEL_SIZE
 
 _NAME_PARTS = {
     "embed": "model.embed_tokens",
@@ -68,6 +68,9 @@ def llama_name(name: str, parts: dict[str, str] = _NAME_PARTS) -> str:
 
 
 def stock_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names that the class of `to_llama_config` gives them."""
+    if not stock_class(config):
+        return {f"model.{name}": weight for name, weight in weights.items()}
     if stock_class(config) != "lfm2":
         return {llama_name(name): weight for name, weight in weights.items()}
     theirs = {}
@@ -100,13 +103,15 @@ def to_llama_config(config: ModelConfig) -> dict[str, Any]:
         classes = {"AutoConfig": "IvmeConfig", "AutoModelForCausalLM": "IvmeForCausalLM"}
         settings["auto_map"] = {auto: f"modeling_ivme.{own}" for auto, own in classes.items()}
         settings["rope_base"] = settings.pop("rope_theta")  # transformers would move that key
-        return settings | {name: getattr(config, name) for name in _OWN_OPTIONS}
+        derived = [name for name, value in vars(ModelConfig).items() if isinstance(value, property)]
+        own = dataclasses.asdict(config) | {name: getattr(config, name) for name in derived}
+        return settings | {name: own[name] for name in _OWN_OPTIONS} | {"ivme": own}
     if kind == "lfm2":
         types = {"a": "full_attention", "c": "conv"}
         return settings | {
             "norm_eps": config.norm_eps,
             "layer_types": [types[letter] for letter in config.layer_kinds],
-            "conv_L_cache": CONVOLUTION_TAPS,
+            "conv_L_cache": KERNEL_SIZE,
             "conv_bias": False,
             "block_auto_adjust_ff_dim": False,
         }

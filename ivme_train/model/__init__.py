@@ -1,1 +1,1 @@
-"""The transformer and its loss."""
+"""The model. protocol.py says what training needs of one, and transformer.py defines ours."""

@@ -15,20 +15,28 @@ QUERY_BLOCKS = 4
 MAX_BLOCKED_TIME = 2048
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None) -> Tensor:
     """The queries are the last positions of the keys, which may include cached ones."""
     queries, keys = q.size(2), k.size(2)
-    if queries < keys:
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=_visible(queries, keys, q.device))
+    if queries < keys or positions is not None:
+        mask = _visible(queries, keys, q.device, positions)
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
     if q.is_cpu and keys <= MAX_BLOCKED_TIME and torch.compiler.is_compiling():
         out: Tensor = BlockedAttention.apply(*(x.flatten(0, 1) for x in (q, k, v)))
         return out.view(q.shape)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def _visible(queries: int, keys: int, device: torch.device) -> Tensor:
-    positions = torch.arange(keys, device=device)
-    return positions[keys - queries :, None] >= positions
+def _visible(
+    queries: int, keys: int, device: torch.device, positions: Tensor | None = None
+) -> Tensor:
+    """A query sees the keys up to its own, and back to the start of its sequence."""
+    key_places = torch.arange(keys, device=device)
+    query_places = key_places[keys - queries :, None]
+    if positions is None:
+        return query_places >= key_places
+    distance = query_places - key_places
+    return (distance >= 0) & (distance <= positions[:, None, :, None])
 
 
 def _blocks(time: int) -> list[slice]:
@@ -71,8 +79,8 @@ class BlockedAttention(torch.autograd.Function):
             d_v.append(weight.mT @ d_out[:, rows])
 
         def summed(parts: list[Tensor]) -> Tensor:
-            """Each block of keys hears from its own block of queries and from the later ones."""
-            heard = [[part[:, rows] for part in parts[i:]] for i, rows in enumerate(blocks)]
-            return torch.cat([functools.reduce(torch.add, terms) for terms in heard], dim=1)
+            """A block of keys gets gradients from its own block of queries and the later ones."""
+            shares = [[part[:, rows] for part in parts[i:]] for i, rows in enumerate(blocks)]
+            return torch.cat([functools.reduce(torch.add, terms) for terms in shares], dim=1)
 
         return torch.cat(d_q, dim=1) * q.size(-1) ** -0.5, summed(d_k), summed(d_v)

@@ -11,30 +11,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ivme_train.config.model import ModelConfig
-from ivme_train.model.cache import Cache, with_past
+from ivme_train.model.cache import Cache, shifted
 
 # Saved tables depend on these three. No product with them overflows 64 bits.
 PRIME, STRIDE, SCRAMBLE = 2**31 - 1, 1_000_003, 48_271
 
 
-class NgramTables(nn.Module):
+class NgramTables(nn.EmbeddingBag):
     """One table for each length from 2 up, stacked in one matrix."""
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
         self.longest, self.rows = config.ngrams, config.ngram_rows
-        self.weight = nn.Parameter(torch.empty((self.longest - 1) * self.rows, config.width))
-        self.sparse = False  # whether the gradient lists only the rows that were used
+        table = torch.empty((self.longest - 1) * self.rows, config.width)
+        super().__init__(len(table), config.width, mode="sum", _weight=table)
 
-    def forward(self, ids: Tensor, cache: Cache | None) -> Tensor:
+    def forward(self, ids: Tensor, positions: Tensor | None, cache: Cache | None) -> Tensor:  # type: ignore[override]
         """Token ids [B, T] to the sum of their rows, [B, T, C]."""
-        time, before = ids.size(1), self.longest - 1
-        past = with_past(self, ids[..., None] + 1, before, cache)  # 0 is before the text
-        code, picked = past[:, before:], []
-        for back in range(1, self.longest):
-            code = (code * STRIDE + past[:, before - back :][:, :time]) % PRIME
-            picked.append(code * SCRAMBLE % PRIME % self.rows + (back - 1) * self.rows)
-        rows = torch.cat(picked, dim=-1).flatten(0, 1)
-        return F.embedding_bag(rows, self.weight, mode="sum", sparse=self.sparse).view(
-            *ids.shape, -1
-        )
+        code, picked = ids[..., None] + 1, []  # 0 stands for no token, before the sequence
+        earlier = shifted(self, code, self.longest - 1, positions, cache)
+        for table, tokens in enumerate(reversed(earlier)):
+            code = (code * STRIDE + tokens) % PRIME
+            picked.append(code * SCRAMBLE % PRIME % self.rows + table * self.rows)
+        rows = torch.cat(picked, dim=-1)
+        if not self.weight.is_cpu:  # on a GPU, a bag's backward pass would wait for the device
+            return F.embedding(rows, self.weight).sum(-2)
+        return super().forward(rows.flatten(0, 1)).view(*ids.shape, -1)

@@ -1,48 +1,109 @@
-"""A model's parameters and FLOPs, counted without building it."""
+"""A model's parameters, FLOPs and activations, counted by running it on the meta device."""
 
 from __future__ import annotations
 
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
 from ivme_train.config.model import ModelConfig
+from ivme_train.model.build import empty_model, new_model
+from ivme_train.model.protocol import Model
 
-CONVOLUTION_TAPS = 3
-# The makers' dense bf16 rates, in TFLOP/s. The first name that matches counts.
-GPU_PEAKS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "RTX 4090": 165,
-    "RTX 3090": 71,
-}
+# No model has a dimension of this size, so attention's [T, T] weights are known by their shape.
+TRACED_TOKENS = 7
 
 
-def _layers(config: ModelConfig, kind: str) -> int:
-    repeats, rest = divmod(config.layers, len(config.pattern))
-    return repeats * config.pattern.count(kind) + config.pattern[::-1][:rest].count(kind)
+@dataclass(frozen=True)
+class Parameters:
+    total: int
+    tables: int  # of n-grams
+    body: int  # the matrices other than tables, embeddings and the head
+    largest: int  # tensor
 
 
-def body_matrices(config: ModelConfig) -> int:
-    """The parameters in the blocks' matrices."""
-    attention = 2 * (config.heads + config.key_value_heads) * config.head_dim
-    mlp = config.ffn * (3 if config.activation == "swiglu" else 2)
-    mixers = _layers(config, "a") * attention + _layers(config, "c") * 4 * config.width
-    return config.width * (mixers + config.layers * mlp)
+@functools.lru_cache(maxsize=256)
+def parameters(config: ModelConfig) -> Parameters:
+    model = empty_model(config)
 
+    def weights_in(kind: type[nn.Embedding | nn.EmbeddingBag]) -> set[Tensor]:
+        return {module.weight for module in model.modules() if isinstance(module, kind)}
 
-def table_parameters(config: ModelConfig) -> int:
-    return (config.ngrams - 1) * config.ngram_rows * config.width
+    tables = weights_in(nn.EmbeddingBag)
+    matrices: set[Tensor] = {weight for weight in model.parameters() if weight.ndim == 2}
+    body = matrices - tables - weights_in(nn.Embedding) - {model.head}
+    sizes = [weight.numel() for weight in model.parameters()]
+    return Parameters(
+        sum(sizes), sum(map(Tensor.numel, tables)), sum(map(Tensor.numel, body)), max(sizes)
+    )
 
 
 def parameter_count(config: ModelConfig) -> int:
-    norms = 2 * config.layers - _layers(config, "m")
-    vectors = 1 + norms * (1 + config.mixing) + _layers(config, "c") * CONVOLUTION_TAPS
-    vectors += config.vocab_size * (2 - config.tie_embeddings)
-    head_gains = _layers(config, "a") * 2 * config.head_dim * config.qk_norm
-    return body_matrices(config) + table_parameters(config) + vectors * config.width + head_gains
+    return parameters(config).total
+
+
+def table_parameters(config: ModelConfig) -> int:
+    return parameters(config).tables
+
+
+def body_matrices(config: ModelConfig) -> int:
+    return parameters(config).body
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """What the forward pass costs for each token, and for each pair of a query and a key."""
+
+    flops: int
+    pair_flops: int
+    saved_bytes: int  # for the backward pass, in eager mode
+    pair_weights: int
+    width: int  # of the hidden states
+
+
+@functools.lru_cache(maxsize=256)
+def forward_pass(config: ModelConfig, dtype: torch.dtype = torch.float32) -> ForwardPass:
+    try:
+        return _traced(empty_model(config), dtype)
+    except (RuntimeError, NotImplementedError):
+        if not config._target_:
+            raise
+        return _traced(new_model(config, 0), dtype)  # a user's model may need real values
+
+
+def _traced(model: Model, dtype: torch.dtype) -> ForwardPass:
+    saved: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[id(tensor.untyped_storage())] = tensor
+        return tensor
+
+    tokens = TRACED_TOKENS
+    ids = torch.zeros(1, tokens, dtype=torch.int64, device=model.head.device)
+    run = model.for_training(dtype, lambda function, **_: function)
+    with (
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+        FlopCounterMode(display=False) as counter,
+    ):
+        hidden = run(ids)
+    pair_flops = counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0)
+    sizes = [t.untyped_storage().nbytes() for t in saved.values() if _is_per_token(t)]
+    pairs = [t.numel() for t in saved.values() if t.shape[-2:] == (tokens, tokens)]
+    return ForwardPass(
+        (counter.get_total_flops() - pair_flops) // tokens,
+        pair_flops // tokens**2,
+        sum(sizes) // tokens,
+        sum(pairs) // tokens**2,
+        hidden.size(-1),
+    )
+
+
+def _is_per_token(tensor: Tensor) -> bool:
+    return tensor.shape.count(TRACED_TOKENS) == 1
 
 
 def flops_per_token(
@@ -50,22 +111,13 @@ def flops_per_token(
 ) -> int:
     """Forward and backward, as the PaLM paper counts them (arXiv:2204.02311, appendix B).
 
-    By that convention attention counts in full, unless `causal` halves it. `scored` is the size
-    of the shortlist, if there is one.
+    By that convention attention counts in full, unless `causal` halves it. `scored` is the number
+    of logits for each token, if a sampled softmax leaves some out.
     """
-    attention = (
-        (6 if causal else 12) * _layers(config, "a") * config.heads * config.head_dim * seq_len
-    )
-    return 6 * (body_matrices(config) + config.width * (scored or config.vocab_size)) + attention
+    forward = forward_pass(config)
+    attention = forward.pair_flops * seq_len // (2 if causal else 1)
+    head = 2 * forward.width * (scored or config.vocab_size)
+    return 3 * (forward.flops + attention + head)
 
 
-def training_bytes(config: ModelConfig, tokens: int, keys_kept: int, value_bytes: int) -> int:
-    """Roughly: weights, gradients, two moments and a copy, then the tokens' activations."""
-    tables = table_parameters(config)
-    values = config.layers * (12 * config.width + 4 * config.ffn)
-    values += _layers(config, "a") * config.heads * keys_kept
-    return 4 * (5 * (parameter_count(config) - tables) + 4 * tables) + value_bytes * tokens * values
-
-
-def peak_flops(hardware_name: str) -> float | None:
-    return next((1e12 * rate for name, rate in GPU_PEAKS.items() if name in hardware_name), None)
+CONVOLUTION_TAPS = 3  # until its caller has moved to KERNEL_SIZE

@@ -10,12 +10,14 @@ from ivme_train.config.model import ModelConfig
 # What all three classes express. Any other option, a future one included, must be off.
 _EXPRESSED = {"layers", "width", "heads", "kv_heads", "ffn", "vocab_size", "context", "qk_norm"}
 _EXPRESSED |= {"rope_theta", "norm_eps", "tie_embeddings"}
-_NO_PART_IN_INFERENCE = {"init_std", "dropout", "ngram_rows"}
+_NO_PART_IN_INFERENCE = {"init_std", "dropout", "ngram_rows", "arguments"}
 
 
 def beyond_stock(config: ModelConfig) -> dict[str, Any]:
     """The settings that no stock class has."""
     off = {field.name: field.default for field in dataclasses.fields(config)} | {"xsa": False}
+    if config._target_:
+        return {"model._target_": config._target_}
     kinds = set(config.layer_kinds)
     if kinds == {"a"} or (kinds == {"a", "c"} and config.qk_norm):  # LFM2 always has QK-norm
         off["pattern"] = config.pattern

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
-import zlib
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ivme_train import targets
 from ivme_train.errors import InputError
-from ivme_train.optim import targets
 from ivme_train.optim.groups import Group
+from ivme_train.runtime.seeding import seeded
 
 OUTLINE = "outline"  # the entry that holds, as JSON, all that is not a tensor
 CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
@@ -29,7 +29,7 @@ class CustomOptimizer:
         self._parameters = [p for group in groups for p in group.parameters.values()]
         make = targets.imported(target := call["_target_"], self._key)
         wrong_kind = InputError(f"{self._key}._target_={target} is not a torch.optim.Optimizer.")
-        if targets.is_torchs(target) and not (
+        if targets.is_built_in(target) and not (
             isinstance(make, type) and issubclass(make, Optimizer)
         ):
             raise wrong_kind
@@ -49,12 +49,7 @@ class CustomOptimizer:
         """Random numbers follow from the step, so they agree on all ranks and after a resume."""
         for group, theirs in zip(self.groups, self._optimizer.param_groups, strict=False):
             theirs["lr"] = rates[group.name]
-        device = self._parameters[0].device
-        with torch.random.fork_rng([device] * (device.type == "cuda")):
-            seed = zlib.crc32(b"%d %d" % (self._seed, step))
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.manual_seed(seed)
+        with seeded(self._parameters[0].device, self._seed, step):
             self._optimizer.step()
 
     def tensors(self) -> dict[str, Tensor]:

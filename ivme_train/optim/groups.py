@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
+
+BUILT_IN_RULES = {"embedding", "attention", "mlp", "norms", "convolution", "taps", "ngrams", "body"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,32 @@ def split_parameters(model: nn.Module, rules: dict[str, GroupRule]) -> list[Grou
     if all(group.rule.optimizer == "frozen" for group in groups):
         raise InputError("Every group in optim.groups is frozen. Give one of them an optimizer.")
     return groups
+
+
+def rules_for_any_model(
+    model: nn.Module, head: Tensor, rules: dict[str, GroupRule]
+) -> dict[str, GroupRule]:
+    """The built-in rules go by the İvme model's names. This extends them to a model with others.
+
+    Its embeddings and head form `embedding`. Matrices that no rule names form `body`, with the
+    settings of `mlp`. What is left forms `rest`, with those of `norms`.
+    """
+    if "body" in rules or not rules.keys() >= {"embedding", "mlp", "norms"}:
+        return rules
+    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    parameters = dict(model.named_parameters())
+    embeddings = tuple(glob.escape(n) for n, p in parameters.items() if p in tables or p is head)
+    extended = {
+        "rest": replace(rules["norms"], match=("*",), ndim=None),
+        "body": replace(rules["mlp"], match=("*",), ndim=2),
+        **rules,
+        "embedding": replace(rules["embedding"], match=embeddings),
+    }
+    return {
+        group: rule
+        for group, rule in extended.items()
+        if group not in BUILT_IN_RULES or any(_matches(rule, *item) for item in parameters.items())
+    }
 
 
 def _matches(rule: GroupRule, name: str, parameter: nn.Parameter) -> bool:

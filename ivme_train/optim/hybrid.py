@@ -40,28 +40,46 @@ class HybridOptimizer:
                 if group.rule.optimizer == optimizer
             ] or [{"params": [], "peak_lr": 0.0}]
 
-        muon, adamw = dataclasses.asdict(config.muon), dataclasses.asdict(config.adamw)
-        self.muon = Muon(param_groups("muon"), **muon, dtype=dtype, check_finite=False)
-        self.adamw = AdamW(param_groups("adamw"), **adamw, fused=True)
-        self.rowwise = RowwiseAdagrad(param_groups("rowwise"), config.rowwise.beta)
-        self._all = (self.muon, self.adamw, self.rowwise)
-        self._peak_rates = peak_rates
         self.custom = [
             CustomOptimizer(name, call, own, seed)
             for name, call in config.custom.items()
             if (own := [group for group in groups if group.rule.optimizer == name])
         ]
+        # Whether the rate and the choice to skip stay on the device. A user's optimizer takes the
+        # rate as a number, and the fused AdamW of MPS cannot skip.
+        device = next(iter(self._names)).device
+        self.is_asynchronous = device.type not in ("cpu", "mps") and not self.custom
+        muon, adamw = dataclasses.asdict(config.muon), dataclasses.asdict(config.adamw)
+        self.muon = Muon(param_groups("muon"), **muon, dtype=dtype, check_finite=False)
+        self.adamw = AdamW(param_groups("adamw"), **adamw, fused=True)
+        self.rowwise = RowwiseAdagrad(param_groups("rowwise"), config.rowwise.beta)
+        self._all: tuple[Any, ...] = (self.muon, self.adamw, self.rowwise)
+        self._peak_rates = peak_rates
 
     def step(
-        self, step: int, multiplier: float, errors: dict[Tensor, Tensor] | None = None
+        self,
+        step: int,
+        multiplier: float | Tensor,
+        skip: Tensor,
+        errors: dict[Tensor, Tensor] | None = None,
     ) -> None:
+        """Where `skip` is true, neither the weights nor any state change."""
+        if self.is_asynchronous:
+            found_inf = skip.float()
+            for optimizer in self._all:
+                optimizer.found_inf = found_inf
+        elif skip:
+            return
         for group in (group for optimizer in self._all for group in optimizer.param_groups):
             group["lr"] = group["peak_lr"] * multiplier
+        for group in self.adamw.param_groups:  # torch insists on this flag, and warns if it is idle
+            group["capturable"] = skip.is_cuda and torch.cuda.is_current_stream_capturing()
         self.muon.step(errors=errors)
         self.adamw.step()
         self.rowwise.step()
         for custom in self.custom:
-            custom.step({name: rate * multiplier for name, rate in self._peak_rates.items()}, step)
+            rates = {name: rate * float(multiplier) for name, rate in self._peak_rates.items()}
+            custom.step(rates, step)
 
     def tensors(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
         """One optimizer's state as "parameter/entry". The schedule sets the rates."""

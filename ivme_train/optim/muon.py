@@ -43,6 +43,7 @@ class Muon(torch.optim.Optimizer):
     """
 
     measured_errors: dict[Tensor, Tensor] | None = None  # the `errors` of a step that names none
+    found_inf: Tensor | None = None  # as for torch's fused optimizers: 1 on the device skips a step
 
     def __init__(
         self,
@@ -98,9 +99,9 @@ class Muon(torch.optim.Optimizer):
         with torch.no_grad():
             stacks = sorted(self._stacks(), key=lambda stack: -cost(stack[1][0]) * len(stack[1]))
             threads = torch.get_num_threads()
-            spread = len(stacks) >= threads and all(stack[1][0].is_cpu for stack in stacks)
+            in_parallel = len(stacks) >= threads and all(stack[1][0].is_cpu for stack in stacks)
             map_on_cores(
-                lambda stack: self._update(*stack, errors), stacks, threads if spread else 1
+                lambda stack: self._update(*stack, errors), stacks, threads if in_parallel else 1
             )
         return loss
 
@@ -109,7 +110,12 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         grads = [weight.grad for weight in weights if weight.grad is not None]
         momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        torch._foreach_mul_(momenta, group["momentum"])
+        lr, decay = group["lr"], group["momentum"]
+        if self.found_inf is not None:  # with no gradient, decay or rate, nothing changes
+            skip = self.found_inf > 0
+            grads = list(torch.where(skip, 0, torch.stack(grads)).unbind())
+            lr, decay = torch.where(skip, 0, lr), torch.where(skip, 1, decay)
+        torch._foreach_mul_(momenta, decay)
         torch._foreach_add_(momenta, grads)
         directions = (
             torch._foreach_add(grads, momenta, alpha=group["momentum"])
@@ -129,16 +135,21 @@ class Muon(torch.optim.Optimizer):
         else:
             scale = 0.2 * math.sqrt(max(rows, cols))
         if group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
         updates = update.to(weights[0].dtype).reshape(-1, rows, cols)
         if group["normalize_rows"]:
             self._normalize_rows(updates, weights)
-        torch._foreach_add_(weights, updates.unbind(), alpha=-group["lr"] * scale)
+        if isinstance(lr, Tensor):
+            torch._foreach_sub_(weights, (updates * (lr * scale)).unbind())
+        else:
+            torch._foreach_add_(weights, updates.unbind(), alpha=-lr * scale)
 
     def _normalize_rows(self, updates: Tensor, weights: list[Tensor]) -> None:
         """Divides each row by its running size, and keeps each matrix's norm."""
         squares = torch.linalg.vector_norm(updates, dim=-1, keepdim=True).square()
         running = [self.state[weight]["row_squares"] for weight in weights]
+        if self.found_inf is not None:
+            squares = torch.where(self.found_inf > 0, torch.stack(running), squares)
         torch._foreach_lerp_(running, squares.unbind(), 1 - ROW_MOMENTUM)
         factors = (torch.stack(running).float() + 1e-20).rsqrt()
         before, after = (part.sum(1, keepdim=True) for part in (squares, squares * factors**2))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from ivme_train import targets
 from ivme_train.config.optim import ScheduleConfig
 from ivme_train.errors import InputError
-from ivme_train.optim import targets
 
 DECAY_SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,

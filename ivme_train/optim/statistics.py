@@ -1,6 +1,6 @@
 """What each group is doing, measured from the real change in its weights.
 
-For a table with a sparse gradient, all of it is about the rows that the step used.
+On a CPU, a table has a sparse gradient, and its figures are about the rows that the step used.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from ivme_train.optim.groups import Group
+
+COLUMNS = 4  # of UpdateMeter.table
 
 
 def finite(value: float) -> float | None:
@@ -46,6 +48,12 @@ def gradient_norms(groups: list[Group], device: torch.device) -> Tensor:
     return torch.stack([norm(map(dense_gradient, g.parameters.values()), device) for g in groups])
 
 
+def total_norm(norms: Tensor) -> Tensor:
+    """In float64 where the device has it, so that the squares cannot overflow."""
+    total: Tensor = torch.linalg.vector_norm(norms if norms.is_mps else norms.double())
+    return total
+
+
 def weight_rms(groups: list[Group], device: torch.device) -> dict[str, float]:
     return {g.name: norm(g.parameters.values(), device).item() / math.sqrt(g.size) for g in groups}
 
@@ -70,36 +78,39 @@ class UpdateMeter:
         both = [torch.stack(torch._foreach_norm(part)).float() for part in (weights, changes)]
         return dict(zip(self._before, torch.stack(both, dim=1), strict=True))
 
+    def size(self, group: Group) -> int:
+        return max(1, sum(self._before[p].numel() for p in group.parameters.values()))
+
     @torch.no_grad()
-    def read(
+    def table(
         self,
         groups: list[Group],
-        rates: list[float],
-        grad_norms: list[float],
+        grad_norms: Tensor,
         sum_over_ranks: Callable[[Tensor], Tensor] = lambda errors: errors,
-    ) -> dict[str, dict[str, Any]]:
+    ) -> Tensor:
+        """For each group, the norms of gradient, weights and update, and Muon's summed error."""
         norms, errors, zero = [], [], torch.zeros((), device=self._device)
         for group in groups:
             each = torch.stack([self._norms[p] for p in group.parameters.values()])
             norms.append(torch.linalg.vector_norm(each, dim=0))
             own = [self.errors[p] for p in group.parameters.values() if p in self.errors]
             errors.append(torch.stack(own).sum() if own else zero)
-        table = torch.column_stack([torch.stack(norms), sum_over_ranks(torch.stack(errors))])
+        columns = [grad_norms.float(), torch.stack(norms), sum_over_ranks(torch.stack(errors))]
+        return torch.column_stack(columns)
 
-        statistics = {}
-        rows = zip(groups, rates, grad_norms, table.tolist(), strict=True)
-        for group, rate, grad_norm, (weight, update, error) in rows:
-            size = max(1, sum(self._before[p].numel() for p in group.parameters.values()))
-            statistics[group.name] = {
-                "optimizer": group.rule.optimizer,
-                "lr": rate,
-                "grad_norm": finite(grad_norm),
-                "weight_rms": finite(weight / math.sqrt(size)),
-                "update_rms": finite(update / math.sqrt(size)),
-                "update_ratio": finite(update / weight) if weight else None,
-            }
-            if group.rule.optimizer == "muon":
-                # Only a skipped step has no update to measure, and then the sum is exactly 0.
-                mean = finite(error / len(group.parameters)) if error else None
-                statistics[group.name]["orthogonality_error"] = mean
-        return statistics
+
+def describe(group: Group, rate: float, size: int, row: list[float]) -> dict[str, Any]:
+    """A row of `UpdateMeter.table` as the log holds it."""
+    grad_norm, weight, update, error = row
+    statistics = {
+        "optimizer": group.rule.optimizer,
+        "lr": rate,
+        "grad_norm": finite(grad_norm),
+        "weight_rms": finite(weight / math.sqrt(size)),
+        "update_rms": finite(update / math.sqrt(size)),
+        "update_ratio": finite(update / weight) if weight else None,
+    }
+    if group.rule.optimizer == "muon":
+        # Only a skipped step has no update to measure, and then the sum is exactly 0.
+        statistics["orthogonality_error"] = finite(error / len(group.parameters)) if error else None
+    return statistics

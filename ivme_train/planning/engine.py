@@ -12,14 +12,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ivme_train import targets
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.model.transformer import empty_model, new_model, with_new_tokens
-from ivme_train.optim import targets
+from ivme_train.model.build import empty_model, new_model, weights_of, with_new_tokens
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.resolve import Resolved, resolve
 from ivme_train.planning.sources import Sources
@@ -159,12 +159,14 @@ def _loaded(run: Resolved, start: Start) -> _Decision:
         state = State(checkpoint.tensors(WEIGHTS), checkpoint.tensors(OPTIMIZER), progress)
     elif parent := run.parent():
         state = State(
-            with_new_tokens(parent.weights(), parent.tokenizer.size, run.data().tokenizer.size),
+            with_new_tokens(
+                parent.model, parent.weights(), parent.tokenizer.size, run.data().tokenizer.size
+            ),
             {},
             Progress(),
         )
     else:
-        state = State(new_model(run.spec.model, run.spec.seed).state_dict(), {}, Progress())
+        state = State(weights_of(new_model(run.spec.model, run.spec.seed)), {}, Progress())
     state.progress.minutes = run.spec.minutes or state.progress.minutes
     spent = RunFolder.of(run.spec).wall_seconds()
     return _Decision(run.spec, start, run.inputs(), run.data().tokenizer, state, spent)

@@ -11,7 +11,6 @@ from ivme_train.data.cache import cache_path
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import read_json, sealed, unsealed, write_json
-from ivme_train.model.size import flops_per_token
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runtime.launch import process_count
@@ -42,6 +41,8 @@ def machine_pace(config: Config) -> float:
 
 
 def step_flops(config: Config) -> float:
+    from ivme_train.model.size import flops_per_token
+
     window = config.seq_len or config.model.context
     tokens, scored = config.batch_size * window, config.model.vocab_size
     if config.softmax_samples:  # a batch's distinct tokens follow Heaps' law

@@ -1,46 +1,89 @@
-"""Whether a model fits in memory, and how many sequences fit beside it."""
+"""The bytes that a run needs, and the micro-batch that fits."""
 
 from __future__ import annotations
 
-from ivme_train.config.run import Config
+import torch
+
+from ivme_train.config.run import RunSpec
 from ivme_train.errors import InputError
-from ivme_train.model.size import parameter_count, training_bytes
+from ivme_train.model.size import forward_pass, parameters
+from ivme_train.objectives.cross_entropy import chunk_tokens
+from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
+from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.launch import process_count
+from ivme_train.training.gradients import divide_batch
 
-USABLE_SHARE = 0.8  # the rest is for the allocator's waste and the loss's chunks
+USABLE_SHARE = 0.9  # the rest is for the allocator's waste
+# Python with torch and its compiler, or a GPU's context and libraries.
+PROCESS_BYTES = 550e6
+COMPILED_SHARE = 0.6  # of eager mode's activations, because fused operations are recomputed
 
 
-def fitted_to_memory(config: Config, is_new: bool) -> Config:
-    """For a config whose runtime is settled. A run that has begun keeps its micro-batch."""
+def fitted_to_memory(spec: RunSpec, is_new: bool) -> RunSpec:
+    """A run that has begun keeps its micro-batch."""
     from ivme_train.runtime.memory import available_bytes, total_bytes
 
-    count, total = parameter_count(config.model), total_bytes(config.device)
-    # At the least: fp32 weights and, unless they are frozen, their gradients and one momentum.
-    needed = count * (4 if config.optim.uses("frozen") else 12)
-    if needed > total:
+    processes, total = process_count(), total_bytes(spec.device)
+    if (least := peak_bytes(RunSpec.of(spec, micro_batch_size=1), processes)) > total:
         raise InputError(
-            f"A model of {count:,} parameters needs over {needed // 10**9:,} GB of memory to "
-            f"train, and there are {total / 1e9:,.0f} GB ({config.device}). Lower "
-            "model.width, model.layers or model.vocab_size."
+            f"This run needs about {least / 1e9:,.1f} GB of memory even for one sequence at a "
+            f"time, and there are {total / 1e9:,.1f} GB ({spec.device}). "
+            + _what_would_fit(spec, processes, USABLE_SHARE * total)
         )
-    if config.micro_batch_size or not is_new:
-        return config
-    room = USABLE_SHARE * available_bytes(config.device)
-    rows = whole = -(-config.batch_size // process_count())
-    while rows > 1 and bytes_to_train(config, rows) > room:
+    if spec.micro_batch_size or not is_new:
+        return spec
+    room = USABLE_SHARE * available_bytes(spec.device) + PROCESS_BYTES
+    rows = whole = -(-spec.batch_size // processes)
+    while rows > 1 and peak_bytes(RunSpec.of(spec, micro_batch_size=rows), processes) > room:
         rows = -(-rows // 2)
-    return config if rows == whole else Config.of(config, micro_batch_size=rows)
+    return spec if rows == whole else RunSpec.of(spec, micro_batch_size=rows)
 
 
-def bytes_to_train(config: Config, sequences: int) -> int:
-    """With that many sequences allowed in memory at once."""
-    from ivme_train.training.passes import most_cpu_sequences
+def _what_would_fit(spec: RunSpec, processes: int, room: float) -> str:
+    seq_len = spec.seq_len
+    while (seq_len := seq_len // 2) >= 16:
+        if peak_bytes(RunSpec.of(spec, micro_batch_size=1, seq_len=seq_len), processes) <= room:
+            return f"seq_len={seq_len} would fit."
+    smaller = "Lower model.width, model.layers or model.vocab_size."
+    count = parameters(spec.model).total
+    return f"Its {count:,} parameters are too many. " + (
+        "Start from a smaller model." if spec.init_from else smaller
+    )
 
-    model, window = config.model, config.seq_len or config.model.context
-    if config.device == "cpu":
-        sequences = min(
-            sequences, max(config.threads or 1, most_cpu_sequences(config, config.threads or 1))
-        )
-    # Only CUDA's attention does without a weight for each pair of positions.
-    pairs = 0 if config.device == "cuda" else window // (2 if config.device == "cpu" else 1)
-    return training_bytes(model, sequences * window, pairs, 4 if config.precision == "fp32" else 3)
+
+def peak_bytes(spec: RunSpec, processes: int) -> int:
+    """Of one process on its device."""
+    replicas, rows = divide_batch(spec, -(-spec.batch_size // processes), processes)
+    in_a_step = replicas * _micro_batch_bytes(spec, rows) + _update_bytes(spec)
+    return round(PROCESS_BYTES + _state_bytes(spec, replicas) + in_a_step)
+
+
+def _state_bytes(spec: RunSpec, replicas: int) -> int:
+    """Weights, gradients and the optimizers' state, all in fp32."""
+    count = parameters(spec.model)
+    dense = count.total - count.tables
+    gradients = replicas * dense + (0 if spec.device == "cpu" else count.tables)
+    moments = 2 * dense - (count.body if spec.optim.uses("muon") else 0)
+    return 4 * (count.total + gradients + moments)
+
+
+def _update_bytes(spec: RunSpec) -> int:
+    """A logged step keeps a copy of the weights, and Muon works on copies of a stack."""
+    count = parameters(spec.model)
+    stack = min(count.body, CPU_STACK_ELEMENTS if spec.device == "cpu" else GPU_STACK_ELEMENTS)
+    return 4 * (count.total + 2 * stack)
+
+
+def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
+    """What the forward pass saves, and one chunk of the loss."""
+    dtype, tokens = DTYPES[spec.precision], rows * spec.seq_len
+    forward = forward_pass(spec.model, dtype)
+    saved = forward.saved_bytes * (COMPILED_SHARE if spec.compile else 1)
+    # torch's fused attention keeps no weight for each pair of positions. MPS lacks it, and the
+    # blocked attention of a compiled CPU model keeps the lower triangle of blocks.
+    kept_pairs = {"mps": 1, "cpu": 5 / 8 if spec.compile else 0}.get(spec.device, 0)
+    saved += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
+    chunk = min(tokens, chunk_tokens(spec.model.vocab_size, spec.device == "cpu"))
+    logit_bytes = 2 * dtype.itemsize if spec.compile else 5 * torch.float32.itemsize
+    head = spec.model.vocab_size * (chunk * logit_bytes + 2 * 4 * forward.width)
+    return tokens * saved + head

@@ -108,14 +108,13 @@ def resolve(
     if config.inherit_seq_len and not config.seq_len:
         config = Config.of(config, seq_len=_parents_context(config, saved, sources, listener))
     config = _with_model(config, model)
-    if on_this_machine:
-        config = fitted_to_memory(config, is_new=not saved)
 
     def facts() -> dict[str, Any]:
         return sources.dataset(config, tokenizer, listener).facts
 
     spec = RunSpec.of(config, **_length(config, saved, begun, facts), tokens=None, epochs=None)
     if on_this_machine:
+        spec = fitted_to_memory(spec, is_new=not saved)
         check_optimizers(spec)
     parent_sha256 = begun.inputs.parent_sha256 if begun else None
     return Resolved(spec, sources, listener, tokenizer, parent_sha256, on_this_machine)
@@ -210,7 +209,14 @@ def _with_model(config: Config, model: ModelConfig) -> Config:
             f"seq_len={config.seq_len} is more than the model's context of {model.context}. "
             f"Lower it{fix}."
         )
-    rules = {name: r for name, r in config.optim.groups.items() if name not in idle_groups(model)}
+    if model._target_:
+        from ivme_train.model.build import empty_model
+        from ivme_train.optim.groups import rules_for_any_model
+
+        empty = empty_model(model)
+        rules = rules_for_any_model(empty, empty.head, config.optim.groups)
+    else:
+        rules = {n: rule for n, rule in config.optim.groups.items() if n not in idle_groups(model)}
     return Config.of(
         config,
         seq_len=config.seq_len or model.context,
@@ -239,7 +245,7 @@ def check_optimizers(spec: RunSpec) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _rehearse(model: ModelConfig, rules: tuple[tuple[str, GroupRule], ...], custom: str) -> None:
-    from ivme_train.model.transformer import empty_model
+    from ivme_train.model.build import empty_model
     from ivme_train.optim.custom import rehearse
     from ivme_train.optim.groups import split_parameters
 

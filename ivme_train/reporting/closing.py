@@ -6,7 +6,6 @@ import shlex
 from pathlib import Path
 
 from ivme_train.config.run import RunSpec
-from ivme_train.optim.targets import is_torchs
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.advice import advice
 from ivme_train.reporting.display import Display, validation_text
@@ -14,6 +13,7 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import NOISE
 from ivme_train.runs.records import Summary
+from ivme_train.targets import is_built_in
 
 SAMPLE_LINES = 6
 
@@ -44,7 +44,7 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
 
 
 def _trust(folder: RunFolder) -> str:
-    return " --trust" * any(not is_torchs(target) for target in folder.spec().targets)
+    return " --trust" * any(not is_built_in(target) for target in folder.spec().targets)
 
 
 def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None:

@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ivme_train.config.run import OPEN_STEPS, RunSpec
-from ivme_train.model.size import flops_per_token, peak_flops
+from ivme_train.model.size import flops_per_token
 from ivme_train.reporting.group_stats import COLUMNS, group_table
 from ivme_train.reporting.overview import show_overview
 from ivme_train.reporting.terminal import Terminal, duration, number
@@ -23,6 +23,7 @@ from ivme_train.reporting.trackers import Tracker, open_trackers
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Record, Summary, is_validation
+from ivme_train.runtime.gpus import peak_flops
 from ivme_train.text import printable
 from ivme_train.training.clock import most_steps
 from ivme_train.training.listener import RunInfo
@@ -89,6 +90,10 @@ class Display(Terminal):
             self._live.start()
         elif run.spec.compile and not self._brief:
             self.notice("Compiling. The first time takes up to a minute.")
+
+    def scored_parent(self, scores: Record) -> None:
+        if not self._brief:
+            self.notice(f"Before training: {validation_text(scores)}")
 
     def stepped(self, progress: Progress, loss: float) -> None:
         self._progress, self._loss = progress, loss
@@ -225,6 +230,8 @@ class Display(Terminal):
 
 def validation_text(record: Record, when: str = "") -> str:
     loss, bits = number(record["val_loss"], ".4f"), number(record["val_bpb"], ".4f")
+    if stderr := record.get("val_bpb_stderr"):
+        bits += f" ± {stderr:.4f}"
     return f"validation loss {loss}, {bits} bits per byte{when}" + "".join(
         f"\n  {printable(name)}: {number(own['val_bpb'], '.4f')} after {own['epochs']:,.2f} epochs"
         for name, own in record.get("sources", {}).items()

@@ -16,7 +16,7 @@ from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon
-from ivme_train.optim.statistics import UpdateMeter, gradient_norms, one_by_one
+from ivme_train.optim.statistics import UpdateMeter, describe, gradient_norms, one_by_one
 from ivme_train.reporting.terminal import literal, number, plain_table
 
 COLUMNS = {
@@ -73,7 +73,11 @@ class GroupStats:
 
     def __exit__(self, *_: object) -> None:
         groups = [group for group, _ in self._rows]
-        self.latest = self._meter.read(groups, self._rates, self._grad_norms.tolist())
+        rows = zip(groups, self._rates, self._meter.table(groups, self._grad_norms), strict=True)
+        self.latest = {
+            group.name: describe(group, rate, self._meter.size(group), row.tolist())
+            for group, rate, row in rows
+        }
         self._measure_errors(None)
         del self._meter
 

@@ -7,7 +7,7 @@ from ivme_train.data.dataset import Dataset
 from ivme_train.model.size import parameter_count, table_parameters
 from ivme_train.model.stock import stock_class
 from ivme_train.planning.lengths import MANY_EPOCHS, SET_UP_SECONDS
-from ivme_train.planning.memory import bytes_to_train
+from ivme_train.planning.memory import peak_bytes
 from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data
 from ivme_train.reporting.terminal import Terminal, duration, literal, plain_table
@@ -16,7 +16,6 @@ from ivme_train.training.listener import RunInfo
 
 # Under this, most of a model's weights stay about as random as they began.
 FEWEST_TOKENS_PER_PARAMETER = 0.25
-PROCESS_BYTES = 500e6
 
 
 def show_overview(terminal: Terminal, run: RunInfo) -> None:
@@ -47,8 +46,7 @@ def show_overview(terminal: Terminal, run: RunInfo) -> None:
 
 def show_cost(terminal: Terminal, run: RunInfo) -> None:
     spec = run.spec
-    at_once = spec.micro_batch_size or -(-spec.batch_size // run.hardware["processes"])
-    memory = PROCESS_BYTES + bytes_to_train(spec, at_once)
+    memory = peak_bytes(spec, run.hardware["processes"])
     steps = max(0, run.expected_steps - run.start_step)
     seconds = SET_UP_SECONDS[spec.compile] + steps * run.step_seconds
     size = parameter_count(spec.model) - table_parameters(spec.model)

@@ -42,6 +42,7 @@ class Progress:
     wall_seconds: float = 0.0  # over all commands
     minutes: float | None = None  # the length that was asked for
     loss_scale: float = 2.0**16  # for fp16
+    parent_val_bpb: float | None = None  # of init_from's weights, before the first step
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,10 @@ def is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
 
 
+def logs_at(step: int, spec: RunSpec) -> bool:
+    return step in (1, spec.steps) or is_due(step, spec.log_every)
+
+
 def _early_validations(spec: RunSpec) -> list[int]:
     """eval_from times 1, 2, 3, 4, 6, 8, 12 and so on. They must not depend on the run's length."""
     if not (spec.eval_from and spec.eval_every):

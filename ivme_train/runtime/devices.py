@@ -40,6 +40,7 @@ class Runtime:
     precision: Precision
     compile: bool
     threads: int
+    tf32: bool
 
 
 @functools.cache
@@ -149,6 +150,7 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
         precision=precision,
         compile=bool(config.compile) and not missing,
         threads=config.threads or default_threads(),
+        tf32=config.tf32 and device.type == "cuda",
     )
 
 
@@ -161,12 +163,23 @@ def applied(spec: RunSpec) -> Iterator[torch.device]:
     if spec.deterministic != deterministic:
         torch.use_deterministic_algorithms(spec.deterministic)
     _keep_freed_memory()
+    products = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if spec.tf32 else products
     try:
         with using_threads(spec.threads):
             yield choose_device(spec.device)
     finally:
+        torch.backends.cuda.matmul.fp32_precision = products
         if spec.deterministic != deterministic:
             torch.use_deterministic_algorithms(deterministic)
+
+
+def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """In memory from which a copy to the device need not wait."""
+    if device.type != "cuda":
+        return tensor
+    with torch.cuda.device(device):  # a new thread would otherwise open GPU 0
+        return tensor.pin_memory()
 
 
 def _keep_freed_memory() -> None:

@@ -28,7 +28,7 @@ LEADER_TIMEOUT = timedelta(days=1)
 class World:
     rank: int = 0
     size: int = 1
-    patient_group: Any = None
+    slow_group: Any = None  # on the CPU, with the leader's long timeout
 
     @property
     def is_leader(self) -> bool:
@@ -39,15 +39,21 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def sum_number(self, value: float) -> float:
-        total = torch.tensor(value, dtype=torch.float64)
-        if self.size > 1:
-            dist.all_reduce(total, group=self.patient_group)
-        return total.item()
+    def sum_numbers(self, values: list[float]) -> list[float]:
+        """Between the hosts, so it never waits for a GPU."""
+        if self.size == 1:
+            return values
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self.slow_group)
+        return totals.tolist()
+
+    def any(self, *flags: object) -> list[bool]:
+        """For each flag, whether it is set on some rank."""
+        return [total > 0 for total in self.sum_numbers([float(bool(flag)) for flag in flags])]
 
     def leaders(self, number: int) -> int:
         """The leader's number, on every rank."""
-        return round(self.sum_number(number * self.is_leader))
+        return round(self.sum_numbers([number if self.is_leader else 0])[0])
 
     def share(self, total: int) -> range:
         """This rank's part of range(total). Parts differ in size by at most one."""
@@ -63,7 +69,7 @@ class World:
                 outcome[0] = work()
             except (IvmeError, OSError) as error:
                 outcome[1] = error
-        dist.broadcast_object_list(outcome, src=0, group=self.patient_group)
+        dist.broadcast_object_list(outcome, src=0, group=self.slow_group)
         if outcome[1] is not None:
             raise outcome[1]
         result: T = outcome[0]
@@ -79,7 +85,7 @@ class World:
         except IvmeError as error:
             failure = error
         failures: list[Any] = [None] * self.size
-        dist.all_gather_object(failures, failure, group=self.patient_group)
+        dist.all_gather_object(failures, failure, group=self.slow_group)
         for rank, failure in enumerate(failures):
             if failure:
                 raise type(failure)(f"Rank {rank}: {failure}")
@@ -90,7 +96,7 @@ class World:
             return tensors
         parts: list[Any] | None = [None] * self.size if self.is_leader else None
         on_cpu = {name: tensor.cpu() for name, tensor in tensors.items()}
-        dist.gather_object(on_cpu, parts, dst=0, group=self.patient_group)
+        dist.gather_object(on_cpu, parts, dst=0, group=self.slow_group)
         return {name: tensor for part in parts or [] for name, tensor in part.items()}
 
 

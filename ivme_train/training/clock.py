@@ -52,14 +52,14 @@ class Clock:
         return min(progress.step + more, most_steps(spec, facts["train_tokens"]))
 
 
-def fixed_if_due(spec: RunSpec, step: int, steps_that_fit: int) -> RunSpec | None:
-    """After `step`, the spec with its final length, unless the next step is stable either way."""
+def fixed_if_due(spec: RunSpec, step: int, steps_that_fit: int, ahead: int = 1) -> RunSpec | None:
+    """After `step`, the spec with its final length, unless the `ahead` next ones are stable."""
 
     def with_length(steps: int) -> RunSpec:
         return RunSpec.of(spec, steps=steps, minutes=None)
 
     steps = max(steps_that_fit, step + 1, spec.warmup + 1)
-    if schedule_of(with_length(steps)).decay_start > step + 1:
+    if schedule_of(with_length(steps)).decay_start > step + ahead:
         return None
     stable_share = 1 - schedule_of(spec).decay_frac
     while stable_share and schedule_of(with_length(steps)).decay_start < step:

@@ -37,14 +37,14 @@ def _sum_of_rows(gradient: Tensor) -> Tensor:
     )
 
 
-class GradientExchange:
+class GradientAllReduce:
     """Sums each block's gradients over the ranks while the backward pass goes on below it.
 
     DistributedDataParallel regroups its buckets after its first step. That changes the order of
     the sums, so a resumed run would not equal an unbroken one. These buckets never change.
     """
 
-    def __init__(self, model: nn.Module, tables: list[nn.Parameter]) -> None:
+    def __init__(self, model: nn.Module, tables: list[Tensor]) -> None:
         """Of `tables`, whose gradients are sparse, only the rows that were used travel."""
         self._tables = tables
         trained = [(n, p) for n, p in model.named_parameters() if p.requires_grad][::-1]
@@ -64,7 +64,7 @@ class GradientExchange:
             for parameter, view in zip(members, _views(bucket.zero_(), members), strict=True):
                 parameter.grad = view
 
-    def before_last_pass(self) -> None:
+    def before_last_micro_batch(self) -> None:
         self._waiting = [len(members) for members in self._members]
 
     def finish(self) -> None:
@@ -88,7 +88,7 @@ class GradientExchange:
 
 
 def divide_by_cost(matrices: dict[str, nn.Parameter], ranks: int) -> list[list[str]]:
-    """The dearest matrix goes first, each to the rank with the least work so far."""
+    """The costliest matrix goes first, each to the rank with the least work so far."""
     shares: list[list[str]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for name in sorted(matrices, key=lambda name: -cost(matrices[name])):

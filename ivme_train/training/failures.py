@@ -12,7 +12,7 @@ from ivme_train.data.tokenize.token_files import DamagedCache
 from ivme_train.errors import IvmeError
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.launch import process_count
-from ivme_train.training.passes import plan_passes
+from ivme_train.training.gradients import divide_batch
 
 
 def _way_back(folder: RunFolder) -> str:
@@ -38,12 +38,14 @@ def explained(error: Exception, folder: RunFolder, training: RunSpec | None = No
         if not training:
             return IvmeError("Out of memory for the weights. Free some, or use a smaller model.")
         processes = process_count()
-        lanes, rows = plan_passes(training, -(-training.batch_size // processes), processes)
-        if lanes * rows == 1:
+        replicas, rows = divide_batch(training, -(-training.batch_size // processes), processes)
+        if replicas * rows == 1:
             return IvmeError(
                 "Out of memory even at micro_batch_size=1. Lower seq_len or the model's size."
             )
-        return IvmeError(f"Out of memory. {_way_back(folder)} micro_batch_size={lanes * rows // 2}")
+        return IvmeError(
+            f"Out of memory. {_way_back(folder)} micro_batch_size={replicas * rows // 2}"
+        )
     if isinstance(error, IvmeError):
         return error
     if isinstance(error, torch._dynamo.exc.TorchDynamoException):

@@ -1,25 +1,29 @@
-"""Decides when a run has diverged. It sees every step, so `log_every` has no say."""
+"""Decides when a run has diverged, and why. It sees every step, so `log_every` has no say."""
 
 from __future__ import annotations
 
 import math
 
 from ivme_train.runs.checkpoint import Progress
+from ivme_train.training.learner import Learner
 
 STRIKES_TO_DIVERGE = 20
+# A healthy group's weights move by about this much, however small they were at the start.
+USUAL_RMS = 0.1
+BLOWN_UP = 10  # as `_growth` measures it
 
 
-def _is_hopeless(loss: float, progress: Progress, vocab_size: int) -> bool:
-    """Clearly worse than both a uniform guess and the untrained model. True for NaN."""
-    return not loss <= 1.2 * max(math.log(vocab_size), progress.first_loss or 0)
+def _untrained_loss(progress: Progress, vocab_size: int) -> float:
+    return max(math.log(vocab_size), progress.first_loss or 0)
 
 
 def note_step(progress: Progress, loss: float, skipped: bool, vocab_size: int) -> None:
     """A good step takes back half a strike, so a spike is forgiven and steady failure is not."""
-    if progress.first_loss is None and not skipped:
+    if skipped:
+        progress.skipped_steps += 1
+    elif progress.first_loss is None:
         progress.first_loss = loss
-    progress.skipped_steps += skipped
-    bad = skipped or _is_hopeless(loss, progress, vocab_size)
+    bad = skipped or loss > 1.2 * _untrained_loss(progress, vocab_size)
     progress.strikes = progress.strikes + 1 if bad else max(0.0, progress.strikes - 0.5)
 
 
@@ -27,19 +31,39 @@ def has_diverged(progress: Progress) -> bool:
     return progress.strikes >= STRIKES_TO_DIVERGE
 
 
-def ended_badly(val_loss: float | None, progress: Progress, vocab_size: int, epochs: float) -> bool:
-    """Catches a blow-up too late to earn its strikes. Memorising a small text is not one."""
-    memorised = epochs > 1 and not progress.strikes
-    return val_loss is None or (_is_hopeless(val_loss, progress, vocab_size) and not memorised)
+def ended_badly(val_loss: float | None, progress: Progress, learner: Learner) -> bool:
+    """Catches a run that died too late, or was too short, to earn its strikes."""
+    if val_loss is None or progress.skipped_steps > progress.step / 2:
+        return True
+    vocab_size = learner.spec.model.vocab_size
+    if max(_growth(progress, learner).values()) > BLOWN_UP:
+        return val_loss > 0.95 * math.log(vocab_size)  # it has learned nothing
+    repeats_text = max(learner.loader.mixture.epochs(progress.step).values()) > 1
+    has_memorised = repeats_text and not progress.strikes
+    return val_loss > 1.05 * _untrained_loss(progress, vocab_size) and not has_memorised
 
 
-def blame(progress: Progress, weight_rms: dict[str, float]) -> tuple[str, str]:
-    """The group whose weights grew the most, and a sentence about it."""
+def _growth(progress: Progress, learner: Learner) -> dict[str, float]:
+    """Of each trained group's weights. Tables start at 0, so it is no plain ratio."""
+    growth = {}
+    for group, rms in learner.weight_rms().items():
+        if (first := progress.first_weight_rms.get(group)) is not None:
+            growth[group] = abs(rms - first) / max(first, USUAL_RMS) if rms < math.inf else math.inf
+    return growth
 
-    def growth(group: str) -> float:
-        ratio = weight_rms[group] / (progress.first_weight_rms[group] or 1)
-        return math.inf if math.isnan(ratio) else ratio
 
-    group = max(weight_rms, key=growth)
-    change = f"grew {growth(group):.3g}-fold" if growth(group) < math.inf else "overflowed"
-    return group, f"The weights of group '{group}' {change}."
+def diagnosis(progress: Progress, learner: Learner) -> tuple[str, str]:
+    """The group to blame, and a message that names the setting to lower."""
+    spec, growth = learner.spec, _growth(progress, learner)
+    group = max(growth, key=lambda name: (growth[name], spec.peak_rates[name]))
+    rule, rms = spec.optim.groups[group], learner.weight_rms()[group]
+    change = "overflowed"
+    if math.isfinite(rms):
+        change = f"went from an RMS of {progress.first_weight_rms[group]:.2g} to {rms:.2g}"
+    factors = {f"optim.groups.{group}.lr_scale": rule.lr_scale, "lr_scale": spec.lr_scale}
+    keys = [spec.rate_key(rule), *(key for key, factor in factors.items() if factor > 1)]
+    settings = " or ".join(f"{key} (now {spec.flat[key]:g})" for key in keys)
+    return group, (
+        f"The run diverged by step {progress.step:,}. The weights of group '{group}' {change}. "
+        f"Lower {settings}, or raise warmup."
+    )

@@ -1,128 +1,118 @@
-"""The model, its optimizers and its data: everything that one step touches."""
+"""One training step, from a batch to an update.
+
+On a GPU the step never reads a value back, so the host queues the next steps while the GPU works.
+Even the choice to skip a step is a tensor. `read` fetches what happened afterwards.
+"""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Any
+import contextlib
 
 import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
-from ivme_train.model.transformer import Transformer
+from ivme_train.model.protocol import Model
+from ivme_train.objectives.choose import choose_objective
+from ivme_train.objectives.protocol import Batch
 from ivme_train.optim import statistics
 from ivme_train.optim.groups import split_parameters
 from ivme_train.optim.hybrid import HybridOptimizer
-from ivme_train.runs.checkpoint import Progress
-from ivme_train.runtime.devices import DTYPES
+from ivme_train.optim.rowwise import use_sparse_gradients
+from ivme_train.runtime.devices import DTYPES, pinned
+from ivme_train.runtime.seeding import seeded
 from ivme_train.runtime.world import World
+from ivme_train.training.cuda_graphs import captured
 from ivme_train.training.exchange import MuonShards
-from ivme_train.training.feed import Batch, Feed, to_device
-from ivme_train.training.passes import Passes
-from ivme_train.training.validation import scores
-
-STEPS_TO_DOUBLE_SCALE, LARGEST_SCALE = 500, 2.0**24
-
-
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    grad_norm: float
-    skipped: bool
-    clipped: bool
-    statistics: dict[str, Any]  # empty unless the step was measured or skipped
-    votes: list[float]
+from ivme_train.training.gradients import Gradients
+from ivme_train.training.loader import Loader
+from ivme_train.training.loss_scale import LossScale
+from ivme_train.training.metrics import Metrics, StepMeter
 
 
 class Learner:
-    def __init__(self, model: Transformer, spec: RunSpec, data: Dataset, world: World) -> None:
-        self.model, self.spec, self.data, self.world = model, spec, data, world
-        self.device = model.head.device
+    def __init__(
+        self, model: Model, spec: RunSpec, data: Dataset, world: World, loss_scale: float
+    ) -> None:
+        self.model, self.data, self.world, self.device = model, data, world, model.head.device
         self.groups = split_parameters(model, spec.optim.groups)
         for group in self.groups:
             for parameter in group.parameters.values():
                 parameter.requires_grad_(group.rule.optimizer != "frozen")
-            if model.ngrams and "ngrams.weight" in group.parameters:
-                model.ngrams.sparse = group.rule.optimizer == "rowwise"
+        use_sparse_gradients(model, self.groups)
         self.shards = MuonShards(self.groups, world)
         # Newton-Schulz squares numbers that are already too small for fp16.
         dtype = torch.float32 if spec.precision == "fp16" else DTYPES[spec.precision]
         self.optimizer = HybridOptimizer(
             self.groups, spec.optim, spec.peak_rates, dtype, self.shards.elsewhere, spec.seed
         )
-        self.passes = Passes(model, spec, world)
+        self.gradients = Gradients(model, spec, world)
+        self.objective = choose_objective(spec, model, data, self.gradients.compile)
+        self.loss_scale = LossScale(loss_scale, self.device) if spec.precision == "fp16" else None
+        self._captured = None
+        can_capture = model.static_graph and self.optimizer.is_asynchronous and world.size == 1
+        if spec.cuda_graph and self.device.type == "cuda" and can_capture:
+            self._captured = captured(self.device)
         self.follow(spec)
 
     def follow(self, spec: RunSpec) -> None:
         """A run in minutes learns late where its decay begins, and so which batches come next."""
-        self.feed = Feed(self.data, spec, self.world, self.device)
+        self.spec = spec
+        self.loader = Loader(self.data, spec, self.world, self.model, self.objective)
 
-    def step(
-        self, step: int, multiplier: float, measure: bool, votes: list[float], progress: Progress
-    ) -> StepResult:
-        """One update. `votes` are summed over the ranks, on the same trip as the loss."""
-        batch, is_scaled = self.feed.batch(step), self.spec.precision == "fp16"
-        if is_scaled and step % STEPS_TO_DOUBLE_SCALE == 0:
-            progress.loss_scale = min(2 * progress.loss_scale, LARGEST_SCALE)
-        while True:
-            scale = progress.loss_scale if is_scaled else 1
-            loss, summed_votes, group_norms = self._gradients(batch, scale, votes)
-            grad_norm = math.hypot(*group_norms)
-            if scale == 1 or math.isfinite(grad_norm) or not math.isfinite(loss):
-                break
-            progress.loss_scale /= 2  # fp16 overflowed, so the same step is taken again
+    def step(self, step: int, multiplier: float, measure: bool) -> Metrics:
+        """`multiplier` is the schedule's. With `measure`, the result has the groups' statistics."""
+        batch = self.loader.batch(step)
+        if self.optimizer.is_asynchronous:
+            batch.shared["multiplier"] = pinned(torch.tensor(multiplier), self.device)
+        if self.loss_scale:
+            self.loss_scale.grow_if_due(step)
 
+        def update(batch: Batch) -> Metrics:
+            return self._update(batch, step, batch.shared.get("multiplier", multiplier), measure)
+
+        if self._captured:
+            return self._captured(update, batch, measure)
+        batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=tensor.is_pinned()))
+        with self._random_numbers(step):
+            metrics = update(batch)
+            # Where reading is free, a step that overflowed fp16 is taken again at a lower scale.
+            while not self.optimizer.is_asynchronous and self.loss_scale and self.loss_scale.fell:
+                metrics = update(batch)
+        return metrics
+
+    def _update(
+        self, batch: Batch, step: int, multiplier: float | Tensor, measure: bool
+    ) -> Metrics:
+        scale = self.loss_scale.value if self.loss_scale else None
+        loss = self.world.sum(self.gradients.backward(self.objective, batch, scale))
+        if scale is not None:
+            self._multiply_gradients(1 / scale)
+        group_norms = statistics.gradient_norms(self.groups, self.device)
+        grad_norm = statistics.total_norm(group_norms)
         # A bad step is skipped, not zeroed: Muon would still take a full step along its momentum.
-        skipped = not (math.isfinite(loss) and math.isfinite(grad_norm))
-        limit = self.spec.grad_clip or math.inf
-        clipped = not skipped and grad_norm > limit
-        meter = statistics.UpdateMeter(self.groups, self.device) if measure or skipped else None
-        layers = statistics.one_by_one(self.groups) if meter and self.spec.stats == "layers" else []
-        layer_norms = statistics.gradient_norms(layers, self.device) if layers else None
-        if clipped:
-            self._scale_gradients(limit / grad_norm)
-        if not skipped:
-            self.optimizer.step(step, multiplier, meter.errors if meter else None)
-            self.shards.share_weights()
-        measured = {}
-        if meter:
-            rates = {g.name: self.spec.peak_rates[g.name] * multiplier for g in self.groups}
-            measured["groups"] = meter.read(
-                self.groups, [*rates.values()], group_norms, self.world.sum
-            )
-            if layer_norms is not None:
-                each = [rates[group.name] for group in self.groups for _ in group.parameters]
-                measured["layers"] = meter.read(layers, each, layer_norms.tolist(), self.world.sum)
-        return StepResult(loss, grad_norm, skipped, clipped, measured, summed_votes)
+        skip = ~(loss.isfinite() & grad_norm.isfinite())
+        meter = StepMeter(self.groups, self.spec.stats, self.world) if measure else None
+        if limit := self.spec.grad_clip:
+            self._multiply_gradients((limit / grad_norm).clamp(max=1).float())
+        self.optimizer.step(step, multiplier, skip, meter.errors if meter else None)
+        self.shards.share_weights()
+        if self.loss_scale:
+            self.loss_scale.update(overflowed=skip & loss.isfinite())
+        return Metrics.of(loss, group_norms, scale, meter)
 
-    def _gradients(
-        self, batch: Batch, scale: float, votes: list[float]
-    ) -> tuple[float, list[float], list[float]]:
-        """The loss, the votes and each group's gradient norm."""
-        own_loss = self.passes.backward(batch, scale)
-        if scale != 1:  # it lifted small gradients into fp16's range
-            self._scale_gradients(1 / scale)
-        shared = self.world.sum(
-            torch.cat([own_loss[None], to_device(torch.tensor(votes), self.device)])
-        )
-        norms = statistics.gradient_norms(self.groups, self.device)
-        loss, *numbers = torch.cat([shared, norms]).tolist()  # the step's one wait for the device
-        return loss, numbers[: len(votes)], numbers[len(votes) :]
-
-    def _scale_gradients(self, factor: float) -> None:
+    def _multiply_gradients(self, factor: Tensor) -> None:
         grads = map(statistics.dense_gradient, self.model.parameters())
         torch._foreach_mul_([grad for grad in grads if grad is not None], factor)
 
-    def validate(self, step: int) -> dict[str, Any]:
-        sources, end_id = self.data.sources.items(), self.data.tokenizer.end_id
-        nats = {name: self.passes.total_nats(source, end_id) for name, source in sources}
-        return scores(nats, self.data, self.feed.mixture, step)
+    def _random_numbers(self, step: int) -> contextlib.AbstractContextManager[None]:
+        if self.model.static_graph:
+            return contextlib.nullcontext()
+        return seeded(self.device, self.spec.seed, step, self.world.rank)
 
     def weight_rms(self) -> dict[str, float]:
-        trained = [group for group in self.groups if group.rule.optimizer != "frozen"]
-        return statistics.weight_rms(trained, self.device)
+        return statistics.weight_rms(self.groups, self.device)
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         """Complete on the leader, and the same whatever the number of ranks."""

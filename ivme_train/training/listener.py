@@ -35,6 +35,9 @@ class RunListener(Listener):
     def started(self, run: RunInfo) -> None:
         pass
 
+    def scored_parent(self, scores: Record) -> None:
+        """The validation of init_from's weights, before the first step."""
+
     def stepped(self, progress: Progress, loss: float) -> None:
         pass
 

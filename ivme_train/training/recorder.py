@@ -6,33 +6,41 @@ import copy
 import math
 import time
 from collections.abc import Collection
+from statistics import fmean
 
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
+from ivme_train.model.build import weights_of
+from ivme_train.optim.statistics import finite
 from ivme_train.runs.checkpoint import Checkpoint, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.log import is_due
+from ivme_train.runs.log import is_due, validates_at
 from ivme_train.runs.records import Record
-from ivme_train.runtime.world import World
+from ivme_train.training import health
 from ivme_train.training.clock import Clock
 from ivme_train.training.learner import Learner
 from ivme_train.training.listener import RunListener
+from ivme_train.training.metrics import StepResult
+from ivme_train.training.validation import Validation
 
 
 class Recorder:
     def __init__(
         self,
-        spec: RunSpec,
+        learner: Learner,
         inputs: Inputs,
-        world: World,
         listener: RunListener,
         clock: Clock,
         branch_points: Collection[int],
     ) -> None:
-        self.listener, self.clock = listener, clock
+        spec, world = learner.spec, learner.world
+        self.listener, self.clock, self._learner = listener, clock, learner
+        self._validation = Validation(learner.gradients, spec, learner.data, world)
+        self._seconds_since_log: list[float] = []
+        self._is_first_step = True
         self._spec, self._inputs, self._world = spec, inputs, world
         self._folder, self._branch_points = RunFolder.of(spec), branch_points
         self._last_saved, self._saved_step = time.monotonic(), 0
@@ -52,22 +60,75 @@ class Recorder:
             self._folder.log.append(record)
             self.listener.logged(record)
 
-    def validate(self, learner: Learner, progress: Progress) -> Record:
-        started, scores = time.monotonic(), learner.validate(progress.step)
+    def steps_until_due(self, done: int, most: int) -> range:
+        """The next steps, up to the first after which the weights are validated or saved."""
+        steps = range(done + 1, done + most + 1)
+        due = (s for s in steps if self.saves_at(s) or validates_at(s, self._spec))
+        return range(steps.start, next(due, steps[-1]) + 1)
+
+    def note_step(self, progress: Progress, result: StepResult, seconds: float) -> None:
+        spec = self._spec
+        progress.step += 1
+        health.note_step(progress, result.loss, result.skipped, spec.model.vocab_size)
+        if not result.skipped and result.grad_norm > (spec.grad_clip or math.inf):
+            progress.clipped_steps += 1
+        if spec.precision == "fp16":
+            if result.loss_scale == 1 < progress.loss_scale:
+                self.listener.warning(
+                    "The fp16 loss scale has fallen to 1, so small gradients are being lost. "
+                    "Lower lr, or resume with precision=fp32."
+                )
+            progress.loss_scale = result.loss_scale
+        if not self._is_first_step:  # which includes compiling
+            progress.timed_steps += 1
+            progress.timed_seconds += seconds
+        self._is_first_step = False
+        self._seconds_since_log.append(seconds)
+        if result.tables or result.skipped:
+            self.log(self._training_record(progress.step, result))
+            self._seconds_since_log.clear()
+        self.listener.stepped(progress, result.loss)
+
+    def _training_record(self, step: int, result: StepResult) -> Record:
+        spec, schedule = self._spec, schedule_of(self._spec)
+        if not result.tables:  # a skipped step that was not measured changed no weight
+            groups, rms = self._learner.groups, self._learner.weight_rms()
+            norms = zip(groups, result.group_norms, strict=True)
+            result.tables["groups"] = [(g, 1, [norm, rms[g.name], 0, 0]) for g, norm in norms]
+        multiplier = schedule.multiplier(step - 1)
+        record = {
+            "step": step,
+            "phase": schedule.phase(step - 1),
+            "loss": finite(result.loss),
+            "grad_norm": finite(result.grad_norm),
+            "tokens_per_s": spec.step_tokens / fmean(self._seconds_since_log),
+            **result.statistics(lambda rule: spec.peak_rate(rule) * multiplier),
+        }
+        return record | {"skipped": True} if result.skipped else record
+
+    def score(self, step: int) -> Record:
+        return self._validation(self._learner.loader.mixture, step)
+
+    def validate(self, progress: Progress) -> Record:
+        started, scores = time.monotonic(), self.score(progress.step)
         self.clock.validation_seconds = time.monotonic() - started
         self.log(record := {"step": progress.step} | scores)
         is_best = (scores["val_bpb"] or math.inf) < self._best.get("val_bpb", math.inf)
         if is_best and self._world.is_leader:
             self._best, self._unsaved_best = record, None
             if progress.step != self._spec.steps:  # which is saved already
-                weights = learner.model.state_dict().items()
+                weights = weights_of(self._learner.model).items()
                 copies = {name: weight.to("cpu", copy=True) for name, weight in weights}
                 self._unsaved_best = copy.copy(progress), copies
         return scores
 
-    def fix_length(self, spec: RunSpec, learner: Learner, progress: Progress) -> None:
+    def steps_that_fit(self, progress: Progress) -> int:
+        return self.clock.steps_that_fit(self._spec, progress, self._learner.data.facts)
+
+    def fix_length(self, spec: RunSpec, progress: Progress) -> None:
         self._spec = spec
-        self.save(learner, progress)
+        self._learner.follow(spec)
+        self.save(progress)
         self._world.from_leader(lambda: self._folder.write_spec(spec))
         self.listener.length_fixed(spec)
 
@@ -78,16 +139,16 @@ class Recorder:
         minutes = self._spec.save_minutes
         return bool(minutes and time.monotonic() - self._last_saved >= 60 * minutes)
 
-    def save(self, learner: Learner, progress: Progress) -> None:
+    def save(self, progress: Progress) -> None:
         if progress.step == self._saved_step:
             return
-        optimizer, progress.wall_seconds = learner.optimizer_tensors(), self.clock.seconds
+        optimizer, progress.wall_seconds = self._learner.optimizer_tensors(), self.clock.seconds
 
         def write() -> None:
             if self._best.get("step") == progress.step:
                 self._unsaved_best = None
             self.save_best()
-            self._write(progress, learner.model.state_dict(), optimizer)
+            self._write(progress, weights_of(self._learner.model), optimizer)
             if progress.step in self._branch_points and self._best:
                 self._best_at_branch_points.add(self._best["step"])
             self.prune()

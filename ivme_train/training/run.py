@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
+from ivme_train.model.build import model_from_weights
 from ivme_train.model.size import table_parameters
-from ivme_train.model.transformer import model_from_weights
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
@@ -66,6 +66,8 @@ def train(
             "table_params": table_parameters(spec.model),
             "val_loss": None,
             "val_bpb": None,
+            "val_bpb_stderr": None,
+            "val_bytes": data.facts["val_bytes"],
             "weights_sha256": None,
             "out": spec.out,
             "data": data.facts,
@@ -74,12 +76,18 @@ def train(
         }
         try:
             model = model_from_weights(spec.model, state.weights).to(device)
-            learner = Learner(model, spec, data, world)
+            learner = Learner(model, spec, data, world, progress.loss_scale)
             learner.optimizer.load_tensors(state.optimizer)
             state.weights, state.optimizer = {}, {}
-            progress.first_weight_rms = progress.first_weight_rms or learner.weight_rms()
+            trained = (group.name for group in learner.groups if group.rule.optimizer != "frozen")
+            if not progress.first_weight_rms:
+                rms = learner.weight_rms()
+                progress.first_weight_rms = {name: rms[name] for name in trained}
             listener.started(run)
-            recorder = Recorder(spec, inputs, world, listener, clock, controls.branch_points)
+            recorder = Recorder(learner, inputs, listener, clock, controls.branch_points)
+            if spec.init_from and progress.step == 0:
+                progress.parent_val_bpb = (parent := recorder.score(0))["val_bpb"]
+                listener.scored_parent(parent)
             summary |= _outcome(train_steps(learner, progress, recorder, stop), learner, progress)
         except KeyboardInterrupt:
             summary["status"] = "stopped"
@@ -102,13 +110,7 @@ def train(
 def _outcome(ending: Ending, learner: Learner, progress: Progress) -> Summary:
     outcome: Summary = {"status": ending.status} | (ending.validation or {})
     if ending.status == "diverged":
-        group, finding = health.blame(progress, learner.weight_rms())
-        key = learner.spec.rate_key(learner.spec.optim.groups[group])
-        outcome["diverged_group"] = group
-        outcome["error"] = (
-            f"The run diverged by step {progress.step:,}. {finding} "
-            f"Lower {key} (now {learner.spec.flat[key]:g}) or raise warmup."
-        )
+        outcome["diverged_group"], outcome["error"] = health.diagnosis(progress, learner)
     return outcome
 
 
@@ -122,7 +124,7 @@ def _totals(spec: RunSpec, progress: Progress) -> Summary:
         "clipped_steps": progress.clipped_steps,
         "inherited_steps": progress.inherited_steps,
         "minutes": progress.minutes,
-    }
+    } | ({"parent_val_bpb": progress.parent_val_bpb} if spec.init_from else {})
 
 
 def _close(summary: Summary, folder: RunFolder, world: World, listener: RunListener) -> None:

@@ -1,103 +1,130 @@
-"""Held-out text as batches in which every token is scored exactly once."""
+"""Scores held-out text, every token exactly once, and says how sure the score is."""
 
 from __future__ import annotations
 
+import functools
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from numpy.typing import NDArray
 
+from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.mixture import Mixture
-from ivme_train.data.dataset import Dataset, Source
-from ivme_train.data.tokenize.chats import BOUNDARY, FILLER
-from ivme_train.data.tokenize.token_files import Tokens
-from ivme_train.model.loss import PADDING
+from ivme_train.data.dataset import Dataset
+from ivme_train.model.protocol import Model
+from ivme_train.objectives.cross_entropy import CrossEntropy
 from ivme_train.optim.statistics import finite
 from ivme_train.runs.records import Record
+from ivme_train.runtime.compiler import eager
+from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
-from ivme_train.training.feed import inputs_and_targets
+from ivme_train.training.gradients import Forward, Gradients
+from ivme_train.training.held_out import HeldOut
+from ivme_train.training.held_out import ScoredWindows as ScoredWindows
+from ivme_train.training.held_out import held_out_batches as held_out_batches
 
 
-class ScoredWindows:
-    """The tokens of `span`. The text follows an end token, and the last batch is padded."""
+@dataclass(frozen=True)
+class Score:
+    nats: float
+    # The text is cut into blocks, whose spread gives the standard error.
+    block_nats: NDArray[np.float64]
+    block_bytes: NDArray[np.float64]
 
-    def __init__(
-        self,
-        tokens: Tokens,
-        span: range,
-        end_id: int,
-        seq_len: int,
-        rows: int,
-        device: torch.device,
-    ) -> None:
-        self._tokens, self._span, self._end_id, self._device = tokens, span, end_id, device
-        self._rows, self._size = rows, rows * seq_len
-
-    def __len__(self) -> int:
-        return -(-len(self._span) // self._size)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        start = self._span.start + index * self._size
-        scored = self._tokens[start : min(start + self._size, self._span.stop)]
-        targets = np.full(self._size, PADDING, np.int64)
-        targets[: len(scored)] = scored
-        inputs = np.roll(targets, 1).clip(min=0)
-        inputs[0] = self._tokens[start - 1 : start][0] if start else self._end_id
-        both = torch.from_numpy(np.stack([inputs, targets])).to(self._device)
-        return both[0].view(self._rows, -1), both[1].view(self._rows, -1)
+    @property
+    def variance(self) -> float:
+        """Of `nats`, over texts of this kind and size. NaN if the text is a single block."""
+        count = np.count_nonzero(self.block_bytes)
+        if count < 2 or not math.isfinite(self.nats):
+            return math.nan
+        expected = self.block_bytes * (self.block_nats.sum() / self.block_bytes.sum())
+        return float(np.square(self.block_nats - expected).sum() * count / (count - 1))
 
 
-class ScoredConversations:
-    """Each conversation in a row of its own, beside others of about its length."""
-
-    def __init__(self, conversations: list[Any], tokens: int, device: torch.device) -> None:
-        self._device, self._batches = device, list[list[Any]]()
-        for conversation in sorted(conversations, key=len, reverse=True):
-            if not self._batches or (len(last := self._batches[-1]) + 1) * len(last[0]) > tokens:
-                self._batches.append([])
-            self._batches[-1].append(conversation)
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        rows = [torch.from_numpy(row.astype(np.int64)) for row in self._batches[index]]
-        return inputs_and_targets(pad_sequence(rows, True, FILLER).to(self._device))
+def score_batch(
+    loss: CrossEntropy, forward: Forward, model: Model, batches: HeldOut, index: int
+) -> NDArray[np.float64]:
+    """The nats of one batch, and then those of each block."""
+    ids, targets = batches[index]
+    total, losses = loss.score(model, forward(ids).detach(), targets)
+    blocks = np.bincount(
+        batches.blocks_of(index).ravel(), losses.cpu().numpy().ravel(), batches.block_count
+    )
+    return np.array([total.item(), *blocks])
 
 
-def held_out_batches(
-    source: Source, end_id: int, seq_len: int, rows: int, world: World, device: torch.device
-) -> ScoredWindows | ScoredConversations:
-    """This rank's part of a source's validation text."""
-    tokens = source.tokens("val")
-    if source.is_chat:
-        stored = tokens[:]
-        each = [part[:-1] for part in np.split(stored, np.flatnonzero(stored == BOUNDARY) + 1)[:-1]]
-        return ScoredConversations(each[world.rank :: world.size], rows * seq_len, device)
-    share = world.share(-(-len(tokens) // seq_len))
-    span = range(share.start * seq_len, min(share.stop * seq_len, len(tokens)))
-    return ScoredWindows(tokens, span, end_id, seq_len, rows, device)
+class Validation:
+    def __init__(self, gradients: Gradients, spec: RunSpec, data: Dataset, world: World) -> None:
+        self._gradients, self._data, self._world = gradients, data, world
+        self._dtype, device = DTYPES[spec.precision], gradients.model.head.device
+        self._batches = {
+            name: held_out_batches(
+                source, data.tokenizer.end_id, spec.seq_len, gradients.rows, world, device
+            )
+            for name, source in data.sources.items()
+        }
+        # On a CPU, training's kernels are reused. They keep activations for a backward pass, for
+        # which a GPU may have no room beside its captured step.
+        self._reuses_kernels = spec.compile and spec.device == "cpu" and not spec.model._target_
+        self._compiled_loss = CrossEntropy(gradients.compile)
+
+    def __call__(self, mixture: Mixture, step: int) -> Record:
+        model = self._gradients.model.eval()
+        try:
+            return scores({n: self._score(n) for n in self._batches}, self._data, mixture, step)
+        finally:
+            model.train()
+
+    def _score(self, name: str) -> Score:
+        batches = self._batches[name]
+        # Conversations come in many shapes, each of which would be compiled.
+        compiled = self._reuses_kernels and not self._data.sources[name].is_chat
+
+        def run(forward: Forward, model: Model, index: int) -> NDArray[np.float64]:
+            if compiled:
+                return score_batch(self._compiled_loss, forward, model, batches, index)
+            forward = model.for_training(self._dtype, eager)
+            return score_batch(CrossEntropy(), forward, model, batches, index)
+
+        with torch.set_grad_enabled(compiled):
+            parts = self._gradients.on_replicas(run, len(batches), may_compile=4 if compiled else 0)
+        own = [math.fsum(part[i] for part in parts) for i in range(1 + batches.block_count)]
+        nats, *block_nats = self._world.sum_numbers(own)
+        return Score(nats, np.array(block_nats), self._block_bytes[name])
+
+    @functools.cached_property
+    def _block_bytes(self) -> dict[str, NDArray[np.float64]]:
+        return {name: own.block_bytes(self._data.tokenizer) for name, own in self._batches.items()}
 
 
-def scores(nats: dict[str, float], data: Dataset, mixture: Mixture | None, steps: int) -> Record:
+def scores(found: dict[str, Any], data: Dataset, mixture: Mixture | None, steps: int) -> Record:
     """Over all the validation text, so no weight has a say. Then each named source's own."""
+    found = {
+        n: Score(s, np.zeros(0), np.zeros(0)) if isinstance(s, float) else s
+        for n, s in found.items()
+    }
 
-    def scored(total: float, facts: dict[str, Any]) -> Record:
-        bits = bits_per_byte(total, facts["val_bytes"])
-        return {"val_loss": finite(total / facts["val_tokens"]), "val_bpb": finite(bits)}
+    def scored(parts: list[Score], facts: dict[str, Any]) -> Record:
+        nats = math.fsum(part.nats for part in parts)
+        deviation = math.sqrt(sum(part.variance for part in parts))
+        return {
+            "val_loss": finite(nats / facts["val_tokens"]),
+            "val_bpb": finite(bits_per_byte(nats, facts["val_bytes"])),
+            "val_bpb_stderr": finite(bits_per_byte(deviation, facts["val_bytes"])),
+        }
 
-    overall = scored(math.fsum(nats.values()), data.facts)
-    if "" in nats or not mixture:
+    overall = scored(list(found.values()), data.facts)
+    if "" in found or not mixture:
         return overall
     seen, epochs = mixture.windows_seen(steps), mixture.epochs(steps)
     return overall | {
         "sources": {
-            name: scored(total, data.sources[name].facts)
+            name: scored([score], data.sources[name].facts)
             | {"tokens_seen": seen[name] * mixture.batches[name].seq_len, "epochs": epochs[name]}
-            for name, total in nats.items()
+            for name, score in found.items()
         }
     }
 

@@ -12,7 +12,7 @@ from benchmarks.common import Row, configured, peer_muon_step
 from benchmarks.turns import Entrant, Pause, take_turns
 from ivme_train import Muon, zeropower_via_newtonschulz5
 from ivme_train.config.run import RunSpec
-from ivme_train.model.transformer import empty_model
+from ivme_train.model.build import empty_model
 from ivme_train.optim.newton_schulz import A, B, C
 from ivme_train.runtime.devices import applied
 
@@ -62,7 +62,11 @@ def _peer(config: RunSpec, after_step: Pause) -> None:
 def _step_for_ever(
     make_step: Callable[[list[nn.Parameter]], Pause], config: RunSpec, after_step: Pause
 ) -> None:
-    shapes = [p.shape for p in empty_model(config.model).blocks.parameters() if p.ndim == 2]
+    shapes = [
+        p.shape
+        for p in empty_model(config.model).get_submodule("blocks").parameters()
+        if p.ndim == 2
+    ]
     with applied(config) as device:
         weights = [nn.Parameter(torch.randn(shape, device=device)) for shape in shapes]
         for weight in weights:

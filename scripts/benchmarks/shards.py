@@ -8,7 +8,7 @@ from statistics import median
 import torch
 
 from benchmarks.common import Row, configured, seconds
-from ivme_train.model.transformer import new_model
+from ivme_train.model.build import new_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.optim.hybrid import HybridOptimizer
 from ivme_train.runtime.devices import DTYPES, applied

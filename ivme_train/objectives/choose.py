@@ -1,0 +1,20 @@
+"""The objective that a run's settings ask for."""
+
+from __future__ import annotations
+
+from ivme_train.config.run import RunSpec
+from ivme_train.data.dataset import Dataset
+from ivme_train.model.protocol import Model
+from ivme_train.objectives.cross_entropy import CrossEntropy
+from ivme_train.objectives.protocol import Objective
+from ivme_train.objectives.sampled_softmax import MaskedSampledSoftmax, SampledSoftmax
+from ivme_train.runtime.compiler import Compile
+
+
+def choose_objective(spec: RunSpec, model: Model, data: Dataset, compile: Compile) -> Objective:
+    if not spec.softmax_samples:
+        return CrossEntropy(compile)
+    sampling = spec.model.vocab_size, spec.softmax_samples, spec.seed
+    if model.head.is_cpu and not model.transform_logits:
+        return SampledSoftmax(*sampling)
+    return MaskedSampledSoftmax(*sampling, compile)

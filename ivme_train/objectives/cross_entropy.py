@@ -1,0 +1,117 @@
+"""Next-token cross-entropy in chunks, so that the full [tokens, V] logits never exist.
+
+The gradient of the loss by the logits is the softmax less 1 at the target. That is known as soon as
+a chunk's logits are, so the forward pass computes the gradients too, and keeps no logits.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ivme_train.model.protocol import Model
+from ivme_train.objectives.protocol import PADDING, Batch
+from ivme_train.runtime.compiler import Compile, eager
+
+CPU_CHUNK_TOKENS = 512  # whose logits stay in the cache
+GPU_CHUNK_LOGITS = 2**28
+
+
+class CrossEntropy:
+    needs_whole_batch = False
+
+    def __init__(self, compile: Compile = eager) -> None:
+        self._chunk_loss = compile(chunk_loss)
+
+    def prepare(self, batch: Batch, step: int) -> Batch:
+        return batch
+
+    def loss(self, model: Model, hidden: Tensor, batch: Batch) -> Tensor:
+        run_chunk = functools.partial(self._chunk_loss, transform=model.transform_logits)
+        return chunked_loss(run_chunk, hidden, model.head, batch.targets["ids"])
+
+    @torch.no_grad()
+    def score(self, model: Model, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Without gradients: the summed loss, and that of each token, [B, T]."""
+        head = model.head.detach().to(hidden.dtype)
+        totals, losses = zip(
+            *(
+                self._chunk_loss(part, head, None, own, transform=model.transform_logits)
+                for part, own in _chunks(head, hidden, targets)
+            ),
+            strict=True,
+        )
+        return torch.stack(totals).sum(), torch.cat(losses).view(targets.shape)
+
+
+def chunk_loss(
+    hidden: Tensor,
+    head: Tensor,
+    d_head: Tensor | None,
+    targets: Tensor,
+    transform: Callable[[Tensor], Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The summed loss and the gradient of `hidden` [N, C]. That of the head is added to `d_head`.
+
+    Without `d_head`, the second result is each token's loss.
+    """
+    logits = (hidden @ head.T).float()
+    if transform:
+        logits, back_through_transform = torch.func.vjp(transform, logits)[:2]
+    highest = logits.amax(-1, keepdim=True)
+    odds = (logits - highest).exp()
+    total = odds.sum(-1, keepdim=True)
+    chosen = logits.gather(-1, targets.clamp(min=0)[:, None])
+    mask = (targets != PADDING)[:, None]
+    losses = torch.where(mask, total.log() + highest - chosen, 0)
+    if d_head is None:
+        return losses.sum(), losses
+    vocabulary = torch.arange(head.size(0), device=head.device, dtype=torch.int32)
+    probability = odds * (mask / total)
+    d_logits = torch.where(vocabulary == targets[:, None].int(), probability - 1, probability)
+    if transform:
+        (d_logits,) = back_through_transform(d_logits)
+    d_logits = d_logits.to(head.dtype)
+    d_head += d_logits.T @ hidden
+    return losses.sum(), d_logits @ head
+
+
+def chunk_tokens(vocab_size: int, on_cpu: bool) -> int:
+    """A power of two, so that the chunks of a usual batch all have one shape."""
+    if on_cpu:
+        return CPU_CHUNK_TOKENS
+    return 1 << (max(1, GPU_CHUNK_LOGITS // vocab_size).bit_length() - 1)
+
+
+def _chunks(head: Tensor, hidden: Tensor, *targets: Tensor) -> list[tuple[Tensor, ...]]:
+    size = chunk_tokens(len(head), head.is_cpu)
+    # A view of the batch would make the compiler specialise on where it lies, so these are copies.
+    flat = [hidden.detach().flatten(0, 1), *(part.flatten(0, 1).clone() for part in targets)]
+    return list(zip(*(part.split(size) for part in flat), strict=True))
+
+
+def chunked_loss(run_chunk: Any, hidden: Tensor, head: Tensor, *targets: Tensor) -> Tensor:
+    """Sums `run_chunk(hidden, head, d_head, *targets)`, which works as `chunk_loss` does."""
+    loss: Tensor = _ChunkedLoss.apply(run_chunk, hidden, head, targets)
+    return loss
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run_chunk: Any, hidden: Tensor, head: Tensor, targets: Any) -> Tensor:
+        d_head = torch.zeros_like(head)
+        head = head.detach().to(hidden.dtype)
+        chunks = _chunks(head, hidden, *targets)
+        results = [run_chunk(part, head, d_head, *own) for part, *own in chunks]
+        losses, d_hidden = zip(*results, strict=True)
+        ctx.save_for_backward(torch.cat(d_hidden).view(hidden.shape), d_head)
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        d_hidden, d_head = ctx.saved_tensors
+        return None, d_hidden * d_loss, d_head * d_loss, None

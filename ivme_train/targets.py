@@ -1,0 +1,53 @@
+"""Imports the code that a config names, and only what the user has typed or trusted."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ivme_train.errors import InputError
+
+_allowed: set[str] = set()
+
+
+def allow(targets: Iterable[str]) -> None:
+    _allowed.update(targets)
+
+
+def is_built_in(target: str) -> bool:
+    """torch's optimizers and our adapter for transformers' models need no trust."""
+    is_optimizer = re.fullmatch(r"torch\.optim\.([a-z_]+\.)?[A-Z][A-Za-z]*", target)
+    return bool(is_optimizer) or target == "ivme_train.interop.adapter.TransformersModel"
+
+
+def is_allowed(target: str) -> bool:
+    return target in _allowed
+
+
+def imported(target: str, key: str) -> Any:
+    """The working folder is searched too, as it is for a script."""
+    is_own = not is_built_in(target)
+    if is_own and not is_allowed(target):
+        raise InputError(
+            f"The saved {key} names {target}, whose code would run. If you trust it, add --trust, "
+            "or in Python trust=True."
+        )
+    added = [os.getcwd()] if is_own and os.getcwd() not in sys.path else []
+    sys.path += added
+    try:
+        found = pkgutil.resolve_name(target)
+    except Exception as error:  # importing runs the user's code
+        raise InputError(
+            f"Cannot import {key}._target_={target}: {type(error).__name__}: {error}. It must be "
+            "installed, on PYTHONPATH, or in the working folder."
+        ) from error
+    finally:
+        for folder in added:
+            sys.path.remove(folder)
+    if not callable(found):
+        raise InputError(f"{key}._target_={target} is not a class or a function.")
+    return found

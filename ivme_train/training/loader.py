@@ -1,0 +1,51 @@
+"""Each step's batch, made one step ahead. It depends on the seed and the step alone."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from ivme_train.config.run import RunSpec
+from ivme_train.data.dataset import Dataset
+from ivme_train.model.protocol import Model
+from ivme_train.objectives.protocol import PADDING, Batch, Objective
+from ivme_train.runs.history import mixture_of
+from ivme_train.runtime.devices import pinned
+from ivme_train.runtime.world import World
+
+
+def inputs_and_targets(windows: Tensor) -> tuple[Tensor, Tensor]:
+    """A negative number is the complement of a token that is read but not scored."""
+    return torch.maximum(windows, ~windows)[:, :-1], windows[:, 1:].clamp(min=PADDING)
+
+
+class Loader:
+    def __init__(
+        self, data: Dataset, spec: RunSpec, world: World, model: Model, objective: Objective
+    ) -> None:
+        self._spec, self._model, self._objective = spec, model, objective
+        self.mixture = mixture_of(spec, data)
+        self._own_rows = self._rows = world.share(spec.batch_size)
+        # In conversations, the number of scored tokens depends on the other ranks' rows too.
+        if objective.needs_whole_batch or data.has_chats:
+            self._rows = range(spec.batch_size)
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[int, Future[Batch]] = {}
+
+    def batch(self, step: int) -> Batch:
+        """This rank's rows, on the CPU."""
+        batch = self._ahead[step].result() if step in self._ahead else self._make(step)
+        self._ahead = {step + 1: self._reader.submit(self._make, step + 1)}
+        return batch
+
+    def _make(self, step: int) -> Batch:
+        spec, rows, own = self._spec, self._rows, self._own_rows
+        ids, targets = inputs_and_targets(torch.from_numpy(self.mixture.rows(step, rows)))
+        scored = spec.step_tokens - (targets == PADDING).sum()
+        batch = Batch({"ids": ids}, {"ids": targets}, {"scored": scored.float()})
+        batch = self._objective.prepare(batch, step)
+        batch = batch.rows(slice(own.start - rows.start, own.stop - rows.start))
+        batch.inputs.update(self._model.step_inputs(spec.seed, step, own, spec.seq_len))
+        return batch.map(lambda tensor: pinned(tensor.contiguous(), self._model.head.device))
