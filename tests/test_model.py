@@ -146,7 +146,7 @@ def test_every_option_exports_to_equal_logits(name):
         with contextlib.suppress(InputError):
             if getattr(check(ModelConfig, usual | {name: value}), name) != usual[name]:
                 options.append(f"model.{name}={json.dumps(value, separators=',:')}")
-    ours = loud_model(options[0])
+    ours = loud_model(options[0], *(["model.ngrams=2"] if name == "ngram_rows" else []))
     written("hf/config.json", json.dumps(to_llama_config(ours.config)))
     written(f"hf/{NAME}", modeling_source())
     save_file(stock_weights(ours.config, ours.state_dict()), "hf/model.safetensors")
