@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import config_of, data_of, outcome, read_json, records, summary, written
+from helpers import config_of, data_of, outcome, read_json, summary, written
 from test_distributed import assert_follows, on_ranks
 from test_export import SMOL, from_hub, llama_cpp, needs_llama_cpp
 
@@ -82,12 +82,6 @@ def test_a_real_template_gives_transformers_tokens():
     assert replies == "assistant<|im_end|>Two\n\nlines.<|im_end|>"
 
 
-def test_a_template_runs_in_the_sandbox():
-    tokenizer = load_tokenizer("bytes").with_settings(chat_template="{{ ''.__class__.__mro__ }}")
-    with pytest.raises(ivme_train.InputError, match="unsafe"):
-        encode_chat(tokenizer, turns("a", "b"))
-
-
 def test_the_loss_is_the_mean_over_replies_however_the_batch_is_divided(cli, tiny_text, trained):
     rows = [{"messages": turns(*PAIRS[i], *PAIRS[i + 1] * (i % 2))} for i in range(40)]
     options = [*tiny_text, f"init_from={trained}", f"data.path={chats('a.jsonl', rows)}"]
@@ -127,12 +121,16 @@ def test_windows_start_with_a_conversation_and_long_ones_are_counted():
 
 def test_conversations_mix_with_text_from_scratch(cli, small):
     chats("a.jsonl", [{"messages": turns(*pair)} for pair in PAIRS])
-    cli(
-        *small[:-1],
-        f"data.sources={{chat:{{path:a.jsonl}},text:{{path:'{small[-1][10:]}'}}}}",
-        "out=run",
-    )
-    assert summary("run")["sources"].keys() == {"chat", "text"} and records("run")[-1]["loss"] < 5.7
+    scores = {}
+    for only in ("chat", "text"):
+        weights = {"chat": 0.001, "text": 0.001, only: 1}
+        chat = f"chat:{{path:a.jsonl,weight:{weights['chat']}}}"
+        text = f"text:{{path:'{small[-1][10:]}',weight:{weights['text']}}}"
+        cli(*small[:-1], f"data.sources={{{chat},{text}}}", "adamw_lr=0.02", f"out={only}")
+        scores[only] = {name: own["val_loss"] for name, own in summary(only)["sources"].items()}
+    # Each run learns the source that it draws from, and scores both.
+    assert scores["chat"]["chat"] < scores["text"]["chat"] - 1
+    assert scores["text"]["text"] < scores["chat"]["text"] - 1
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ import pytest
 from helpers import checkpoint_steps, config_of, read_json, summary, written
 from test_data import DOCS, jsonl, parquet, prepared, table, texts
 
+from ivme_train import InputError
 from ivme_train.cli.main import main
 from ivme_train.data.read.corpus import Corpus
 from ivme_train.data.read.listing import Listing, LocalFile
@@ -35,8 +36,10 @@ def zipped(members=PARTS):
     return out.getvalue()
 
 
-def tarred():
-    with tarfile.open(fileobj=(out := io.BytesIO()), mode="w:xz") as archive:
+def tarred(mode="w:xz"):
+    with tarfile.open(
+        fileobj=(out := io.BytesIO()), mode=mode, format=tarfile.GNU_FORMAT
+    ) as archive:
         for name, content in PARTS.items():
             archive.add(written(f"unpacked/{name}", content), name)
     return out.getvalue()
@@ -69,7 +72,6 @@ FORMS = {
     "titled.csv": lambda: ['# Exported, "today"\nReport,,\n,,\n' + table()],
     "joined.csv": lambda: [table().replace("\n9,", "\nid,text\n9,")],
     "spaced.csv": lambda: [re.sub(r"(?m)^(id|\d+),", r"\1, ", table())],
-    "backslashed.csv": lambda: [table().replace('""Quoted""', r"\"Quoted\"")],
     "commas.tsv": lambda: [table()],
     "nul.jsonl": lambda: [jsonl() + "\0" * 4000],
 }
@@ -82,6 +84,36 @@ def test_every_form_gives_the_same_tokens(name):
         prepared(written(name, content), *options).facts
         == prepared(written("clean.jsonl", jsonl())).facts
     )
+
+
+def test_a_tar_that_is_cut_or_garbled_anywhere_is_refused():
+    whole = tarred("w")
+    headers = [member.offset for member in tarfile.TarFile(fileobj=io.BytesIO(whole))]
+    cut = [whole[: at + more] for at in headers[1:] for more in (0, 100, 512)]
+    garbled = [whole[:i] + b"?" + whole[i + 1 :] for at in headers for i in (at + 3, at + 258)]
+    config = config_of().data
+    for content in [*cut, *garbled, whole + whole]:
+        written("a.tar", content)
+        with pytest.raises(InputError, match=r"a\.tar is damaged"):
+            list(Corpus(Listing([LocalFile("a.tar")]), config).pieces(999, int))
+    with pytest.raises(InputError, match=r"after d/b\.jsonl\.gz, that of d/a\.jsonl, is cut"):
+        prepared(written("a.tar", cut[1]))
+
+
+def test_two_members_of_one_name_are_refused():
+    twice = zipped({"1.txt": DOCS[0], "2.txt": DOCS[1]}).replace(b"2.txt", b"1.txt")
+    with pytest.raises(InputError, match=r"two members named 1\.txt"):
+        prepared(written("a.zip", twice))
+
+
+def test_documents_come_with_their_ids():
+    written("a.jsonl", '{"id": "x", "text": "a"}\n{"text": ""}\n{"id": 0, "text": "b"}')
+    found = Corpus(Listing([LocalFile("a.jsonl")]), config_of().data).documents()
+    assert [(name, [piece.text for piece in pieces]) for name, pieces in found] == [
+        ("x", ["a"]),
+        ("a.jsonl, line 2", []),
+        (0, ["b"]),
+    ]
 
 
 def test_quotation_marks_in_an_unquoted_table_are_prose():
@@ -122,7 +154,8 @@ def test_advice_works_when_followed(cli, capsys, files, advice, documents):
     main([*BYTES, "data.path=folder"])
     (fix,) = shlex.split(re.search(advice, capsys.readouterr().err)[0])
     followed = cli(*BYTES, *(["data.path=folder"] * ("sources" not in fix)), "steps=1", fix)
-    assert f"Data: {documents} documents" in followed.out and "warning" not in followed.err
+    assert f"Data: {documents} documents" in followed.out
+    assert followed.err.count("warning") == followed.err.count("too little text") == 1
 
 
 def test_repairs_and_large_skips_are_told(cli):

@@ -23,6 +23,7 @@ from ivme_train.config.roles import Role
 from ivme_train.errors import InputError
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
+DEFAULT_FIELD = "text"
 Paths = Several[Text] | None
 
 
@@ -45,7 +46,7 @@ class SourceConfig(Section):
 class DataConfig(Section):
     path: Annotated[Paths, Role.LOCATION]
     val_path: Annotated[Paths, Role.LOCATION]
-    text_field: Text
+    text_field: Text | None
     encoding: Text
     separator: Text | None
     max_bytes: Count | None
@@ -55,12 +56,16 @@ class DataConfig(Section):
     format: Format | None = None
     special_tokens: Flag = False
     token_bits: Literal[16, 32, 64] | None = None
+    prefer_conversations: Annotated[Flag, Role.LOCATION] = False
     version: Annotated[Literal[1, 2, 3], Role.LOCATION] = 1
     sources: Annotated[dict[Text, SourceConfig], Role.LOCATION] = field(
         default_factory=dict, hash=False
     )
 
     def __post_init__(self) -> None:
+        if self.text_field is None:
+            object.__setattr__(self, "text_field", DEFAULT_FIELD)
+            object.__setattr__(self, "prefer_conversations", True)
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
@@ -81,12 +86,22 @@ class DataConfig(Section):
             if not self.weights(decaying):
                 raise InputError(f"Every source has a {key} of 0. Give one of them more.")
 
+    @property
+    def field_name(self) -> str:
+        return self.text_field or DEFAULT_FIELD
+
+    @property
+    def prefers_conversations(self) -> bool:
+        """Whether a record that has the text field and is a conversation too is read as one."""
+        return self.prefer_conversations and self.field_name == DEFAULT_FIELD and self.version > 2
+
     def parts(self) -> dict[str, DataConfig]:
         """Each source as a text of its own. data.path is one source without a name."""
 
         def alone(source: SourceConfig) -> DataConfig:
             own = {k: v for k, v in vars(source).items() if v and not k.endswith("weight")}
-            return replace(self, **own, sources={})
+            prefers = self.prefer_conversations and not source.text_field
+            return replace(self, **own, sources={}, prefer_conversations=prefers)
 
         return {name: alone(source) for name, source in self.sources.items()} or {"": self}
 

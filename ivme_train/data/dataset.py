@@ -34,8 +34,15 @@ class Source:
         count = self.facts.get(f"{split}_stored", self.facts[f"{split}_tokens"])
         return TokenFile(self.folder / f"{split}.bin", self.dtype, count)
 
+    def starts(self) -> Tokens | None:
+        """1 at each training token that begins a conversation. None unless they are masked."""
+        count = self.facts.get("conversation_starts")
+        return TokenFile(self.folder / "starts.bin", "u1", count) if count else None
+
     def is_intact(self) -> bool:
         try:
+            if starts := self.starts():
+                starts[:TOKENS_CHECKED_AT_ONCE]
             for split in () if self.shards else ("train", "val"):
                 self.tokens(split)[:TOKENS_CHECKED_AT_ONCE]
         except (OSError, ValueError, DamagedCache):

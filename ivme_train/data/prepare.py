@@ -25,7 +25,7 @@ from ivme_train.data.tokenize.loading import (
     load_tokenizer,
     train_bpe,
 )
-from ivme_train.data.tokenize.template import CHATML_MARKERS, with_chatml
+from ivme_train.data.tokenize.template import CHATML_MARKERS, for_chat_training, with_chatml
 from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
@@ -105,6 +105,8 @@ def prepare(
     try:
         tokenizer = tokenizer or _trained(texts, tokenizing, vocab_size, listener)
         tokenizer = tokenizer.with_settings(reads_special=texts.config.special_tokens)
+        if texts.has_chats and tokenizer.settings.chat_template and texts.config.version > 2:
+            tokenizer = for_chat_training(tokenizer)
         for name in texts.parts:
             text = texts.split.get(name)
             with _in_source(name):
@@ -187,7 +189,10 @@ def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Li
             "These are conversations, and this run has no chat template. Start a new one from it, "
             "with recipe=finetune init_from=RUN."
         )
-    entry = cache_path("tokens", text.identity, tokenizer.sha256, text.is_chat and seq_len)
+    packing: object = text.is_chat and seq_len
+    if text.is_chat and text.version > 2:
+        packing = seq_len, text.version
+    entry = cache_path("tokens", text.identity, tokenizer.sha256, packing)
     folder = entry / "data"
 
     def source(stored: dict[str, Any]) -> Source:
@@ -208,12 +213,14 @@ def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Li
         ):
             if folder.exists():
                 discard(folder)
-            write = (
-                functools.partial(write_chats, seq_len=seq_len) if text.is_chat else write_tokens
-            )
             with atomic(folder) as partial, listener.task("Tokenizing", text.bytes) as advance:
                 partial.mkdir()
-                facts = write(text.pieces(advance), tokenizer, partial)
+                pieces = text.pieces(advance)
+                if text.is_chat:
+                    rules: dict[str, Any] = {"version": text.version, "share": text.share}
+                    facts = write_chats(pieces, tokenizer, partial, seq_len, **rules)
+                else:
+                    facts = write_tokens(pieces, tokenizer, partial)
                 write_json(partial / "facts.json", sealed(facts))
     if not facts["val_tokens"]:
         raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,14 @@ from numpy.typing import NDArray
 from ivme_train.config.data import DataConfig
 from ivme_train.data.batch.windows import Batches
 from ivme_train.data.dataset import Dataset
+
+
+class Rows(NamedTuple):
+    """Each is [rows, seq_len]."""
+
+    inputs: NDArray[np.int64]
+    targets: NDArray[np.int64]  # -1 where nothing is scored
+    positions: NDArray[np.int64] | None  # from 0 in each packed conversation
 
 
 class Dealer:
@@ -86,9 +95,26 @@ class Mixture:
             )
             for name, s in data.sources.items()
         }
+        self._starts = {name: at for name, s in data.sources.items() if (at := s.starts())}
+
+    def batch(self, step: int, rows: range) -> Rows:
+        """`positions` is None at every step or at none: it is there if a source is masked chat."""
+        windows = self.rows(step, rows)
+        inputs, targets = np.maximum(windows, ~windows)[:, :-1], windows[:, 1:].clip(min=-1)
+        if not self._starts:
+            return Rows(inputs, targets, None)
+        seq_len, is_start = inputs.shape[1], np.zeros_like(inputs)
+        for row, (name, position) in enumerate(self._dealt(step, rows)):
+            if name in self._starts:
+                start = self.batches[name].start(position)
+                is_start[row] = self._starts[name][start : start + seq_len]
+        columns = np.arange(seq_len)
+        latest_start = np.maximum.accumulate(np.where(is_start, columns, 0), axis=1)
+        return Rows(inputs, targets, columns - latest_start)
 
     def rows(self, step: int, rows: range) -> NDArray[np.int64]:
-        dealt = self._dealt((step - 1) * self._batch_size + row for row in rows)
+        """[rows, seq_len + 1], with the complement of each token that is not scored."""
+        dealt = self._dealt(step, rows)
         return np.array([self.batches[name].window(position) for name, position in dealt], np.int64)
 
     def windows_seen(self, steps: int) -> dict[str, int]:
@@ -102,8 +128,8 @@ class Mixture:
             name: n / self.batches[name].windows for name, n in self.windows_seen(steps).items()
         }
 
-    def _dealt(self, rows: Iterator[int]) -> Iterator[tuple[str, int]]:
-        for row in rows:
+    def _dealt(self, step: int, rows: range) -> Iterator[tuple[str, int]]:
+        for row in ((step - 1) * self._batch_size + row for row in rows):
             if self._switch is None or row < self._switch:
                 yield self.stable.deal(row)
             else:

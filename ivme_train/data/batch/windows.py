@@ -49,17 +49,20 @@ class Batches:
     ) -> None:
         """`packed` tokens are whole windows already, which neither overlap nor shift."""
         self.tokens, self.seq_len, self.batch_size, self.seed = tokens, seq_len, batch_size, seed
-        self.stride, self.shift = seq_len + packed, shift and not packed
-        self.windows = (len(tokens) - 1 + packed) // self.stride
+        self.stride, self.shift = seq_len + 1 if packed else seq_len, shift and not packed
+        self.windows = (len(tokens) if packed else len(tokens) - 1) // self.stride
 
     def rows(self, step: int, rows: range) -> NDArray[np.int64]:
         """[rows, seq_len + 1]: a window's last token is only a target. Steps count from 1."""
         return np.array([self.window((step - 1) * self.batch_size + row) for row in rows], np.int64)
 
-    def window(self, position: int) -> NDArray[np.integer[Any]]:
+    def start(self, position: int) -> int:
+        """Where in the tokens the window that is read in this position begins."""
         epoch, index = divmod(position, self.windows)
         start = shuffled(index, self.windows, b"%d %d" % (self.seed, epoch)) * self.stride
-        if self.shift:
-            start += int(epoch * GOLDEN_RATIO % 1 * self.seq_len)
+        return start + int(epoch * GOLDEN_RATIO % 1 * self.seq_len) if self.shift else start
+
+    def window(self, position: int) -> NDArray[np.integer[Any]]:
+        start = self.start(position)
         window = self.tokens[start : start + self.seq_len + 1]
         return np.concatenate([window, self.tokens[: self.seq_len + 1 - len(window)]])

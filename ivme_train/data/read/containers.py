@@ -6,10 +6,10 @@ import bz2
 import contextlib
 import functools
 import gzip
-import io
 import lzma
 import re
 import shutil
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -18,46 +18,22 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import IO, Any
 
-import zstandard
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 Opener = Callable[[], IO[bytes]]
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lzma")
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 DAMAGE += (tarfile.TarError, zipfile.BadZipFile)  # type: ignore[assignment]
-
-
-class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a truncated file for a shorter one, which would lose text."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._ready = file, memoryview(b"")
-        self._frame: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._ready:
-            between_frames = self._frame is None or self._frame.eof
-            left_over = self._frame.unused_data if self._frame and self._frame.eof else b""
-            compressed = left_over or self._file.read(1024)  # which may unpack to 32 MB
-            if not compressed:
-                if between_frames:
-                    return 0
-                raise EOFError("the file ends in the middle of a frame")
-            if between_frames:
-                self._frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-            self._ready = memoryview(self._frame.decompress(compressed))
-        size = min(len(buffer), len(self._ready))
-        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
-        return size
-
-
+# `zstd --long` writes windows that are larger than a reader allows by default.
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\0|\]\0\0": lzma.open,
-    rb"\(\xb5/\xfd|[P-_]\*M\x18": lambda file: io.BufferedReader(_Zstd(file)),
+    rb"\(\xb5/\xfd|[P-_]\*M\x18": functools.partial(zstd.ZstdFile, options=_ANY_WINDOW),
 }
 
 
@@ -111,22 +87,46 @@ class Packed:
         return self.start.startswith(b"PK\3\4") or self.start[257:263] in (b"ustar\0", b"ustar ")
 
     @contextlib.contextmanager
-    def members(self) -> Iterator[dict[str, tuple[Opener, int]]]:
-        """Each file's opener and size, by its path. No path from the archive reaches the disk."""
+    def members(self, strict: bool) -> Iterator[dict[str, tuple[Opener, int]]]:
+        """Each file's opener and size, by its path. No path from the archive reaches the disk.
+
+        `strict` refuses an archive of which some text would be left unread.
+        """
         with self.open_to_seek() as file:
-            if self.start.startswith(b"PK"):
-                with zipfile.ZipFile(file) as zipped:
-                    yield {
-                        m.filename: (functools.partial(_unzipped, zipped, m), m.file_size)
-                        for m in zipped.infolist()
-                        if not m.is_dir()
-                    }
-            else:
-                with tarfile.open(fileobj=file, mode="r:") as tar:
-                    extract: Any = tar.extractfile
-                    yield {
-                        m.name: (functools.partial(extract, m), m.size) for m in tar if m.isfile()
-                    }
+            is_zip = self.start.startswith(b"PK") or data_suffix(self.name) == ".zip"
+            found: dict[str, tuple[Opener, int]] = {}
+            for name, opener, size in _zip_members(file) if is_zip else _tar_members(file, strict):
+                if strict and name in found:
+                    raise OSError(f"it has two members named {name}")
+                found[name] = opener, size
+            yield found
+
+
+def _zip_members(file: IO[bytes]) -> Iterator[tuple[str, Opener, int]]:
+    archive = zipfile.ZipFile(file)
+    for member in archive.infolist():
+        if not member.is_dir():
+            yield member.filename, functools.partial(_unzipped, archive, member), member.file_size
+
+
+def _tar_members(file: IO[bytes], strict: bool) -> Iterator[tuple[str, Opener, int]]:
+    archive: Any = tarfile.TarFile(fileobj=file)
+    name = "its start"
+    try:
+        for member in archive:
+            name = member.name
+            if member.isfile():
+                yield name, functools.partial(archive.extractfile, member), member.size
+    except tarfile.ReadError as error:
+        raise OSError(f"{error} in or after {name}") from error
+    if strict:  # tarfile takes a broken header for the end, but a whole archive ends in zeros
+        file.seek(archive.offset)
+        header = file.read(tarfile.BLOCKSIZE)
+        rest = iter(functools.partial(file.read, 2**20), b"")
+        if header != bytes(tarfile.BLOCKSIZE) or any(block.strip(b"\0") for block in rest):
+            following = header[:100].partition(b"\0")[0].decode(errors="replace")
+            of = f", that of {following}," if following else ""
+            raise OSError(f"the header after {name}{of} is cut short or garbled")
 
 
 def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

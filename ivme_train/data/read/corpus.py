@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import json
 import re
 import unicodedata
 from collections import Counter
@@ -15,14 +14,14 @@ from typing import NamedTuple
 from ivme_train.config.data import DataConfig
 from ivme_train.data.read import layout
 from ivme_train.data.read.containers import Packed
-from ivme_train.data.read.conversations import Conversation
+from ivme_train.data.read.conversations import Conversation, is_scored
 from ivme_train.data.read.formats import Document, TextFile
 from ivme_train.data.read.listing import Listing
 from ivme_train.errors import InputError
 
 PIECE_CHARS = 2**14
 DEEPEST_ARCHIVE = 2
-UNANSWERED = "conversations without a reply from the assistant"
+UNANSWERED = "conversations without a reply to score"
 JSON_AS_TEXT = "Files that look like JSON lines were read as plain text. Add data.format=jsonl"
 # Cutting between a word and the white space after it does not change a byte-level BPE's tokens.
 _WORD_ENDS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=[ \t\n])", re.DOTALL))
@@ -34,7 +33,7 @@ _SETTLED_MARGIN = 64  # later text can still change how the last characters comp
 class Piece(NamedTuple):
     text: str
     ends_document: bool
-    place: str = ""  # only of a conversation, whose text is its messages as JSON
+    place: str = ""  # only of a conversation, whose text is its `to_json`
 
 
 def clean(text: str) -> str:
@@ -88,37 +87,51 @@ class Corpus:
     def versions(self) -> list[tuple[str, str]]:
         return [(file.name, file.version()) for file in self.listing.files]
 
-    def pieces(self, limit: int, on_bytes: Callable[[int], None]) -> Iterator[Piece]:
+    def documents(self, limit: int = PIECE_CHARS) -> Iterator[tuple[str | int, Iterator[Piece]]]:
+        """Each document's own id, or else its place, and its pieces, of which it may have none."""
         self.findings.clear()
-        room, self.unread_bytes = self.max_bytes, 0
-        for place, document in self._documents():
-            piece = None
-            for piece in self._cut(place, document, limit):
-                try:
-                    size = len(piece.text.encode())
-                except UnicodeEncodeError:
-                    text, count = _SURROGATE.subn("\N{REPLACEMENT CHARACTER}", piece.text)
-                    self._note("Replaced halves of surrogate pairs", place, count)
-                    piece, size = piece._replace(text=text), len(text.encode())
-                on_bytes(size)
+        self.unread_bytes = 0
+        for document in self._documents():
+            yield document.place if document.id is None else document.id, self._cut(document, limit)
+
+    def pieces(self, limit: int, on_bytes: Callable[[int], None]) -> Iterator[Piece]:
+        room = self.max_bytes
+        for _, pieces in self.documents(limit):
+            for piece in pieces:
+                on_bytes(size := len(piece.text.encode()))
                 if room is not None and (room := room - size) <= 0:
                     self.capped = True
                     yield piece._replace(ends_document=True)
                     return
                 yield piece
-            if piece is None:
-                kind = UNANSWERED if isinstance(document, Conversation) else "empty documents"
-                self._note(f"Skipped {kind}", place)
 
-    def _cut(self, place: str, document: Document, limit: int) -> Iterable[Piece]:
-        if not isinstance(document, Conversation):
-            return cut(document, limit)
-        if not any(m["role"] == "assistant" and m["content"].strip() for m in document):
-            return []
-        messages = [message | {"content": clean(message["content"])} for message in document]
-        return [Piece(json.dumps(messages, ensure_ascii=False), True, place)]
+    def _cut(self, document: Document, limit: int) -> Iterator[Piece]:
+        place, content, _ = document
+        if isinstance(content, Conversation):
+            pieces, empty = self._as_piece(content, place), UNANSWERED
+        else:
+            pieces, empty = cut(content, limit), "empty documents"
+        piece = None
+        for piece in pieces:
+            try:
+                piece.text.encode()
+            except UnicodeEncodeError:
+                text, count = _SURROGATE.subn("\N{REPLACEMENT CHARACTER}", piece.text)
+                self._note("Replaced halves of surrogate pairs", place, count)
+                piece = piece._replace(text=text)
+            yield piece
+        if piece is None:
+            self._note(f"Skipped {empty}", place)
 
-    def _documents(self) -> Iterator[tuple[str, Document]]:
+    def _as_piece(self, conversation: Conversation, place: str) -> Iterator[Piece]:
+        for name in conversation.unread[:20]:
+            self._note(f"Conversations whose field '{name}' is not read", place)
+        for message in conversation:
+            message["content"] = clean(message["content"])
+        if any(is_scored(m) and (m["content"].strip() or "tool_calls" in m) for m in conversation):
+            yield Piece(conversation.to_json(), True, place)
+
+    def _documents(self) -> Iterator[Document]:
         for source in self.listing.files:
             try:
                 size = (path := source.fetch()).stat().st_size
@@ -127,12 +140,10 @@ class Corpus:
             packed = Packed(source.name, functools.partial(io.FileIO, path))
             yield from self._inside(packed, size, source.named_by_user, DEEPEST_ARCHIVE)
 
-    def _inside(
-        self, packed: Packed, size: int, is_named: bool, depth: int
-    ) -> Iterator[tuple[str, Document]]:
+    def _inside(self, packed: Packed, size: int, is_named: bool, depth: int) -> Iterator[Document]:
         file = TextFile(packed, self.config, is_named and len(self.listing.files) == 1)
         if file.format == "archive" and depth:
-            with file.explained(), packed.members() as members:
+            with file.explained(), packed.members(strict=self.config.version > 2) as members:
                 notes = set() if self.config.format == "text" else layout.notes_among(members)
                 for name in sorted(members, key=functools.partial(unicodedata.normalize, "NFC")):
                     inner, (opener, size) = f"{packed.name}/{name}", members[name]
@@ -144,8 +155,8 @@ class Corpus:
             yield from file.documents()
             if file.looks_like_json_lines():
                 self._note(JSON_AS_TEXT, file.name)
-            for repair, count in file.repairs.items():
-                self._note(repair, file.name, count)
+            if file.dropped_nuls:
+                self._note("Dropped NUL characters", file.name, file.dropped_nuls)
         elif is_named:
             raise InputError(
                 f"{file.name} is not text in a format that can be read. Convert it to text, JSONL, "

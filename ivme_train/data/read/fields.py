@@ -2,36 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from ivme_train.config.data import DataConfig
 from ivme_train.data.read import conversations
 from ivme_train.data.read.conversations import BadConversation, Conversation
 from ivme_train.data.read.records import BadRecord
+from ivme_train.text import command_line
+
+# Sets of conversations often have a `text` column too, which joins these fields.
+_BEFORE_TEXT = {*conversations.TURNS, "instruction", "prompt"}
 
 
-def is_wanted(field: str, column: str) -> bool:
-    return column in (field, *conversations.FIELDS) or field.startswith(f"{column}.")
+def wanted_columns(field: str, names: list[str]) -> list[str]:
+    """All of them if none holds the field, so that a message can name them."""
+    if not (own := _next_key(dict.fromkeys(names), field)):
+        return names
+    return [name for name in names if name in (own, "id") or name in conversations.FIELDS]
 
 
-def documents_in(record: Any, field: str, line: int) -> list[str | Conversation]:
+def documents_in(
+    record: Any, field: str, line: int, config: DataConfig
+) -> list[str | Conversation]:
     try:
-        lacks_field = isinstance(record, dict) and not _next_key(record, field)
-        if lacks_field and (conversation := conversations.conversation_in(record)) is not None:
-            return [conversation]
-        return list(_follow(record, field if isinstance(record, dict) else ""))
+        found = _documents(record, field, config)
     except BadConversation as error:
         raise BadRecord(line, f"{error}. Fix or remove that record.") from error
     except LookupError as error:
-        paths = list(itertools.islice(dict.fromkeys(_text_paths(record, "")), 12))
-        fields = " or ".join(shlex.quote(f"data.text_field={path[:60]}") for path in paths if path)
-        raise BadRecord(
-            line,
-            f"{error.args[0]} '{field}'. {f'Use {fields}. ' * bool(fields)}To read every file as "
-            "plain text, as for source code, use data.format=text.",
-        ) from error
+        paths = itertools.islice(dict.fromkeys(filter(None, _text_paths(record, ""))), 6)
+        choices = " or ".join(command_line(f"data.text_field={path[:60]}") for path in paths)
+        advice = "To read every file as plain text, as for source code, use data.format=text."
+        if choices:
+            advice = f"Use {choices}. {advice}"
+        raise BadRecord(line, f"{error.args[0]} '{field}'. {advice}") from error
+    if config.version < 3:
+        return [each if isinstance(each, str) else _roles_and_contents(each) for each in found]
+    return found
+
+
+def _documents(record: Any, field: str, config: DataConfig) -> list[str | Conversation]:
+    if not isinstance(record, dict):
+        return list(_follow(record, ""))
+    conversation = None
+    if config.version < 3 and not _next_key(record, field):
+        known = {key: record[key] for key in conversations.VERSION_2_FIELDS if key in record}
+        conversation = conversations.conversation_in(known)
+    elif not _next_key(record, field):
+        conversation = conversations.conversation_in(record)
+    elif record.keys() & _BEFORE_TEXT and config.prefers_conversations:
+        with contextlib.suppress(BadConversation):  # then those fields only describe the text
+            conversation = conversations.conversation_in(record)
+    return list(_follow(record, field)) if conversation is None else [conversation]
+
+
+def _roles_and_contents(conversation: Conversation) -> Conversation:
+    return Conversation({"role": m["role"], "content": m["content"]} for m in conversation)
 
 
 def _next_key(record: dict[str, Any], path: str) -> str | None:

@@ -9,17 +9,17 @@ import io
 import itertools
 import json
 import mimetypes
-import shlex
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
+from typing import NamedTuple
 
 from ivme_train.config.data import DataConfig
 from ivme_train.data.read import fields, records
 from ivme_train.data.read.containers import DAMAGE, Packed, data_suffix
-from ivme_train.data.read.conversations import Conversation
+from ivme_train.data.read.conversations import PROMPT, TURNS, Conversation
 from ivme_train.data.read.tables import table_rows
 from ivme_train.errors import InputError
+from ivme_train.text import command_line
 
 CHUNK_CHARS = 2**20
 FORMATS = {f".{name}": name for name in ("jsonl", "json", "csv", "tsv", "parquet")}
@@ -29,16 +29,21 @@ MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
 NON_TEXT_SUFFIXES = {".pdf", ".rtf", ".7z", ".epub", ".doc", ".docx", ".xls", ".xlsx", ".bin"}
 NON_TEXT_SUFFIXES |= {".pyc", ".safetensors"}
 ZIPPED_SUFFIXES = {".odt", ".ods", ".pptx", ".jar", ".whl", ".npz", ".pt", ".pth", ".apk"}
+ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz"}
 UNREAD_IN_VERSION_1 = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".arrow"}
 _MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own table, not the system's
 
-Document = Iterable[str] | Conversation
+
+class Document(NamedTuple):
+    place: str
+    content: Iterable[str] | Conversation
+    id: str | int | None = None  # the record's own
 
 
 class TextFile:
     def __init__(self, file: Packed, config: DataConfig, is_alone: bool) -> None:
         self.name, self.config, self._file, self._is_alone = file.name, config, file, is_alone
-        self.repairs: Counter[str] = Counter()
+        self.dropped_nuls = 0
 
     @functools.cached_property
     def format(self) -> str | None:
@@ -53,16 +58,18 @@ class TextFile:
                 return None
             is_compressed = self.name.lower().endswith((".gz", ".zst", ".zstd"))
             with self.explained():
-                is_read = suffix in FORMATS or is_text or not self._has_nul(is_compressed)
+                is_read = suffix in FORMATS or is_text or not self._is_binary(is_compressed)
             return FORMATS.get(suffix, "text") if is_read else None
         with self.explained():
             if self._file.is_archive():
                 return None if suffix in ZIPPED_SUFFIXES else "archive"
+            if suffix in ARCHIVE_SUFFIXES and self.config.version > 2 and self._is_binary():
+                return "archive"  # whose first header may be damaged
             by_content = (
                 name for magic, name in MAGIC.items() if self._file.start.startswith(magic)
             )
             known = next(by_content, (FORMATS | LATER_FORMATS).get(suffix))
-            if known or is_text or self.config.format == "arrow" or not self._has_nul(True):
+            if known or is_text or self.config.format == "arrow" or not self._is_binary():
                 return self.config.format or known or "text"
         return None
 
@@ -74,19 +81,23 @@ class TextFile:
             return isinstance(json.loads(first), dict)
         return False
 
-    def documents(self) -> Iterator[tuple[str, Document]]:
-        """Each with the place where it is."""
+    def documents(self) -> Iterator[Document]:
         if self.format == "text":
             chunks, separator = self._explained_chunks(), self.config.separator
             for document in _split(chunks, separator) if separator else [chunks]:
-                yield self.name, document
+                yield Document(self.name, document)
             return
-        field = self.config.text_field
+        field = self.config.field_name
         field = field.casefold() if self.format in ("csv", "tsv") else field
         with self.explained():
             for line, record in self._records(field):
-                for found in fields.documents_in(record, field, line):
-                    yield f"{self.name}, line {line}", [found] if isinstance(found, str) else found
+                own_id = record.get("id") if isinstance(record, dict) else None
+                for found in fields.documents_in(record, field, line, self.config):
+                    yield Document(
+                        f"{self.name}, line {line}",
+                        [found] if isinstance(found, str) else found,
+                        own_id if isinstance(own_id, str | int) else None,
+                    )
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
@@ -105,13 +116,14 @@ class TextFile:
             raise InputError(f"{self.name} is damaged: {error}. Replace or remove it.") from error
 
     def _records(self, field: str) -> records.NumberedRecords:
-        wanted = functools.partial(fields.is_wanted, field)
         if self.format in ("parquet", "arrow"):
+            wanted = functools.partial(fields.wanted_columns, field)
             return records.columnar(self._file, self.format == "parquet", wanted)
         if self.format in ("csv", "tsv"):
-            heads_text = {field, "messages", "conversations", "instruction"}.__contains__
-            delimiters = ",;\t|" if self.format == "csv" else "\t,;"
-            return table_rows(self._lines, delimiters, heads_text, self.config.version)
+            headings = {field, *TURNS[:2], *(PROMPT if self.config.version > 2 else PROMPT[:1])}
+            return table_rows(
+                self._lines, headings.__contains__, "," if self.format == "csv" else "\t"
+            )
         reader = records.json_lines if self.format == "jsonl" else records.json_values
         return reader(self._lines, field)
 
@@ -124,10 +136,11 @@ class TextFile:
         sources = f"data.sources={{rest:{{path:[{rest}]}},other:{{path:[{own}],encoding:cp1252}}}}"
         return (
             f"{advice}. If only some files have it, list those as a source of their own, in place "
-            f"of data.path:\n  {shlex.quote(sources)}\nIf all have it, data.encoding names it."
+            f"of data.path:\n  {command_line(sources)}\nIf all have it, data.encoding names it."
         )
 
-    def _has_nul(self, unpacked: bool) -> bool:
+    def _is_binary(self, unpacked: bool = True) -> bool:
+        """As git decides it."""
         start = self._file.start if unpacked else self._file.first_bytes
         return "\0" in start.decode(self.config.encoding, "replace")
 
@@ -140,14 +153,14 @@ class TextFile:
 
     def _chunks(self) -> Iterator[str]:
         is_utf8 = codecs.lookup(self.config.encoding).name == "utf-8"
-        was_blank, dropped = False, 0
+        if is_utf8 and b"\0" in self._file.start[:2]:
+            raise UnicodeError("it begins as UTF-16 does")
+        was_blank, nuls = False, 0
         with self._file.open() as file:
             text = io.TextIOWrapper(file, "utf-8-sig" if is_utf8 else self.config.encoding)
             while chunk := text.read(CHUNK_CHARS):
-                if nuls := chunk.count("\0"):
-                    if nuls > max(1, len(chunk.rstrip("\0")) / 8) and "\0" in chunk.rstrip("\0"):
-                        raise UnicodeError("it is full of NULs, as UTF-16 and binary files are")
-                    self.repairs["Dropped NUL characters"] = (dropped := dropped + nuls)
+                if "\0" in chunk:
+                    self.dropped_nuls = nuls = nuls + chunk.count("\0")
                     chunk = chunk.replace("\0", "")
                 # Megabytes of white space are no text, and would have to wait in memory.
                 is_blank = len(chunk) == CHUNK_CHARS and chunk.isspace()

@@ -122,29 +122,30 @@ def _broken(line: int, error: Exception) -> BadRecord:
     )
 
 
-def columnar(file: Packed, is_parquet: bool, wanted: Callable[[str], bool]) -> NumberedRecords:
-    """Reads the wanted columns alone, or all if none is, so that an error can list them."""
+def columnar(
+    file: Packed, is_parquet: bool, choose: Callable[[list[str]], list[str]]
+) -> NumberedRecords:
+    """`choose` says which of the columns to read."""
     arrow = import_extra("pyarrow", "parquet")
     row = 0
     with file.open_to_seek() as stream:
         try:
-            for batch in (_parquet if is_parquet else _arrow)(stream, wanted):
-                columns = list(filter(wanted, batch.schema.names)) or batch.schema.names
+            for batch in _parquet(stream, choose) if is_parquet else _arrow(stream):
+                chosen = batch.select(choose(batch.schema.names))
                 for start in range(0, len(batch), 256):
-                    for record in batch.select(columns).slice(start, 256).to_pylist():
+                    for record in chosen.slice(start, 256).to_pylist():
                         yield (row := row + 1), record
         except arrow.ArrowException as error:
             raise OSError(str(error)) from error
 
 
-def _parquet(stream: IO[bytes], wanted: Callable[[str], bool]) -> Any:
+def _parquet(stream: IO[bytes], choose: Callable[[list[str]], list[str]]) -> Any:
     parquet = import_extra("pyarrow.parquet", "parquet")
     file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-    columns = list(filter(wanted, file.schema_arrow.names)) or None
-    return file.iter_batches(256, columns=columns, use_threads=False)
+    return file.iter_batches(256, columns=choose(file.schema_arrow.names), use_threads=False)
 
 
-def _arrow(stream: IO[bytes], _wanted: Callable[[str], bool]) -> Any:
+def _arrow(stream: IO[bytes]) -> Any:
     ipc, has_index = import_extra("pyarrow.ipc", "parquet"), stream.read(6) == b"ARROW1"
     stream.seek(0)
     if not has_index:

@@ -20,7 +20,7 @@ def spans_of(piece: Piece, starts_document: bool, target: float) -> list[Piece]:
     Conversations stay whole, and so do short documents if one fits in the target.
     """
     size = len(piece.text.encode())
-    is_short = size <= min(WHOLE_DOCUMENT_BYTES, 1.25 * target)
+    is_short = size <= min(WHOLE_DOCUMENT_BYTES, max(24, 1.25 * target))
     if piece.place or (is_short and starts_document and piece.ends_document):
         return [piece]
     length = max(1, int(target / SPANS * len(piece.text) / size))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
-import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from ivme_train.config.data import DataConfig
 from ivme_train.data.cache import cache_path
 from ivme_train.data.read import listing as sources
+from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Corpus, Piece
 from ivme_train.data.split.selection import SPANS, Candidates, spans_of
 from ivme_train.errors import InputError
@@ -51,7 +51,7 @@ class Reading:
         settings = (config.text_field, config.encoding, config.separator, corpus.max_bytes)
         rules: list[object] = [config.format, config.version]
         if config.version > 2:
-            rules.append(config.val_max_bytes)
+            rules += [config.val_max_bytes, config.prefers_conversations]
         remembered = cache_path("surveys", self._versions, settings, rules, held_out_share)
         if known := unsealed(read_json(remembered)):
             self.survey = Survey(**known)
@@ -197,11 +197,11 @@ class SplitText:
         for index, (text, _, place) in enumerate(training):
             # Holding out whole pieces leaves fewer than `total`, so version 3 starts at once.
             if evenly_chosen(index - 1 if self.version > 2 else index, chosen, total):
-                yield (
-                    "\n".join(f"{m['role']}\n{m['content']}" for m in json.loads(text))
-                    if place
-                    else text
-                )
+                yield _words_of(Conversation.from_json(text)) if place else text
+
+
+def _words_of(conversation: Conversation) -> str:
+    return "\n".join(f"{message['role']}\n{message['content']}" for message in conversation)
 
 
 def _divided(pieces: Iterator[Piece], survey: Survey) -> Iterator[tuple[Piece, bool]]:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
-import json
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.sandbox
-
-from ivme_train.data.read.conversations import Message
+from ivme_train.data.read.conversations import Conversation, Message, is_scored
+from ivme_train.data.tokenize import sandbox
+from ivme_train.data.tokenize.sandbox import END_GENERATION, GENERATION
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 
@@ -26,11 +22,34 @@ CHATML = (
     "{% else %}{{ m['content'] + '<|im_end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# Noncharacters mark spans while a template runs: a reply, any other message, a generation block.
-REPLY, OTHER, GENERATION, CLOSE, CLOSE_GENERATION = MARKS = "\ufdd0\ufdd1\ufdd2\ufdd3\ufdd4"
-_MARK = re.compile(f"[{MARKS}]")
+# It writes a plain conversation as CHATML does.
+CHATML_WITH_TOOLS = (
+    "{% if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}"
+    "{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}"
+    "{{ '</tools><|im_end|>\\n' }}{% endif %}"
+    "{% if documents %}{{ '<|im_start|>system\\n<documents>\\n' }}"
+    "{% for document in documents %}{{ document | tojson }}{{ '\\n' }}{% endfor %}"
+    "{{ '</documents><|im_end|>\\n' }}{% endif %}"
+) + CHATML.replace(
+    "{% generation %}{{ m['content'] + '<|im_end|>' }}",
+    "{% generation %}{% if m['reasoning_content'] %}"
+    "{{ '<think>\\n' + m['reasoning_content'] + '\\n</think>\\n\\n' }}{% endif %}"
+    "{{ m['content'] or '' }}{% for call in m['tool_calls'] or [] %}{{ '<tool_call>\\n' }}"
+    "{{ {'name': call['function']['name'], 'arguments': call['function']['arguments']} | tojson }}"
+    "{{ '\\n</tool_call>' }}{% endfor %}{{ '<|im_end|>' }}",
+)
+# Unicode noncharacters serve as marks while a template runs, and are removed afterwards.
+MARKS = re.compile("[\ufdd0-\ufdd4]")
+_STAND_IN = "\ufdd0"  # for a reply, to see where the template puts it
+_TYPED = "\ufdd1"  # inside a special token that is part of a message, and so stays text
+_USER: Message = {"role": "user", "content": "a"}
+_REPLY: Message = {"role": "assistant", "content": _STAND_IN}
 
 Span = tuple[int, int]
+
+
+class RefusedConversation(InputError):
+    """The template raised an error, which may be the fault of one conversation."""
 
 
 def with_chatml(tokenizer: Tokenizer) -> Tokenizer:
@@ -45,123 +64,173 @@ def with_chatml(tokenizer: Tokenizer) -> Tokenizer:
     )
 
 
-class _Generation(jinja2.ext.Extension):
-    """transformers' tag around what the assistant writes."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> jinja2.nodes.Node:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.CallBlock(self.call_method("marked"), [], [], body)
-
-    def marked(self, caller: Callable[[], str]) -> str:
-        return GENERATION + caller() + CLOSE_GENERATION
+def for_chat_training(tokenizer: Tokenizer) -> Tokenizer:
+    """Gives ChatML its tools, and stops generation at the token that ends a reply in training."""
+    if tokenizer.settings.chat_template == CHATML:
+        tokenizer = tokenizer.with_settings(chat_template=CHATML_WITH_TOOLS)
+    marker = tokenizer.backend.token_to_id(end_marker(tokenizer))
+    if marker is None or marker == tokenizer.stop_ids[0]:
+        return tokenizer
+    stops = list(dict.fromkeys([marker, *tokenizer.stop_ids]))
+    generation = tokenizer.settings.generation | {"eos_token_id": stops}
+    return tokenizer.with_settings(generation=generation)
 
 
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)
-
-
-@functools.lru_cache(maxsize=4)
-def _compiled(source: str) -> jinja2.Template:
-    """A template may be a stranger's, so it runs in the sandbox, and can load no file."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": time.strftime}
-    return environment.from_string(source)
-
-
-def _rendered(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool, now: Any) -> str:
-    names = tokenizer.named_tokens | ({"strftime_now": now} if now else {})
+def run_template(tokenizer: Tokenizer, variables: dict[str, Any], is_training: bool) -> str:
+    source = tokenizer.settings.chat_template or CHATML
     try:
-        template = _compiled(tokenizer.settings.chat_template or CHATML)
-        return template.render(messages=messages, add_generation_prompt=prompting, **names)
-    except Exception as error:  # a template can raise anything
-        raise InputError(f"The model's chat template fails: {error}") from error
+        return sandbox.render(source, tokenizer.named_tokens | variables, is_training)
+    except sandbox.TemplateFailure as error:
+        raise RefusedConversation(f"The model's chat template fails: {error}") from error
+    except sandbox.OverLimit as error:
+        raise InputError(
+            f"The model's chat template {error}, which is the limit. Fix or remove it, in the "
+            "model's chat_template.jinja or tokenizer_config.json."
+        ) from error
+
+
+def _rendered(
+    tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False, /, **variables: Any
+) -> str:
+    given = {"messages": messages, "add_generation_prompt": prompting}
+    defaults = {"tools": None, "documents": None}  # as transformers defines them
+    return run_template(tokenizer, defaults | variables | given, is_training=not prompting)
 
 
 def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False) -> str:
-    return _MARK.sub("", _rendered(tokenizer, messages, prompting, None))
-
-
-def _marked(message: Message) -> Message:
-    """Inside any white space, which a template may trim."""
-    content, mark = (
-        _MARK.sub("", message["content"]),
-        REPLY if message["role"] == "assistant" else OTHER,
-    )
-    start, stop = len(content) - len(content.lstrip()), len(content.rstrip())
-    stop = max(start, stop)
-    return message | {
-        "content": f"{content[:start]}{mark}{content[start:stop]}{CLOSE}{content[stop:]}"
-    }
-
-
-def _spans(marked: str) -> tuple[str, dict[str, list[Span]]]:
-    spans: dict[str, list[Span]] = {REPLY: [], OTHER: [], GENERATION: []}
-    opened: dict[str, tuple[str, int]] = {}
-    for count, found in enumerate(_MARK.finditer(marked)):
-        mark, at = found[0], found.start() - count
-        if mark in spans:
-            opened[CLOSE_GENERATION if mark == GENERATION else CLOSE] = mark, at
-        elif mark in opened:
-            kind, start = opened.pop(mark)
-            spans[kind].append((start, at))
-    return _MARK.sub("", marked), spans
+    variables = messages.variables if isinstance(messages, Conversation) else {}
+    return MARKS.sub("", _rendered(tokenizer, messages, prompting, **variables))
 
 
 def encode_chat(
-    tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    prompting: bool = False,
+    max_tokens: int | None = None,
 ) -> tuple[list[int], list[bool]]:
-    """The ids, and for each whether the assistant wrote it. Markers inside a message stay text."""
-    # Some templates write today's date. Training tokens must not change overnight.
-    now = None if prompting else lambda form: time.strftime(form, (2025, 1, 1, 0, 0, 0, 2, 1, 0))
-    text, spans = _spans(_rendered(tokenizer, list(map(_marked, messages)), prompting, now))
-    plain = _MARK.sub("", _rendered(tokenizer, messages, prompting, now))
-    if text != plain:  # the template rewrites what a message says, so look for what is left of it
-        text, spans = plain, _found(plain, messages)
+    """The ids, and for each whether it is scored. Special tokens inside a message stay text.
+
+    With `max_tokens`, only the first reply that begins after so many tokens is still found.
+    """
+    variables = messages.variables if isinstance(messages, Conversation) else {}
+    messages, variables = _escaped([list(messages), variables], _typed_tokens(tokenizer))
+    marked = _rendered(tokenizer, messages, prompting, **variables)
+    marks = [found.start() for found in MARKS.finditer(marked)]
+    text = MARKS.sub("", marked)
     encoding = tokenizer.prompt_backend.encode(text, add_special_tokens=False)
-    typed, written = bytearray(len(text) + 1), bytearray(len(text) + 1)
-    for start, stop in spans[REPLY] + spans[OTHER]:
-        typed[start:stop] = b"\1" * (stop - start)
-    for start, stop in spans[GENERATION] or spans[REPLY]:
-        if not spans[GENERATION]:  # the end marker, or else the line end that stands for one
-            ending = _ending(tokenizer).match(text, stop)
-            stop = ending.end() if ending else stop
-        written[start:stop] = b"\1" * (stop - start)
-    ids, scored = list[int](), list[bool]()
+
+    spans = [block.span() for block in re.finditer(f"(?s){GENERATION}.*?{END_GENERATION}", marked)]
+    if not spans or any(message.get("weight") == 0 for message in messages):
+        replies, last = [], len(marked)
+        if max_tokens and max_tokens < len(encoding):
+            last = encoding.offsets[max_tokens][1] + len(marks)
+        for start, stop in _scored_replies(tokenizer, messages, prompting, variables, marked):
+            replies.append((start, stop))
+            if start > last:
+                break
+        blocks = [
+            (a, b) for a, b in spans if any(a < stop and start < b for start, stop in replies)
+        ]
+        spans = blocks if spans else replies
+
+    def unmarked(at: int) -> int:
+        return at - bisect.bisect_left(marks, at)
+
+    typed = [(unmarked(at), unmarked(at) + 1) for at in marks if marked[at] == _TYPED]
+    scored = [(unmarked(start), unmarked(stop)) for start, stop in spans]
+    return tokens_and_mask(tokenizer, text, encoding, typed, scored)
+
+
+def tokens_and_mask(
+    tokenizer: Tokenizer, text: str, encoding: Any, typed: list[Span], scored: list[Span]
+) -> tuple[list[int], list[bool]]:
+    """A token is scored if it overlaps a `scored` span of the text."""
+    in_typed, in_scored = bytearray(len(text) + 1), bytearray(len(text) + 1)
+    for flags, spans in ((in_typed, typed), (in_scored, scored)):
+        for start, stop in spans:
+            flags[start:stop] = b"\1" * (stop - start)
+    special = {} if tokenizer.settings.reads_special else tokenizer.special_tokens
+    ids, mask = list[int](), list[bool]()
     for number, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-        is_typed = (
-            number in tokenizer.special_tokens
-            and not tokenizer.settings.reads_special
-            and 1 in typed[start:stop]
-        )
-        own = tokenizer.plain_ids(text[start:stop]) if is_typed else [number]
+        is_text = number in special and 1 in in_typed[start:stop]
+        own = tokenizer.plain_ids(text[start:stop]) if is_text else [number]
         ids += own
-        scored += [1 in written[start : max(stop, start + 1)]] * len(own)
-    return ids, scored
+        mask += [1 in in_scored[start : max(stop, start + 1)]] * len(own)
+    return ids, mask
+
+
+def _scored_replies(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    prompting: bool,
+    variables: dict[str, Any],
+    text: str,
+) -> Iterator[Span]:
+    """Where `text` has what the model must write: from the generation prompt to the end marker.
+
+    Templates move thoughts and add tool calls, so a reply cannot be found by its content. It is
+    the part that changes when the conversation is rendered with a stand-in for that reply.
+    """
+    opening, marker, stop = _generation_prompt(tokenizer), end_marker(tokenizer), 0
+    for index in (i for i, message in enumerate(messages) if is_scored(message)):
+        other = [*messages[:index], _REPLY, *messages[index + 1 :]]
+        before, found, after = _rendered(tokenizer, other, prompting, **variables).partition(
+            _STAND_IN
+        )
+        if not found:
+            continue
+        start = _shared_start(before, text)
+        if opening and (count := before.count(opening)):
+            opened = len(text) - len(text.split(opening, count)[-1])
+            start = opened if opened > stop else start
+        stop = max(start, len(text) - _shared_start(after[::-1], text[::-1]))
+        if ending := _ending(tokenizer).match(text, stop):
+            stop = ending.end()
+        if marker and (at := text.find(marker, start, stop)) >= 0:
+            stop = at + len(marker)
+        yield start, stop
+
+
+def _shared_start(part: str, text: str) -> int:
+    """How many characters both begin with."""
+    return bisect.bisect(range(len(part)), False, key=lambda n: not text.startswith(part[: n + 1]))
+
+
+@functools.lru_cache(maxsize=4)
+def _generation_prompt(tokenizer: Tokenizer) -> str:
+    """What the template adds to open a reply."""
+    plain, prompt = (render_chat(tokenizer, [_USER], prompting) for prompting in (False, True))
+    return prompt[_shared_start(plain, prompt) :]
+
+
+@functools.lru_cache(maxsize=4)
+def end_marker(tokenizer: Tokenizer) -> str:
+    """The token that the template writes after a reply. Empty if it writes none."""
+    after = _rendered(tokenizer, [_USER, _REPLY]).partition(_STAND_IN)[2]
+    ending = _ending(tokenizer).match(MARKS.sub("", after))
+    return ending[0].strip() if ending else ""
 
 
 @functools.lru_cache(maxsize=4)
 def _ending(tokenizer: Tokenizer) -> re.Pattern[str]:
-    return re.compile(rf"\s*?(?:{'|'.join(map(re.escape, tokenizer.special_tokens.values()))})|\n")
+    """An added token, or else the line end that stands for one."""
+    added = (token.content for token in tokenizer.backend.get_added_tokens_decoder().values())
+    longest_first = sorted(filter(str.strip, added), key=len, reverse=True)
+    return re.compile(rf"\s*?(?:{'|'.join(map(re.escape, longest_first))})|\n")
 
 
-def _found(text: str, messages: Sequence[Message]) -> dict[str, list[Span]]:
-    spans: dict[str, list[Span]] = {REPLY: [], OTHER: [], GENERATION: []}
-    stop = len(text)
-    for message in reversed(messages):
-        # Templates of reasoning models drop or move the thoughts.
-        parts = [part.strip() for part in re.split("</?think>", message["content"]) if part.strip()]
-        found = []
-        for part in reversed(parts):
-            if (start := text.rfind(part, 0, stop)) < 0:
-                break
-            found.append((start, start + len(part)))
-            stop = start
-        if found:
-            spans[REPLY if message["role"] == "assistant" else OTHER].append((stop, found[0][1]))
-    return spans
+@functools.lru_cache(maxsize=4)
+def _typed_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """Templates look for the tags around thoughts, so those keep their meaning in a message."""
+    tokens = set(tokenizer.special_tokens.values()) - {"<think>", "</think>"}
+    if tokenizer.settings.reads_special or not tokens:
+        return re.compile("(?!)")
+    return re.compile("|".join(map(re.escape, sorted(tokens))))
+
+
+def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return tokens.sub(lambda found: found[0][0] + _TYPED + found[0][1:], MARKS.sub("", value))
+    if isinstance(value, dict):
+        return {_escaped(key, tokens): _escaped(item, tokens) for key, item in value.items()}
+    return [_escaped(item, tokens) for item in value] if isinstance(value, list) else value

@@ -78,10 +78,10 @@ class Tokenizer:
 
     @property
     def stop_ids(self) -> list[int]:
-        """Where generating ends."""
+        """Where generating ends. The first ends a chat model's reply."""
         listed = self.settings.generation.get("eos_token_id")
         named = self.backend.token_to_id(self.settings.named.get("eos_token", ""))
-        ids = [named, *(listed if isinstance(listed, list) else [listed]), self.end_id]
+        ids = [*(listed if isinstance(listed, list) else [listed]), named, self.end_id]
         return list(dict.fromkeys(i for i in ids if isinstance(i, int)))
 
     @property
