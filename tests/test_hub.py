@@ -4,14 +4,17 @@ import hashlib
 import json
 import sys
 import threading
+import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from helpers import exit_code, spawn
+from helpers import config_of, exit_code, spawn
 from test_data import DOCS, STORIES, parquet
+
+from ivme_train.data.estimate import estimate_sources
 
 SPLITS = {"train": DOCS, "validation": DOCS[:2], "test": ["never"]}
 FILES = {
@@ -28,7 +31,7 @@ FILES = {
 
 @pytest.fixture
 def prepare(tmp_path):
-    requests = []
+    requests, faults = [], {}  # the faults to come, by method and the end of the path
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -36,6 +39,13 @@ def prepare(tmp_path):
             requests.append(unquote(parts[-1]))
             if "datasets" not in parts:
                 self.send_error(404)
+                return b""
+            fault = (faults.get((self.command, parts[-1])) or [None]).pop(0)
+            if isinstance(fault, int):
+                self.send_response(fault)
+                self.send_header("Retry-After", 0)
+                self.send_header("Content-Length", 0)
+                self.end_headers()
                 return b""
             if parts[0] != "api":
                 body = FILES["/".join(parts[1:3])]["/".join(parts[5:])]
@@ -45,17 +55,25 @@ def prepare(tmp_path):
                 body = json.dumps(tree).encode()
             else:
                 body = json.dumps({"id": "a/b", "sha": "a" * 40, "siblings": []}).encode()
-            self.send_response(200)
+            if wanted := self.headers["Range"]:
+                requests.append(wanted)
+                self.send_response(206)
+                start = int(wanted.removeprefix("bytes=").removesuffix("-"))
+                self.send_header("Content-Range", f"bytes {start}-{len(body) - 1}/{len(body)}")
+                body = body[start:]
+            else:
+                self.send_response(200)
             self.send_header("Content-Length", len(body))
             self.send_header("ETag", f'"{hashlib.sha256(self.path.encode()).hexdigest()}"')
             self.send_header("X-Repo-Commit", "a" * 40)
             self.end_headers()
-            return body
+            return body[:3000] if fault == "cut" else body
 
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-    def run(*overrides, code=0, prelude=None):
+    def run(*overrides, code=0, prelude=None, failing=()):
+        faults.update(failing)
         Path("log").write_text("")
         requests.clear()
         local = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
@@ -71,6 +89,43 @@ def prepare(tmp_path):
 
 def hide_module(name):
     sys.modules[name] = None
+
+
+def impatient():
+    from huggingface_hub import constants
+
+    constants.DOWNLOAD_CHUNK_SIZE = 1000
+    time.sleep = lambda seconds: None
+
+
+def test_a_download_survives_refusals_and_goes_on_from_a_cut(prepare):
+    failing = {("GET", "main"): [429], ("GET", "TinyStoriesV2-GPT4-train.txt"): [503, 429, "cut"]}
+    shown, asked = prepare("data=tinystories", failing=failing, prelude=impatient)
+    assert "60 documents" in shown and "bytes=3000-" in asked
+
+
+WEB = "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT"
+MIXED = f"data.sources={{web:{{path:'{WEB}',weight:3}},own:{{path:own.txt,weight:1}}}}"
+
+
+def write_estimate():
+    estimate = estimate_sources(config_of(MIXED, "data.max_bytes=1000").data, 4000)["web"]
+    Path("estimate").write_text(f"{estimate.download_bytes} {estimate.is_guess} {estimate.share}")
+
+
+def test_downloads_are_sized_by_tokens_times_weight(prepare):
+    Path("own.txt").write_text(STORIES, encoding="utf-8")
+    shown, asked = prepare(MIXED, "tokens=4000", "seq_len=8", prelude=write_estimate)
+    assert "until 15,000 bytes" in " ".join(shown.split())  # which takes two of the three files
+    assert {name[:3] for name in asked if ".parquet" in name} == {"000", "001"}
+    assert Path("estimate").read_text() == f"{len(parquet())} False 0.75"
+
+
+def test_a_hub_that_cannot_be_reached_gives_a_guess_from_the_weights(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    estimates = estimate_sources(config_of("data=ivme_v3").data, 15e9)
+    assert all(estimate.is_guess for estimate in estimates.values())
+    assert estimates["dclm"].text_bytes == pytest.approx(15e9 * 0.2778 * 5)
 
 
 def test_ready_datasets_fetch_only_what_they_read(prepare):

@@ -74,12 +74,7 @@ class DataConfig(Section):
             ) from None
         if not self.sources:
             return
-        if self.path or self.val_path:
-            raise InputError(
-                "data.sources takes the place of data.path and data.val_path. Move those into a "
-                "source, as in 'data.sources={main:{path:books},code:{path:src}}'."
-            )
-        for name in self.parts():
+        for name in self.sources:
             if not re.fullmatch(r"[\w-]+", name):
                 raise InputError(f"The source {name!r} needs a name of letters, digits, _ and -.")
         for key, decaying in (("weight", False), ("decay_weight", True)):
@@ -97,6 +92,11 @@ class DataConfig(Section):
 
     def parts(self) -> dict[str, DataConfig]:
         """Each source as a text of its own. data.path is one source without a name."""
+        if self.sources and (self.path or self.val_path):  # a prepared folder is opened by now
+            raise InputError(
+                "data.sources takes the place of data.path and data.val_path. Move those into a "
+                "source, as in 'data.sources={main:{path:books},code:{path:src}}'."
+            )
 
         def alone(source: SourceConfig) -> DataConfig:
             own = {k: v for k, v in vars(source).items() if v and not k.endswith("weight")}

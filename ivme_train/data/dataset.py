@@ -23,6 +23,7 @@ class Source:
     notes: list[str]  # what was left out, for the user to see
     warnings: list[str]
     shards: dict[str, ShardTokens] = field(default_factory=dict)
+    is_cache: bool = True  # so its files can be built again
 
     @property
     def is_chat(self) -> bool:
@@ -32,12 +33,12 @@ class Source:
         if self.shards:
             return self.shards[split]
         count = self.facts.get(f"{split}_stored", self.facts[f"{split}_tokens"])
-        return TokenFile(self.folder / f"{split}.bin", self.dtype, count)
+        return TokenFile(self.folder / f"{split}.bin", self.dtype, count, self.is_cache)
 
     def starts(self) -> Tokens | None:
         """1 at each training token that begins a conversation. None unless they are masked."""
         count = self.facts.get("conversation_starts")
-        return TokenFile(self.folder / "starts.bin", "u1", count) if count else None
+        return TokenFile(self.folder / "starts.bin", "u1", count, self.is_cache) if count else None
 
     def is_intact(self) -> bool:
         try:

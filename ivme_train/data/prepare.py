@@ -14,6 +14,7 @@ import filelock
 from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.data.cache import cache_folder, cache_path
 from ivme_train.data.dataset import Dataset, Source
+from ivme_train.data.portable import prepared_source
 from ivme_train.data.read import shards
 from ivme_train.data.split.selection import token_span_edges
 from ivme_train.data.split.validation import SplitText, listings
@@ -48,30 +49,44 @@ class Texts:
 
     def __init__(self, config: DataConfig, listener: Listener) -> None:
         self.config, self.parts, self._listener = config, config.parts(), listener
+        self.prepared = {n: found for n, p in self.parts.items() if (found := prepared_source(p))}
         self._named = {
             p for c in self.parts.values() for p in (*(c.path or ()), *(c.val_path or ()))
         }
 
     @functools.cached_property
     def split(self) -> dict[str, SplitText]:
-        """Of all but the ready-made tokens."""
+        """Of the sources that are not tokens already."""
         texts = {}
         for name, part in sorted(self.parts.items()):
             with _in_source(name):
-                if part.format != "tokens":
+                if part.format != "tokens" and name not in self.prepared:
                     texts[name] = SplitText(part, self._listener, self._named)
         return texts
 
     @property
     def has_chats(self) -> bool:
-        return any(text.is_chat for text in self.split.values())
+        is_prepared_chat = ("val_stored" in facts for facts in self._prepared_facts())
+        return any(text.is_chat for text in self.split.values()) or any(is_prepared_chat)
 
     @property
     def bytes(self) -> int:
         """Of the training text."""
-        ready = (self.shard_files(name)[0] for name in self.parts if name not in self.split)
-        size = sum(path.stat().st_size for paths in ready for path in paths) * BYTES_A_TOKEN // 2
+        ready = self.parts.keys() - self.split.keys() - self.prepared.keys()
+        size = sum(path.stat().st_size for name in ready for path in self.shard_files(name)[0])
+        size = size * BYTES_A_TOKEN // 2 + sum(facts["bytes"] for facts in self._prepared_facts())
         return size + sum(text.readings[0].survey.bytes for text in self.split.values())
+
+    @property
+    def longest_bytes(self) -> int:
+        """Tokens count as one long document."""
+        if len(self.split) < len(self.parts):
+            return self.bytes
+        surveys = (reading.survey for text in self.split.values() for reading in text.readings)
+        return max(survey.longest or survey.bytes for survey in surveys)
+
+    def _prepared_facts(self) -> list[dict[str, Any]]:
+        return [folder.entry(name)["facts"] for folder, name in self.prepared.values()]
 
     def shard_files(self, name: str) -> list[list[Path]]:
         """For training, and for validation."""
@@ -96,6 +111,7 @@ def prepare(
 ) -> Dataset:
     """A given tokenizer, such as a resumed run's own, takes the place of the configured one."""
     tokenizer = tokenizer or (load_tokenizer(tokenizing.name) if tokenizing.name else None)
+    tokenizer = tokenizer or next((own.tokenizer for own, _ in texts.prepared.values()), None)
     if not tokenizer and any(part.format == "tokens" for part in texts.parts.values()):
         raise InputError(
             "Token files do not name their tokenizer. Add tokenizer.name, such as "
@@ -107,14 +123,15 @@ def prepare(
         tokenizer = tokenizer.with_settings(reads_special=texts.config.special_tokens)
         if texts.has_chats and tokenizer.settings.chat_template and texts.config.version > 2:
             tokenizer = for_chat_training(tokenizer)
-        for name in texts.parts:
-            text = texts.split.get(name)
+        for name, part in texts.parts.items():
             with _in_source(name):
-                sources[name] = (
-                    _from_text(text, tokenizer, seq_len, listener)
-                    if text
-                    else _from_shards(texts.shard_files(name), texts.parts[name], tokenizer)
-                )
+                if name in texts.prepared:
+                    folder, own_name = texts.prepared[name]
+                    sources[name] = folder.source(own_name, tokenizer, seq_len, listener)
+                elif name in texts.split:
+                    sources[name] = _from_text(texts.split[name], tokenizer, seq_len, listener)
+                else:
+                    sources[name] = _from_shards(texts.shard_files(name), part, tokenizer)
     except OSError as error:
         raise IvmeError(
             f"Cannot write the token cache in {cache_folder()}: {error.strerror}. "

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+from rich.text import Text
+
 from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.mixture import Mixture
-from ivme_train.data.dataset import Dataset
+from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.prepare import with_own_keys
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.history import mixture_of
+from ivme_train.text import printable
 
 # Below this, the standard error of a score is more than about 3% of it.
 FEWEST_VALIDATION_BYTES = 2000
@@ -78,3 +85,43 @@ def _show_sources(terminal: Terminal, data: Dataset, mixture: Mixture, steps: in
         shares = (f"{float(d.shares.get(name, 0)):.1%}" for d in (mixture.stable, mixture.decay))
         table.add_row(literal(name), *sizes, *shares, f"{epochs:,.2f}")
     terminal.console.print("", table, "")
+
+
+def show_records(terminal: Terminal, data: Dataset, seq_len: int, count: int) -> None:
+    """Decodes the training tokens themselves, so it shows what the model is given."""
+    for name, source in data.sources.items():
+        records = _documents(source, seq_len + 1, data.tokenizer.end_id)
+        if source.is_chat:
+            records = _conversations(source, seq_len + 1)
+        for number, ids in enumerate(itertools.islice(records, count), 1):
+            scored, shown = sum(token >= 0 for token in ids), Text()
+            for is_scored, run in itertools.groupby(ids, lambda token: token >= 0):
+                tokens = [max(token, ~token) for token in run]
+                text = printable(data.tokenizer.backend.decode(tokens, skip_special_tokens=False))
+                shown.append(f"«{text}»" if is_scored else text, "green" if is_scored else "dim")
+            title = f"Record {number} of {name}" if name else f"Record {number}"
+            terminal.notice(f"\n{title}: {len(ids):,} tokens, {scored:,} of them «scored»")
+            terminal.console.print(shown, soft_wrap=True)
+
+
+def _conversations(source: Source, size: int) -> Iterator[list[int]]:
+    """A token that is not scored is negative."""
+    tokens, starts = source.tokens("train"), source.starts()
+    for at in range(0, len(tokens), size):
+        cuts = np.flatnonzero(starts[at : at + size])[1:] if starts else []
+        for ids in np.split(tokens[at : at + size], cuts):
+            yield ids[: np.flatnonzero(ids >= 0)[-1] + 1].tolist()
+
+
+def _documents(source: Source, size: int, end_id: int) -> Iterator[list[int]]:
+    """The first `size` tokens of each."""
+    tokens, document = source.tokens("train"), []
+    for at in range(0, len(tokens), 2**16):
+        for token in tokens[at : at + 2**16].tolist():
+            if len(document) < size:
+                document.append(token)
+            if token == end_id:
+                yield document
+                document = []
+    if document:
+        yield document

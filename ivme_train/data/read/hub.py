@@ -6,10 +6,12 @@ import itertools
 import json
 import posixpath
 import re
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 from urllib.parse import unquote
 
 from ivme_train.config.data import DataConfig
@@ -26,6 +28,9 @@ ADDRESS = re.compile(
 )
 UNREAD_IN_VERSION_1 = {"README.md", "dataset_infos.json"}
 NEVER_DATA = {".md", ".py", ".ipynb", ".yaml", ".yml", ".sh", ".png", ".jpg", ".pdf"}
+RETRIES = 5
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class HubFile:
     commit: str
     path: str
     named_by_user: bool
+    size: int
 
     @property
     def name(self) -> str:
@@ -42,15 +48,43 @@ class HubFile:
     def version(self) -> str:
         return self.commit
 
+    def is_downloaded(self) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.repo, self.path, None, self.commit, "dataset")
+        return isinstance(found, str)
+
     def fetch(self) -> Path:
         """Called only when the reader reaches this file, so data.max_bytes limits downloads."""
         from huggingface_hub import hf_hub_download
 
+        def download() -> str:
+            return hf_hub_download(self.repo, self.path, repo_type="dataset", revision=self.commit)
+
         try:
-            found = hf_hub_download(self.repo, self.path, repo_type="dataset", revision=self.commit)
+            return Path(_retried(download))
         except Exception as error:
-            raise IvmeError(f"Could not download {self.name}: {error}") from error
-        return Path(found)
+            raise IvmeError(
+                f"Could not download {self.name}: {error}\n"
+                "Run the command again. It keeps the files that are complete."
+            ) from error
+
+
+def _retried(request: Callable[[], T]) -> T:
+    """huggingface_hub resumes a cut download and waits out its rate limit, but no other refusal."""
+    for attempt in range(RETRIES):
+        try:
+            return request()
+        except Exception as error:
+            response = getattr(error, "response", None)
+            if response is None or not (response.status_code == 429 or response.status_code >= 500):
+                raise
+            # The Hub's RateLimit header gives the seconds until the limit resets, as t=SECONDS.
+            reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+            asked = reset[1] if reset else response.headers.get("Retry-After", "")
+            is_asked = asked.isdigit() and (response.status_code == 429 or not reset)
+            time.sleep(min(int(asked), 300) if is_asked else 2**attempt)
+    return request()
 
 
 def list_files(address: str, config: DataConfig, listener: Listener) -> dict[str, HubFile]:
@@ -73,11 +107,12 @@ def list_files(address: str, config: DataConfig, listener: Listener) -> dict[str
         )
     if any(data_suffix(path) in (".parquet", ".arrow") for path in paths):
         import_extra("pyarrow", "parquet")
-    wanted = (p for name, p in below.items() if layout.split_of(name) != "test" or len(below) == 1)
-    if size := sum(sizes[path] for path in wanted if not _is_downloaded(repo, commit, path)):
-        limit = ", and only as far as data.max_bytes needs" * bool(config.max_bytes)
+    files = {name: HubFile(repo, commit, p, p == pattern, sizes[p]) for name, p in below.items()}
+    wanted = (f for name, f in files.items() if layout.split_of(name) != "test" or len(files) == 1)
+    if size := sum(file.size for file in wanted if not file.is_downloaded()):
+        limit = f", until {config.max_bytes:,} bytes of text are read" if config.max_bytes else ""
         listener.notice(f"{address} has {size / 1e6:,.1f} MB to download, a file at a time{limit}.")
-    return {name: HubFile(repo, commit, path, path == pattern) for name, path in below.items()}
+    return files
 
 
 def _refuse_several_configs(root: str, paths: Collection[str], named: str | None) -> None:
@@ -103,12 +138,6 @@ def _matches(path: str, pattern: str) -> bool:
     return fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*")
 
 
-def _is_downloaded(repo: str, commit: str, path: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return isinstance(try_to_load_from_cache(repo, path, revision=commit, repo_type="dataset"), str)
-
-
 def _repository(repo: str, revision: str) -> tuple[str, dict[str, int]]:
     """The commit and its files' sizes, pinned at first sight.
 
@@ -116,12 +145,14 @@ def _repository(repo: str, revision: str) -> tuple[str, dict[str, int]]:
     """
     from huggingface_hub import HfApi
 
-    pinned = cache_path("hub", repo, revision)
+    api, pinned = HfApi(), cache_path("hub", repo, revision)
     if not pinned.exists():
         try:
-            commit = HfApi().dataset_info(repo, revision=revision, timeout=30).sha
-            tree = HfApi().list_repo_tree(
-                repo, recursive=True, revision=commit, repo_type="dataset"
+            commit = _retried(lambda: api.dataset_info(repo, revision=revision, timeout=30).sha)
+            tree = _retried(
+                lambda: [
+                    *api.list_repo_tree(repo, recursive=True, revision=commit, repo_type="dataset")
+                ]
             )
             sizes = {entry.path: entry.size for entry in tree if hasattr(entry, "size")}
         except Exception as error:

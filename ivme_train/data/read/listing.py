@@ -139,13 +139,13 @@ def _expand(pattern: str, key: str, listing: Listing) -> list[LocalFile]:
 
 
 def _is_run(path: Path) -> bool:
-    """Or a sweep. Their logs and tokenizers must not become training text."""
+    """Or a sweep, or prepared data. Their logs and tokenizers must not become training text."""
     names = ("checkpoints", "config.yaml", "tokenizer.json", "metrics.jsonl")
     held = [(path / name).exists() for name in names]
     if all(held[:2]) or sum(held) >= 3:  # any one may have been lost
         return True
     ranked = (path / "leaderboard.csv").exists() and (path / "report.html").exists()
-    return ranked or (path / "sweep.json").is_file()
+    return ranked or any((path / name).is_file() for name in ("sweep.json", "prepared.json"))
 
 
 def _walk(path: Path, listing: Listing, visited: set[Path]) -> Iterator[LocalFile]:

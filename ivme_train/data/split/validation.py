@@ -33,6 +33,7 @@ class Survey:
     capped: bool
     unread_bytes: int
     conversations: int
+    longest: int = 0  # the bytes of one document; 0 in a survey that an older release cached
     # From data.version 3: the numbers of the held-out spans, and the bytes that they aim at if
     # the pieces had to be cut into shorter spans.
     held_out: list[int] = field(default_factory=list)
@@ -108,7 +109,7 @@ class Reading:
 
     def _survey(self, limit: int, cut_for: float | None = None) -> Survey:
         digest, documents, pieces, size, conversations = hashlib.sha256(), 0, 0, 0, 0
-        corpus = self.corpus
+        corpus, longest, document_start = self.corpus, 0, 0
         candidates = Candidates(2 * corpus.config.val_max_bytes)
         with self._listener.task("Reading the text") as advance:
             for (text, ends_document, place), spans in _cut(self.pieces(advance, limit), cut_for):
@@ -118,13 +119,17 @@ class Reading:
                 )
                 documents, pieces, size = documents + ends_document, pieces + 1, size + len(encoded)
                 conversations += bool(place)
+                if ends_document:
+                    longest, document_start = max(longest, size - document_start), size
                 if self._share and corpus.config.version > 2:
                     for span in spans:
                         candidates.add(len(span.text.encode()))
         counts = documents, pieces, limit, size
         found = dict(corpus.findings), corpus.examples, corpus.capped, corpus.unread_bytes
         held_out = candidates.choose(self.target(size))
-        return Survey(digest.hexdigest(), *counts, *found, conversations, held_out, cut_for)
+        return Survey(
+            digest.hexdigest(), *counts, *found, conversations, longest, held_out, cut_for
+        )
 
 
 def _cut(pieces: Iterator[Piece], target: float | None) -> Iterator[tuple[Piece, list[Piece]]]:

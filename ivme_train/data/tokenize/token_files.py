@@ -31,9 +31,9 @@ class Tokens(Protocol):
 
 
 class TokenFile:
-    def __init__(self, path: Path, dtype: str, count: int) -> None:
+    def __init__(self, path: Path, dtype: str, count: int, is_cache: bool = True) -> None:
         """Raises ValueError if a file is short."""
-        self._path, self._count = path, count
+        self._path, self._count, self._is_cache = path, count, is_cache
         if count:
             blocks = -(-count // BLOCK_TOKENS)
             self._ids = np.asarray(np.memmap(path, dtype, "r", shape=count))
@@ -49,6 +49,8 @@ class TokenFile:
         for block in range(start // BLOCK_TOKENS, -(-stop // BLOCK_TOKENS)):
             ids = self._ids[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS]
             if zlib.crc32(ids.data) != self._sums[block]:
+                if not self._is_cache:
+                    raise DamagedCache(f"{self._path} is damaged. Copy it again.")
                 self._path.with_suffix(".crc").unlink(missing_ok=True)  # so it is built again
                 raise DamagedCache(
                     f"The token cache {self._path} is damaged. The next command builds it again."

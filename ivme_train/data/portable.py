@@ -1,0 +1,216 @@
+"""A `Dataset` as one folder, which trains on another machine without the text or a network.
+
+prepared.json            the sources with their weights and facts, and every file's checksum
+tokenizer.json           with tokenizer_settings.json
+NAME.tokens/train.bin    a source's token files, as they are in the cache
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ivme_train.config.checks import check
+from ivme_train.config.data import DataConfig, SourceConfig
+from ivme_train.data.cache import cache_path
+from ivme_train.data.dataset import Dataset, Source
+from ivme_train.data.read.listing import LocalFile
+from ivme_train.data.tokenize.token_files import Tokens, write_checksums
+from ivme_train.data.tokenize.tokenizer import SETTINGS_FILES, Tokenizer, TokenizerSettings
+from ivme_train.errors import InputError, IvmeError
+from ivme_train.events import Listener
+from ivme_train.files import (
+    atomic,
+    discard,
+    file_sha256,
+    read_json,
+    remove_partials,
+    sealed,
+    unsealed,
+    write_json,
+)
+
+MANIFEST, SUFFIX, FORMAT_VERSION = "prepared.json", ".tokens", 1
+UNNAMED = "main"  # the source that data.path is
+COPIED_TOKENS = 2**22  # at a time
+
+
+def is_prepared(path: Path) -> bool:
+    """True also for a folder that was copied only in part."""
+    return path.is_dir() and ((path / MANIFEST).exists() or any(path.glob(f"*{SUFFIX}/*.crc")))
+
+
+def prepared_source(config: DataConfig) -> tuple[Prepared, str] | None:
+    """The folder and the source's name in it, if the path is FOLDER/NAME.tokens."""
+    path, *more = map(Path, config.path or ["."])
+    if more or path.suffix != SUFFIX or not is_prepared(path.parent):
+        return None
+    return Prepared(path.parent), path.stem
+
+
+class Prepared:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._manifest = folder, unsealed(read_json(folder / MANIFEST))
+        if not self._manifest:
+            raise _damaged(folder / MANIFEST, "is missing or damaged")
+        if self._manifest.get("format_version") != FORMAT_VERSION:
+            raise InputError(f"{folder} was written by a newer ivme-train. Upgrade ivme-train.")
+        self.seq_len: int | None = self._manifest["seq_len"]  # that conversations are packed for
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        self._verify(["tokenizer.json", SETTINGS_FILES[0]], Listener())
+        settings = check(TokenizerSettings, read_json(self.folder / SETTINGS_FILES[0]))
+        return Tokenizer((self.folder / "tokenizer.json").read_bytes().decode(), settings)
+
+    def entry(self, name: str) -> dict[str, Any]:
+        if name not in (sources := self._manifest["sources"]):
+            raise InputError(f"{self.folder} has no source {name}. It has: {', '.join(sources)}.")
+        return dict(sources[name])
+
+    def config(self, given: DataConfig) -> DataConfig:
+        """Points each source at its tokens. Sources that `given` lists keep their own weights."""
+
+        def source(name: str) -> SourceConfig:
+            stored = {key: self.entry(name)[key] for key in ("weight", "decay_weight")}
+            weights = {key: getattr(given.sources.get(name), key, w) for key, w in stored.items()}
+            own: SourceConfig = check(SourceConfig, weights | {"path": str(self._tokens(name))})
+            return own
+
+        sources = {name: source(name) for name in given.sources or self._manifest["sources"]}
+        rules: dict[str, Any] = {
+            "version": self._manifest["data_version"],
+            "special_tokens": self.tokenizer.settings.reads_special,
+        }
+        if self._manifest["is_mixture"] or given.sources:
+            return dataclasses.replace(given, path=None, sources=sources, **rules)
+        return dataclasses.replace(given, path=sources[UNNAMED].path, **rules)
+
+    def source(self, name: str, tokenizer: Tokenizer, seq_len: int, listener: Listener) -> Source:
+        entry = self.entry(name)
+        source = Source(self._tokens(name), entry["dtype"], entry["facts"], [], [], is_cache=False)
+        if _rules(tokenizer, source.is_chat) != _rules(self.tokenizer, source.is_chat):
+            raise InputError(
+                f"{self.folder} was prepared with another tokenizer than this run's. Prepare it "
+                "again with this run's init_from or tokenizer.name."
+            )
+        if source.is_chat and seq_len != self.seq_len:
+            raise InputError(
+                f"The conversations in {self.folder} are packed for another length. Use "
+                f"seq_len={self.seq_len}, or prepare them again."
+            )
+        stems = (
+            ["train", "val", "starts"]
+            if "conversation_starts" in source.facts
+            else ["train", "val"]
+        )
+        files = [f"{name}{SUFFIX}/{stem}.{kind}" for stem in stems for kind in ("bin", "crc")]
+        self._verify(files, listener)
+        return source
+
+    def _tokens(self, name: str) -> Path:
+        return self.folder / f"{name}{SUFFIX}"
+
+    def _verify(self, names: list[str], listener: Listener) -> None:
+        """Each machine reads a file through once, and again only when the file changes."""
+
+        def verify(name: str) -> int:
+            path, (size, sha256) = self.folder / name, self._manifest["files"][name]
+            if not path.is_file():
+                raise _damaged(path, "is missing")
+            if (found := path.stat().st_size) != size:
+                raise _damaged(path, f"has {found:,} bytes, not {size:,}")
+            verified = cache_path("verified", str(path), LocalFile(str(path)).version(), sha256)
+            if not verified.exists():
+                if file_sha256(path) != sha256:
+                    raise _damaged(path, "fails its checksum")
+                verified.touch()
+            return int(size)
+
+        total = sum(self._manifest["files"][name][0] for name in names)
+        try:
+            with (
+                listener.task("Checking the tokens", total) as advance,
+                ThreadPoolExecutor() as pool,
+            ):
+                for size in pool.map(verify, names):
+                    advance(size)
+        except OSError as error:
+            raise InputError(f"Cannot use {error.filename}: {error.strerror}.") from error
+
+
+def _rules(tokenizer: Tokenizer, is_chat: bool) -> tuple[object, ...]:
+    template = tokenizer.settings.chat_template if is_chat else None
+    return tokenizer.backend.to_str(), tokenizer.end_id, template
+
+
+def _damaged(path: Path, problem: str) -> InputError:
+    return InputError(f"{path} {problem}. Copy it again from where the data was prepared.")
+
+
+def refuse_occupied(folder: Path) -> None:
+    if folder.exists() and not is_prepared(folder) and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} holds other files. Give out= a new folder.")
+
+
+def write_prepared(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> None:
+    """A folder with the same data is written again, which mends it. Other data is left alone."""
+    refuse_occupied(folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        remove_partials(folder.parent, folder.name)
+        with atomic(folder) as partial:
+            partial.mkdir()
+            manifest = _write(data, config, seq_len, partial)
+            if is_prepared(folder):
+                ours = {path.name for path in partial.iterdir()}
+                has_more = any(path.name not in ours for path in folder.iterdir())
+                if has_more or read_json(folder / MANIFEST) != manifest:
+                    raise InputError(f"{folder} holds other data. Give out= a new folder.")
+            if folder.exists():
+                discard(folder)
+    except OSError as error:
+        raise IvmeError(f"Cannot write {folder}: {error.strerror}. Choose another out=.") from error
+
+
+def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dict[str, Any]:
+    (folder / "tokenizer.json").write_bytes(data.tokenizer.json.encode())
+    write_json(folder / SETTINGS_FILES[0], dataclasses.asdict(data.tokenizer.settings))
+    sources = {}
+    for name, source in data.sources.items():
+        dtype = source.dtype or ("<u2" if data.tokenizer.size <= 2**16 else "<u4")
+        (own := folder / f"{name or UNNAMED}{SUFFIX}").mkdir()
+        for split in ("train", "val"):
+            _copy(source.tokens(split), dtype, own / f"{split}.bin")
+        if starts := source.starts():
+            _copy(starts, "u1", own / "starts.bin")
+        weights = {
+            k: getattr(config.sources.get(name), k, None) for k in ("weight", "decay_weight")
+        }
+        sources[name or UNNAMED] = weights | {"dtype": dtype, "facts": source.facts}
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "data_version": config.version,
+        "seq_len": seq_len if data.has_chats else None,
+        "is_mixture": bool(config.sources),
+        "sources": sources,
+        "files": {
+            path.relative_to(folder).as_posix(): [path.stat().st_size, file_sha256(path)]
+            for path in files
+        },
+    }
+    write_json(folder / MANIFEST, sealed(manifest))
+    return sealed(manifest)
+
+
+def _copy(tokens: Tokens, dtype: str, path: Path) -> None:
+    with path.open("wb") as file:
+        for start in range(0, len(tokens), COPIED_TOKENS):
+            file.write(tokens[start : start + COPIED_TOKENS].astype(dtype).data)
+    write_checksums(path, np.dtype(dtype))
