@@ -14,7 +14,8 @@ import ivme_train
 from ivme_train.events import Listener
 from ivme_train.interop import export_hf
 from ivme_train.interop.pretrained import open_pretrained
-from ivme_train.model import layers, transformer
+from ivme_train.model import transformer
+from ivme_train.model.build import model_from_weights
 
 TEXTS = [
     "The cat didn't sit on the mat, and then 42 dogs ran.",
@@ -53,9 +54,9 @@ def test_transformers_loads_the_same_model(cli, small, options, monkeypatch):
     if stock != "Lfm2":
         torch.testing.assert_close(open_pretrained("hf", Listener()).weights(), ours.state_dict())
 
-    real = layers.rotate  # the test's power: the other RoPE layout is far outside the tolerance
+    real = transformer.rotate  # The other RoPE layout must be far outside the tolerance.
     monkeypatch.setattr(
-        layers,
+        transformer,
         "rotate",
         lambda x, rope: real(torch.cat([x[..., ::2], x[..., 1::2]], -1), rope),
     )
@@ -231,24 +232,6 @@ def test_the_working_folder_or_a_mount_point_is_filled_in_place(cli, trained):
         assert Path("config.json").exists() and os.stat(Path.cwd()).st_ino == inode
 
 
-@pytest.mark.parametrize(
-    ("change", "says"),
-    [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling must be"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-    ],
-)
-def test_an_unsupported_source_is_refused_by_name(cli, trained, change, says):
-    cli("export", trained, "--format", "hf", "--out", "hf")
-    Path("hf/config.json").write_text(
-        json.dumps(json.loads(Path("hf/config.json").read_text()) | change)
-    )
-    assert says in cli("init_from=hf", code=2).err
-
-
 def from_hub(name):
     """Skips only where the hub cannot be reached."""
     from huggingface_hub import hf_hub_download
@@ -265,7 +248,7 @@ def test_a_real_llama_gives_transformers_logits():
     from transformers import AutoModelForCausalLM
 
     source = open_pretrained(from_hub(SMOL), Listener())
-    ours = transformer.model_from_weights(source.model, source.weights())
+    ours = model_from_weights(source.model, source.weights())
     theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     ids = torch.tensor([source.tokenizer.plain_ids(" ".join(TEXTS))])
     with torch.no_grad():

@@ -3,6 +3,7 @@ import math
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from helpers import loud_model, prose, read_json, summary
 
 import ivme_train
 from ivme_train.data.tokenize.loading import load_tokenizer
+from ivme_train.events import Listener
 from ivme_train.inference import sampling
 from ivme_train.inference.sampling import Sampling, choose, generate, stream_text
+from ivme_train.runs.trained import open_trained
 
 
 @pytest.mark.parametrize("prompt_length", [1, 20, 90])
@@ -66,7 +69,8 @@ def test_eval_repeats_the_runs_validation(cli, small):
         scores = read_json(cli("eval", "run", *arguments, "--json").out)
         assert scores["val_bpb"] == pytest.approx(summary("run")["val_bpb"], rel=1e-5)
         assert scores["perplexity"] == pytest.approx(math.exp(summary("run")["val_loss"]), rel=1e-5)
-    assert "bits per byte" in cli("eval", "run").out
+    shown = cli("eval", "run")
+    assert "bits per byte" in shown.out and "warning" not in shown.text
 
 
 def test_lm_eval_agrees_with_direct_log_probabilities(cli, small, monkeypatch, tmp_path):
@@ -114,6 +118,20 @@ def test_lm_eval_agrees_with_direct_log_probabilities(cli, small, monkeypatch, t
     assert results["rolling"]["bits_per_byte"] == pytest.approx(
         bits / sum(len(p["long"].encode()) for p in pairs), rel=1e-5
     )
+
+
+def test_a_continuation_that_merges_into_its_context_is_scored(trained):
+    from ivme_train.inference.harness import HarnessModel
+
+    opened = open_trained(trained, Listener())
+    ids = opened.tokenizer.plain_ids
+    assert len(ids(" under")) == 1
+    pairs = [("the cat u", "nder"), ("the cat un", "der"), ("the cat", " under"), ("the ", "cat")]
+    results = HarnessModel(opened).loglikelihood([SimpleNamespace(args=pair) for pair in pairs])
+    for (context, continuation), (score, _) in zip(pairs, results, strict=True):
+        *before, last = ids(context + continuation)
+        expected = opened.model(torch.tensor([before]))[0, -1].log_softmax(-1)[last].item()
+        assert score == pytest.approx(expected, rel=1e-5)
 
 
 def test_init_from_a_run_starts_at_its_weights(cli, small, trained):

@@ -7,10 +7,25 @@ from collections.abc import Callable
 
 from ivme_train.cli.parser import command
 
+RUN = "a run, a checkpoint, or a sweep for its best job"
+ANY_MODEL = f"{RUN}; or a Hugging Face folder or name"
 
-def _with_model(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
+def _with_model(
+    parser: argparse.ArgumentParser, kinds: str = ANY_MODEL, several: bool = False
+) -> argparse.ArgumentParser:
+    parser.add_argument("run", nargs="+" if several else None, metavar="MODEL", help=kinds)
     parser.add_argument(
-        "run", metavar="RUN", help="a run, a checkpoint, or a sweep for its best job"
+        "--trust",
+        "--trust-remote-code",
+        action="store_true",
+        help="run the code that a model brings or names",
     )
     parser.add_argument(
         "--step",
@@ -52,26 +67,53 @@ def _with_sampling(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     return _with_device(parser)
 
 
-def _eval() -> argparse.ArgumentParser:
-    text = "Score text or benchmark tasks. With neither, scores the run's own validation text."
-    parser = _with_model(command("eval", "models:eval_command", text))
-    parser.add_argument("--data", nargs="+", metavar="PATH", help="text in any format of data.path")
+def _with_scoring(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     for option in ("text-field", "encoding", "separator"):
-        parser.add_argument(f"--{option}", help="for --data (default: the run's own)")
+        parser.add_argument(f"--{option}", help="for reading the files (default: the run's own)")
     formats = ["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
-    parser.add_argument("--format", choices=formats, help="of --data (default: by extension)")
+    parser.add_argument("--format", choices=formats, help="of the files (default: by extension)")
+    parser.add_argument(
+        "--window",
+        type=_count,
+        metavar="N",
+        help="tokens read at once (default: a run's seq_len, or up to 1024 for other models)",
+    )
+    parser.add_argument(
+        "--stride",
+        type=_count,
+        metavar="N",
+        help="start a window every N tokens, for more context in more time (default: no overlap)",
+    )
+    return _with_device(parser)
+
+
+def _score() -> argparse.ArgumentParser:
+    text = "Write a JSON line for each document, with its id, bytes, tokens and bits per byte."
+    parser = _with_model(command("score", "models:score_command", text))
+    parser.add_argument("data", nargs="+", metavar="FILE", help="text in any format of data.path")
+    parser.add_argument("--out", metavar="FILE", help="where the lines go (default: stdout)")
+    return _with_scoring(parser)
+
+
+def _eval() -> argparse.ArgumentParser:
+    text = (
+        "Score one model, or compare several, on text or benchmark tasks.\n"
+        "With neither, scores the validation text of the first run."
+    )
+    parser = _with_model(command("eval", "models:eval_command", text), several=True)
+    parser.add_argument("--data", nargs="+", metavar="PATH", help="text in any format of data.path")
     parser.add_argument(
         "--tasks", help="lm-eval tasks such as blimp,arc_easy,wikitext, or a folder of them"
     )
     parser.add_argument("--include-path", metavar="DIR", help="a folder of local task definitions")
-    parser.add_argument("--limit", type=int, help="most examples for each task")
+    parser.add_argument("--limit", type=_count, help="most examples for each task")
     parser.add_argument("--json", action="store_true", help="print JSON alone")
-    return _with_device(parser)
+    return _with_scoring(parser)
 
 
 def _export() -> argparse.ArgumentParser:
     parser = _with_model(
-        command("export", "models:export_command", "Write a model for other tools.")
+        command("export", "models:export_command", "Write a model for other tools."), RUN
     )
     parser.add_argument(
         "--format", choices=["hf", "gguf"], required=True, help="for transformers or llama.cpp"
@@ -88,5 +130,6 @@ COMMANDS: dict[str, Callable[[], argparse.ArgumentParser]] = {
     "sample": _sample,
     "chat": _chat,
     "eval": _eval,
+    "score": _score,
     "export": _export,
 }

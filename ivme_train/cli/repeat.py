@@ -24,13 +24,19 @@ def repeating_command(spec: RunSpec) -> list[str]:
     }
     if spec.minutes:  # The run has not fixed its steps yet.
         del wanted["steps"]
+    if spec.model._target_:  # Training derives these rules from the module again.
+        derived = ("optim.groups.rest.", "optim.groups.body.", "optim.groups.embedding.match")
+        wanted = {key: value for key, value in wanted.items() if not key.startswith(derived)}
     commands = []
     for preset, given in _presets().items():
         changed = {key: value for key, value in wanted.items() if given.get(key) != value}
+        if changed.pop("data.prefer_conversations", None) is False:  # Naming the field does that.
+            changed["data.text_field"] = wanted["data.text_field"]
         overrides = [_override(key, value, key not in given) for key, value in changed.items()]
         overrides = [o for o in overrides if not ignored_overrides(spec, [o])]
         groups = {key.split(".")[2] for key in given if key.startswith("optim.groups.")}
-        removed = groups - set(spec.optim.groups) - idle_groups(spec.model)
+        idle = groups if spec.model._target_ else idle_groups(spec.model)
+        removed = groups - set(spec.optim.groups) - idle
         commands.append([*preset, *(f"~optim.groups.{g}" for g in sorted(removed)), *overrides])
     return ["ivme-train", *min(commands, key=len)]
 
@@ -52,7 +58,7 @@ def _presets() -> dict[tuple[str, ...], dict[str, Any]]:
 
 def _override(key: str, value: Any, is_new: bool) -> str:
     if key.endswith(".separator") and value and not re.search(r"^\[?\s*['\"]|\\|^null$", value):
-        return f"{key}=" + value.replace("\n", r"\n")
+        return f"{key}=" + str(value).replace("\n", r"\n")
     if key.endswith("path") and isinstance(value, list) and len(value) == 1:
         value = value[0]
     adding = "+" if is_new and key.startswith("optim.groups.") else ""

@@ -10,23 +10,28 @@ from ivme_train.data.tokenize.template import encode_chat
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.inference.sampling import Sampling, checked, stream_ids
-from ivme_train.runs.trained import Trained
+from ivme_train.runs.trained import LanguageModel, stopping_after_replies
+from ivme_train.text import command_line
 
 
 class Chat:
-    def __init__(self, trained: Trained, sampling: Sampling, system: str | None = None) -> None:
-        if not trained.tokenizer.settings.chat_template:
+    def __init__(
+        self, opened: LanguageModel, sampling: Sampling, system: str | None = None
+    ) -> None:
+        if not opened.tokenizer.settings.chat_template:
+            teach = ("recipe=finetune", f"init_from={opened.name}", "data.path=chats.jsonl")
             raise InputError(
                 "This model has not learned to chat. Use ivme-train sample, or teach it: "
-                f"ivme-train recipe=finetune init_from={trained.folder.path} data.path=chats.jsonl"
+                + command_line("ivme-train", *teach)
             )
-        self._trained, self._sampling = trained, sampling
+        self._model, self._tokenizer = opened.model, stopping_after_replies(opened.tokenizer)
+        self._sampling = sampling
         self._system = [{"role": "system", "content": checked(system)}] if system else []
         self.messages: list[Message] = []
 
     def reply(self, message: str, listener: Listener) -> Iterator[str]:
         """As much of the reply as the caller takes stays in the conversation."""
-        model, tokenizer = self._trained.model, self._trained.tokenizer
+        model, tokenizer = self._model, self._tokenizer
         self.messages.append({"role": "user", "content": checked(message)})
         room = model.config.context - min(self._sampling.length, model.config.context // 4)
         count = len(self.messages)
@@ -46,7 +51,7 @@ class Chat:
             yield text
 
     def _prompt(self) -> list[int]:
-        tokenizer, messages = self._trained.tokenizer, self._system + self.messages
+        tokenizer, messages = self._tokenizer, self._system + self.messages
         ids = encode_chat(tokenizer, messages, prompting=True)[0]
         if ids != encode_chat(tokenizer, messages)[0]:
             return ids

@@ -1,96 +1,214 @@
-"""Loss, perplexity and bits per byte on any text, scored as validation is."""
+"""Loss, perplexity and bits per byte of one or more models on the same text."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
+from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.prepare import Texts, prepare
-from ivme_train.data.read import listing as sources
-from ivme_train.data.read.corpus import Corpus
+from ivme_train.data.read.corpus import Corpus, Piece
+from ivme_train.data.read.listing import list_files
 from ivme_train.data.split.validation import Reading
-from ivme_train.data.tokenize.chats import write_chats
+from ivme_train.data.tokenize.chats import BOUNDARY, write_chats
 from ivme_train.data.tokenize.encode import write_tokens
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
-from ivme_train.model.loss import NextTokenLoss
+from ivme_train.inference.likelihood import Row, likelihoods, windows
 from ivme_train.runs.checkpoint import Inputs
 from ivme_train.runs.history import mixture_of
 from ivme_train.runs.start import refuse_other_inputs
-from ivme_train.runs.trained import Trained
+from ivme_train.runs.trained import LanguageModel, Trained
 from ivme_train.runtime.world import World
-from ivme_train.training.validation import held_out_batches, scores
+from ivme_train.training.held_out import held_out_batches
+from ivme_train.training.validation import Score, scores
 
-BATCH_TOKENS = 4096
+READ_TOKENS = 2**16
+LARGEST_LOSS = 700  # Above this, the perplexity overflows.
+
+Scores = dict[str, Any]
+Text = Callable[[], Iterable[Piece]]  # It is read again for each model.
 
 
-def score_text(
-    trained: Trained, paths: Sequence[str] | None, reading: dict[str, Any], listener: Listener
-) -> dict[str, Any]:
-    """Without paths, scores the run's own validation text. `reading` changes data settings."""
-    spec, tokenizer = trained.folder.spec(), trained.tokenizer
-    sizes = spec.model.vocab_size, spec.seq_len
-    if not paths:
-        data = prepare(Texts(spec.data, listener), spec.tokenizer, *sizes, listener, tokenizer)
-        refuse_other_inputs(trained.checkpoint, spec, Inputs.of(data, spec.data))
-        return score_data(trained, data, listener, mixture_of(spec, data))
-    named = tuple(map(sources.absolute, paths))
-    own: dict[str, Any] = dict.fromkeys(["val_path", "max_bytes", "format"]) | reading
-    config = dataclasses.replace(spec.data, **own, path=named, sources={}, version=3)
-    if config.format == "tokens":
-        texts = Texts(dataclasses.replace(config, val_path=named), listener)
-        return score_data(
-            trained, prepare(texts, spec.tokenizer, *sizes, listener, tokenizer), listener
+def score_files(
+    models: Sequence[LanguageModel],
+    files: DataConfig,
+    listener: Listener,
+    stride: int | None = None,
+) -> list[Scores]:
+    """Scores all of `files.path`. Ready-made tokens are those of the first model's tokenizer."""
+    if files.format == "tokens":
+        texts, first = Texts(dataclasses.replace(files, val_path=files.path), listener), models[0]
+        sizes = first.model.config.vocab_size, first.window
+        data = prepare(texts, TokenizerConfig(None, 1), *sizes, listener, first.tokenizer)
+        return _score_prepared(models, data, texts, listener, stride)
+    listing = list_files(files.path or (), "--data", files, listener)
+    reading = Reading(Corpus(listing, files), "--data", listener)
+    for note in reading.notes():
+        listener.notice(note)
+    for warning in reading.warnings():
+        listener.warning(warning)
+    text = {"": (lambda: reading.pieces(lambda _: None), bool(reading.survey.conversations))}
+    return [_score_text(opened, text, listener, stride) for opened in models]
+
+
+def score_validation(
+    models: Sequence[LanguageModel], listener: Listener, stride: int | None = None
+) -> list[Scores]:
+    """Scores the validation text of the first run among `models`."""
+    run = next((opened for opened in models if isinstance(opened, Trained)), None)
+    if not run:
+        raise InputError(
+            f"{models[0].name} is not a run, so it has no validation text. Add --data FILE."
         )
-    text = Reading(
-        Corpus(sources.list_files(named, "--data", config, listener), config), "--data", listener
-    )
-    if (is_chat := text.survey.conversations) and not tokenizer.settings.chat_template:
-        raise InputError("--data has conversations, and this model has no chat template.")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        with listener.task("Tokenising", text.survey.bytes) as advance:
-            pieces, folder = ((piece, True) for piece in text.pieces(advance)), Path(name)
-            facts = (
-                write_chats(pieces, tokenizer, folder, spec.seq_len, trains=False)
-                if is_chat
-                else write_tokens(pieces, tokenizer.with_settings(is_checked=True), folder)
+    spec = run.folder.spec()
+    texts, sizes = Texts(spec.data, listener), (spec.model.vocab_size, spec.seq_len)
+    data = prepare(texts, spec.tokenizer, *sizes, listener, run.tokenizer)
+    refuse_other_inputs(run.checkpoint, spec, Inputs.of(data, spec.data))
+    return _score_prepared(models, data, texts, listener, stride, run)
+
+
+def _score_prepared(
+    models: Sequence[LanguageModel],
+    data: Dataset,
+    texts: Texts,
+    listener: Listener,
+    stride: int | None,
+    run: Trained | None = None,
+) -> list[Scores]:
+    @functools.cache
+    def held_out(name: str) -> list[Piece]:
+        if name in texts.split:
+            with listener.task("Reading the validation text") as advance:
+                return [piece for piece, for_val in texts.split[name].pieces(advance) if for_val]
+        if data.sources[name].is_chat:
+            raise InputError(
+                "Prepared conversations suit only their own tokenizer. Add --data FILE."
             )
-        dtype, _, warnings = map(facts.pop, ("dtype", "notes", "warnings"))
-        for note in text.notes():
-            listener.notice(note)
-        for warning in text.warnings() + warnings:
-            listener.warning(warning)
-        if not facts["val_tokens"]:
-            raise InputError("The tokenizer finds no tokens in --data. Give it other text.")
-        return score_data(
-            trained, Dataset(tokenizer, {"": Source(folder, dtype, facts, [], [])}), listener
-        )
+        return list(_decoded(data.sources[name], data.tokenizer))
+
+    text = {n: (functools.partial(held_out, n), s.is_chat) for n, s in data.sources.items()}
+    mixture = mixture_of(run.folder.spec(), data) if run else None
+    return [
+        score_data(opened, data, listener, mixture if opened is run else None, stride)
+        if opened.tokenizer.sha256 == data.tokenizer.sha256 or opened is (run or models[0])
+        else _score_text(opened, text, listener, stride)
+        for opened in models
+    ]
+
+
+def _decoded(source: Source, tokenizer: Tokenizer) -> Iterator[Piece]:
+    """The validation text of a source that came as tokens."""
+    tokens = source.tokens("val")[:]
+    for document in np.split(tokens, np.flatnonzero(tokens == tokenizer.end_id) + 1):
+        ids, is_whole = document.tolist(), tokenizer.end_id in document
+        if ids[: len(tokenizer.begin_ids)] == tokenizer.begin_ids:
+            ids = ids[len(tokenizer.begin_ids) :]
+        if ids:
+            text = tokenizer.backend.decode(
+                ids[:-1] if is_whole else ids, skip_special_tokens=False
+            )
+            yield Piece(text, is_whole)
+
+
+def _score_text(
+    opened: LanguageModel,
+    text: Mapping[str, tuple[Text, bool]],
+    listener: Listener,
+    stride: int | None,
+) -> Scores:
+    """`text` has each source's pieces, and whether they are conversations."""
+    tokenizer, sources = opened.tokenizer, {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for number, (name, (read, is_chat)) in enumerate(text.items()):
+            if is_chat and not tokenizer.settings.chat_template:
+                raise InputError(
+                    f"The text has conversations, and {opened.name} has no chat template. "
+                    "Score it on plain text."
+                )
+            (folder := Path(scratch, str(number))).mkdir()
+            with listener.task("Tokenising"):
+                pieces = ((piece, True) for piece in read())
+                facts = (
+                    write_chats(pieces, tokenizer, folder, opened.window, trains=False)
+                    if is_chat
+                    else write_tokens(pieces, tokenizer.with_settings(is_checked=True), folder)
+                )
+            dtype, _, warnings = map(facts.pop, ("dtype", "notes", "warnings"))
+            for warning in warnings:
+                listener.warning(warning)
+            if not facts["val_tokens"]:
+                raise InputError(f"{opened.name} finds no tokens in the text. Give it other text.")
+            sources[name] = Source(folder, dtype, facts, [], [])
+        return score_data(opened, Dataset(tokenizer, sources), listener, stride=stride)
 
 
 def score_data(
-    trained: Trained, data: Dataset, listener: Listener, mixture: Mixture | None = None
-) -> dict[str, Any]:
-    model, window = trained.model, trained.checkpoint.spec.seq_len
-    loss, nats = NextTokenLoss(torch.float32, compiled=False), dict.fromkeys(data.sources, 0.0)
+    opened: LanguageModel,
+    data: Dataset,
+    listener: Listener,
+    mixture: Mixture | None = None,
+    stride: int | None = None,
+) -> Scores:
+    """Without a stride, this is the score that validation gives during training."""
+    started, stride = time.perf_counter(), stride or opened.window
+    found = {}
     for name, source in data.sources.items():
-        rows = max(1, min(BATCH_TOKENS, len(source.tokens("val"))) // window)
-        batches = held_out_batches(
-            source, data.tokenizer.end_id, window, rows, World(), model.head.device
-        )
-        with listener.task(f"Scoring {name}".strip(), len(batches)) as advance:
-            for index in range(len(batches)):
-                nats[name] += loss.score(model, *batches[index]).item()
-                advance(1)
-    results, facts = scores(nats, data, mixture, trained.checkpoint.step), data.facts
-    if results["val_loss"] is None or results["val_loss"] > 700:  # the perplexity would overflow
-        raise IvmeError("The model's loss is enormous or not finite: its run has diverged.")
-    sizes = {"tokens": facts["val_tokens"], "bytes": facts["val_bytes"]}
-    return results | {"perplexity": math.exp(results["val_loss"])} | sizes
+        with listener.task(f"Scoring {name or opened.name}", source.facts["val_tokens"]) as advance:
+            found[name] = _score_source(opened, source, stride, advance)
+    seconds, facts = time.perf_counter() - started, data.facts
+    steps = opened.checkpoint.step if isinstance(opened, Trained) else 0
+    overall = scores(found, data, mixture, steps)
+    if overall["val_loss"] > LARGEST_LOSS:
+        raise IvmeError("The model's loss is enormous: its run has diverged.")
+    return overall | {
+        "perplexity": math.exp(overall["val_loss"]),
+        "tokens": facts["val_tokens"],
+        "bytes": facts["val_bytes"],
+        "window": opened.window,
+        "stride": stride,
+        "bytes_per_s": facts["val_bytes"] / seconds,
+        "tokens_per_s": facts["val_tokens"] / seconds,
+    }
+
+
+def _score_source(
+    opened: LanguageModel, source: Source, stride: int, advance: Callable[[int], None]
+) -> Score:
+    """The standard error comes from the same blocks of text as in validation."""
+    tokenizer, tokens = opened.tokenizer, source.tokens("val")
+    device = opened.model.head.device
+    blocks = held_out_batches(source, tokenizer.end_id, opened.window, 1, World(), device)
+    block_nats, count, done = np.zeros(blocks.block_count), blocks.block_count, 0
+    rows = _rows(source, tokenizer.end_id, opened.window, stride)
+    for number, (losses, _) in likelihoods(opened.model, rows):
+        if source.is_chat:
+            block_nats[number * count // source.facts["val_documents"]] += losses.sum()
+        else:
+            np.add.at(block_nats, (done + np.arange(len(losses))) * count // len(tokens), losses)
+        done += len(losses)
+        advance(len(losses))
+    return Score(math.fsum(block_nats), block_nats, blocks.block_bytes(tokenizer))
+
+
+def _rows(source: Source, end_id: int, window: int, stride: int) -> Iterator[tuple[int, Row]]:
+    """Each with a number, which for a conversation is its place among them."""
+    tokens = source.tokens("val")
+    if not source.is_chat:
+        parts = (tokens[at : at + READ_TOKENS] for at in range(0, len(tokens), READ_TOKENS))
+        yield from enumerate(windows([end_id], parts, window, stride))
+        return
+    stored = tokens[:]
+    for number, ids in enumerate(np.split(stored, np.flatnonzero(stored == BOUNDARY) + 1)[:-1]):
+        yield from ((number, row) for row in windows(ids[:1], [ids[1:-1]], window, stride))

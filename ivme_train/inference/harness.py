@@ -1,33 +1,29 @@
-"""Runs lm-evaluation-harness on our own model, so every model option can be benchmarked."""
+"""Runs lm-evaluation-harness on the model as it is, so that every option can be benchmarked."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 import yaml
-from torch.nn.utils.rnn import pad_sequence
 
 from ivme_train.errors import InputError, IvmeError, import_extra, suggest
+from ivme_train.inference.likelihood import Row, as_context, likelihoods
 from ivme_train.inference.sampling import Sampling, encode, stream_text
-from ivme_train.runs.trained import Trained
+from ivme_train.runs.trained import LanguageModel
 
 lm_eval = import_extra("lm_eval", "eval")
 TemplateLM: Any = import_extra("lm_eval.api.model", "eval").TemplateLM
-BATCH_TOKENS = 2048
-
-Pair = tuple[list[int], list[int]]  # a context and its continuation
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, opened: LanguageModel) -> None:
         super().__init__()
-        self._model, self._tokenizer = trained.model, trained.tokenizer
-        self._window = trained.checkpoint.spec.seq_len
+        self._model, self._tokenizer, self._window = opened.model, opened.tokenizer, opened.window
 
     @property
     def eot_token_id(self) -> int:
@@ -36,21 +32,19 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
         return encode(self._tokenizer, string)
 
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """A token that spans the join counts for the continuation, which is thus never empty."""
+        whole, alone = self.tok_encode(context + continuation), self.tok_encode(context.rstrip())
+        differences = (i for i, (a, b) in enumerate(zip(whole, alone, strict=False)) if a != b)
+        shared = min(next(differences, len(alone)), len(whole) - 1 if continuation else len(whole))
+        return whole[:shared], whole[shared:]
+
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        """Each request ends in a Pair. A continuation beyond the window is scored in parts."""
-        parts = [
-            (i, part) for i, request in enumerate(requests) for part in self._windows(*request[-2:])
-        ]
-        parts.sort(key=lambda item: -sum(map(len, item[1])))
+        """Each request ends in a context's ids and a continuation's."""
+        rows = ((i, row) for i, request in enumerate(requests) for row in self._rows(*request[-2:]))
         results = [(0.0, True)] * len(requests)
-        start = 0
-        while start < len(parts):
-            batch = parts[start : start + max(1, BATCH_TOKENS // sum(map(len, parts[start][1])))]
-            for (i, _part), (score, greedy) in zip(
-                batch, self._score([p for _, p in batch]), strict=True
-            ):
-                results[i] = (results[i][0] + score, results[i][1] and greedy)
-            start += len(batch)
+        for i, (losses, is_greedy) in likelihoods(self._model, rows, greedy=True):
+            results[i] = (results[i][0] - float(losses.sum()), results[i][1] and is_greedy)
         return results
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
@@ -70,7 +64,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             temperature=options.get("temperature", 1) if is_sampled else 0,
             top_k=max(0, options.get("top_k") or 0),
             top_p=options.get("top_p") or 1,
-            seed=int(torch.randint(2**31, ())),  # which the harness has seeded
+            seed=random.getrandbits(31),  # The harness has seeded this generator.
         )
         for part in stream_text(self._model, self._tokenizer, prompt, sampling):
             text += part
@@ -78,73 +72,64 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 return text[: min(found)]
         return text
 
-    def _windows(self, context: list[int], continuation: list[int]) -> Iterator[Pair]:
-        if (
-            begin := self._tokenizer.begin_ids
-        ):  # in place of the end token that stands for no context
-            context = begin + context * (context != [self.eot_token_id])
-        context = context or [self.eot_token_id]
+    def _rows(self, context: list[int], continuation: list[int]) -> Iterator[Row]:
+        """A continuation beyond the window is scored in parts, each with the context that fits."""
+        if context == [self.eot_token_id]:  # The harness's way to say that there is no context.
+            context = []
+        context = self._tokenizer.begin_ids + context or [self.eot_token_id]
         ids = context + continuation
         for start in range(len(context), len(ids), self._window):
             stop = min(start + self._window, len(ids))
-            yield ids[max(0, stop - self._window - 1) : start], ids[start:stop]
-
-    @torch.no_grad()
-    def _score(self, pairs: list[Pair]) -> list[tuple[float, bool]]:
-        model, device = self._model, self._model.head.device
-        ids = pad_sequence([torch.tensor(a + b) for a, b in pairs], batch_first=True).to(device)
-        hidden = model.norm(model.residual(ids[:, :-1], torch.float32))
-        results = []
-        for row, (context, continuation) in enumerate(pairs):
-            first, stop = len(context), len(context) + len(continuation)
-            logits, targets = (
-                F.linear(hidden[row, first - 1 : stop - 1], model.head),
-                ids[row, first:stop],
-            )
-            score = -F.cross_entropy(logits, targets, reduction="sum").item()
-            results.append((score, bool((logits.argmax(-1) == targets).all())))
-        return results
+            earlier = as_context(ids[max(0, stop - self._window - 1) : start])
+            yield np.concatenate([earlier, ids[start:stop]])
 
 
-def run_tasks(
-    trained: Trained, tasks: str | None, include_path: str | None, limit: int | None
-) -> dict[str, dict[str, float]]:
-    """`tasks` lists names, or folders of definitions. With none, all of `include_path` runs."""
-    wanted = [tasks] if tasks and Path(tasks).is_dir() else (tasks or include_path or "").split(",")
-    folders = [item for item in wanted if Path(item).is_dir()]
-    if include_path and not Path(include_path).is_dir():
-        raise InputError(f"--include-path {include_path} is not a folder. Check the path.")
-    names = [item.strip() for item in wanted if item not in folders]
-    manager = import_extra("lm_eval.tasks", "eval").TaskManager(
-        include_path=[*folders, *filter(None, [include_path])], include_defaults=bool(names)
-    )
-    for name in names:
-        if name not in manager.all_tasks:
-            advice = suggest(name, manager.all_tasks, otherwise="Try blimp.")
-            raise InputError(f"lm-eval has no task {name}. {advice}")
-    names += [name for folder in folders for name in _defined_in(Path(folder))]
-    try:
-        report = lm_eval.simple_evaluate(
-            HarnessModel(trained),
-            tasks=names,
-            task_manager=manager,
-            limit=limit,
-            log_samples=False,
-            bootstrap_iters=1000,
+class Tasks:
+    """Tasks whose names have been checked. A folder stands for all the tasks that it defines."""
+
+    def __init__(self, wanted: Sequence[str], include_path: str | None = None) -> None:
+        if include_path and not Path(include_path).is_dir():
+            raise InputError(f"--include-path {include_path} is not a folder. Check the path.")
+        folders = [item for item in wanted if Path(item).is_dir()]
+        names = [item.strip() for item in wanted if item not in folders]
+        self._manager = import_extra("lm_eval.tasks", "eval").TaskManager(
+            include_path=[*folders, *filter(None, [include_path])], include_defaults=bool(names)
         )
-    except Exception as error:
-        raise IvmeError(
-            f"lm-eval failed: {error!r}\nBuilt-in tasks download their data from Hugging Face, so "
-            "check the network, or give --tasks a folder of local definitions."
-        ) from error
-    return {
-        task: {
-            name.removesuffix(",none"): float(value)
-            for name, value in metrics.items()
-            if "," in name and isinstance(value, int | float) and math.isfinite(value)
+        for name in names:
+            if name not in self._manager.all_tasks:
+                advice = suggest(name, self._manager.all_tasks, otherwise="Try blimp.")
+                raise InputError(f"lm-eval has no task {name}. {advice}")
+        self._names = names + [name for folder in folders for name in _defined_in(Path(folder))]
+
+    def run(
+        self, opened: LanguageModel, limit: int | None, with_errors: bool = True
+    ) -> dict[str, dict[str, float]]:
+        """`with_errors` adds standard errors, some of which take a slow bootstrap."""
+        try:
+            report = lm_eval.simple_evaluate(
+                HarnessModel(opened),
+                tasks=self._names,
+                task_manager=self._manager,
+                limit=limit,
+                log_samples=False,
+                bootstrap_iters=1000 if with_errors else 0,
+                torch_random_seed=None,
+            )
+        except IvmeError:
+            raise
+        except Exception as error:
+            raise IvmeError(
+                f"lm-eval failed: {error!r}\nBuilt-in tasks download their data from Hugging Face, "
+                "so check the network, or name a folder of local task definitions."
+            ) from error
+        return {
+            task: {
+                name.removesuffix(",none"): float(value)
+                for name, value in metrics.items()
+                if "," in name and isinstance(value, int | float) and math.isfinite(value)
+            }
+            for task, metrics in report["results"].items()
         }
-        for task, metrics in report["results"].items()
-    }
 
 
 def _defined_in(folder: Path) -> list[str]:

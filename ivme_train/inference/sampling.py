@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
@@ -14,7 +14,9 @@ from ivme_train.config.checks import Count, Index, NonNegative, Share, check, fi
 from ivme_train.data.read.corpus import clean
 from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 from ivme_train.errors import InputError, IvmeError
+from ivme_train.interop.adapter import TransformersModel
 from ivme_train.model.cache import Cache
+from ivme_train.model.protocol import Model
 from ivme_train.model.transformer import Transformer
 
 
@@ -40,24 +42,38 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> in
     return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
+class Decoder:
+    """The next token's logits for a window that grows. It caches what the model allows."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._cache = model, Cache()
+        self._past: Any = None  # The cache of a model from transformers.
+
+    def __call__(self, window: list[int]) -> Tensor:
+        model, cache = self._model, self._cache
+        unseen = torch.tensor([window[cache.length :]], device=model.head.device)
+        if isinstance(model, Transformer):
+            return model.logits(model.hidden_states(unseen, cache=cache)[0, -1])
+        if not isinstance(model, TransformersModel):
+            return model.logits(model.hidden_states(unseen)[0, -1])
+        logits, self._past = model.next_logits(unseen, self._past)
+        cache.length = 0 if self._past is None else len(window)
+        return logits
+
+
 @torch.no_grad()
 def generate(
-    model: Transformer, prompt: list[int], sampling: Sampling, allowed: Tensor, cached: bool = True
+    model: Model, prompt: list[int], sampling: Sampling, allowed: Tensor, cached: bool = True
 ) -> Iterator[int]:
     """Each new token. When the context is full, its older half is dropped."""
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
     context = model.config.context
-    window = prompt[-context:]
-    cache = Cache()
+    window, decoder = prompt[-context:], Decoder(model)
     for _ in range(sampling.length):
         if len(window) > context:
-            window, cache = window[-max(1, context // 2) :], Cache()
-        if not cached:
-            cache = Cache()
-        unseen = torch.tensor([window[cache.length :]], device=model.head.device)
-        last = model.residual(unseen, model.head.dtype, cache=cache)[0, -1]
-        logits = F.linear(model.norm(last), model.head).cpu()
+            window, decoder = window[-max(1, context // 2) :], Decoder(model)
+        logits = (decoder if cached else Decoder(model))(window).cpu()
         if not logits.isfinite().all():
             raise IvmeError("The model's output is not finite: its run has diverged.")
         window.append(choose(logits.masked_fill(~allowed, -torch.inf), sampling, generator))
@@ -79,7 +95,7 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def stream_text(
-    model: Transformer, tokenizer: Tokenizer, prompt: str, sampling: Sampling
+    model: Model, tokenizer: Tokenizer, prompt: str, sampling: Sampling
 ) -> Iterator[str]:
     """The continuation, up to the end of the document. An empty prompt starts a document."""
     ids = tokenizer.begin_ids + encode(tokenizer, prompt)
@@ -87,7 +103,7 @@ def stream_text(
 
 
 def stream_ids(
-    model: Transformer, tokenizer: Tokenizer, ids: list[int], sampling: Sampling, starts_text: bool
+    model: Model, tokenizer: Tokenizer, ids: list[int], sampling: Sampling, starts_text: bool
 ) -> Iterator[str]:
     backend, allowed = tokenizer.backend, torch.zeros(model.config.vocab_size, dtype=torch.bool)
     allowed[[i for t, i in backend.get_vocab().items() if not t.startswith(UNUSED_PREFIX)]] = True
@@ -101,7 +117,7 @@ def stream_ids(
             break
         try:
             text = stream.step(backend, token)
-        except Exception:  # a stray byte has spoilt a character that was shown already
+        except Exception:  # A stray byte has spoilt a character that was already shown.
             stream = DecodeStream([*tokenizer.plain_ids("."), token], skip_special_tokens=False)
             text = "\N{REPLACEMENT CHARACTER}" + backend.decode([token])
         waiting = text is None

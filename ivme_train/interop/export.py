@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,10 +19,10 @@ from ivme_train.files import (
     write_json,
 )
 from ivme_train.interop.export_gguf import companion_hashes, gguf_refusal, write_gguf
-from ivme_train.interop.export_hf import write_hf
+from ivme_train.interop.export_hf import hf_refusal, write_hf
 from ivme_train.interop.model_card import model_card
 from ivme_train.interop.modelfile import modelfile
-from ivme_train.runs.trained import Trained
+from ivme_train.runs.trained import Trained, stopping_after_replies
 
 # The hashes that each file of a folder had when we wrote it.
 MANIFEST = ".ivme-export.json"
@@ -31,6 +32,8 @@ def export(
     trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool, command: Sequence[str]
 ) -> list[Path]:
     """Returns what it wrote. `command` is the one that repeats the run, for the model card."""
+    if refusal := hf_refusal(trained.model.config):
+        raise InputError(f"This model cannot be exported: {refusal} Use it with ivme_train.load.")
     if kind == "gguf" and (refusal := gguf_refusal(trained.model.config, trained.tokenizer)):
         raise InputError(f"There is no GGUF of this model: {refusal} Use --format hf.")
     target = target.resolve()  # A link stays, and what it points at is written.
@@ -42,6 +45,8 @@ def export(
     earlier = _earlier_folder(target) if kind == "hf" else _earlier_gguf(target)
     if earlier and not force:
         raise InputError(f"{target} exists. Add --force to replace it.")
+    if trained.checkpoint.inputs.has_chats:
+        trained = dataclasses.replace(trained, tokenizer=stopping_after_replies(trained.tokenizer))
     card = model_card(trained, command, gguf_name=target.name if kind == "gguf" else None)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

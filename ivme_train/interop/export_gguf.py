@@ -14,11 +14,11 @@ from torch import Tensor
 from ivme_train.config.model import ModelConfig
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import import_extra
+from ivme_train.interop.adapter import architecture
 from ivme_train.interop.gguf_tokenizer import add_tokenizer, tokenizer_refusal
 from ivme_train.interop.llama import stock_weights
-from ivme_train.model.layers import rope_stretch
-from ivme_train.model.size import CONVOLUTION_TAPS
 from ivme_train.model.stock import beyond_stock, stock_class
+from ivme_train.model.transformer import KERNEL_SIZE, rope_stretch
 from ivme_train.runs.trained import Trained
 
 Q8_BLOCK = 32
@@ -42,6 +42,8 @@ def companion_hashes(path: Path) -> list[str] | None:
 
 def gguf_refusal(config: ModelConfig, tokenizer: Tokenizer) -> str | None:
     """Why llama.cpp could not run this model, if it could not."""
+    if kind := architecture(config):
+        return f"llama.cpp's own converter makes that of a {kind}, from the hf export."
     if options := beyond_stock(config):
         named = ", ".join(f"{key}={value}".lower() for key, value in options.items())
         return f"llama.cpp has no model with {named}{' (XSA)' if config.xsa else ''}."
@@ -65,7 +67,7 @@ def write_gguf(trained: Trained, path: Path, dtype: str, companions: list[str]) 
     if kind == "lfm2":  # A layer without key heads is a convolution.
         heads = [config.key_value_heads if layer == "a" else 0 for layer in config.layer_kinds]
         writer.add_head_count_kv(heads)
-        writer.add_shortconv_l_cache(CONVOLUTION_TAPS)
+        writer.add_shortconv_l_cache(KERNEL_SIZE)
     else:
         writer.add_head_count_kv(config.key_value_heads)
     writer.add_key_length(config.head_dim)

@@ -8,36 +8,40 @@ from safetensors.torch import save
 
 from ivme_train.config.model import ModelConfig
 from ivme_train.files import write_json, write_text
+from ivme_train.interop import modeling_source
+from ivme_train.interop.adapter import TransformersModel, architecture
 from ivme_train.interop.llama import stock_weights, to_llama_config
 from ivme_train.model.stock import stock_class
 from ivme_train.runs.trained import Trained
 
-MODELLING_FILE = Path(__file__).with_name("modeling_ivme.py")
-
 
 def transformers_class(config: ModelConfig) -> str | None:
     """The name of the architecture that loads the export, unless it needs our modelling file."""
-    stock = stock_class(config)
+    stock = architecture(config) or stock_class(config)
     return stock.capitalize() if stock else None
 
 
+def hf_refusal(config: ModelConfig) -> str | None:
+    """Why transformers could not load this model, if it could not."""
+    if config._target_ and not architecture(config):
+        return f"transformers has no class for model._target_={config._target_}."
+    return None
+
+
 def write_hf(trained: Trained, folder: Path, card: str) -> None:
-    config, tokenizer = trained.model.config, trained.tokenizer
+    model, config, tokenizer = trained.model, trained.model.config, trained.tokenizer
     named, stops = tokenizer.named_tokens, tokenizer.stop_ids
     ids = {f"{key}_id": tokenizer.backend.token_to_id(token) for key, token in named.items()}
-    special_ids = {key: ids[key] for key in ("bos_token_id", "eos_token_id")} | {
-        "pad_token_id": None
-    }
     folder.mkdir()
-    weights = trained.model.state_dict()
-    if stock_class(config):
-        weights = stock_weights(config, weights)
+    if isinstance(model, TransformersModel):
+        settings, weights = model.exported()
     else:
-        (folder / MODELLING_FILE.name).write_bytes(MODELLING_FILE.read_bytes())
+        settings, weights = to_llama_config(config), stock_weights(config, model.state_dict())
+    if not transformers_class(config):
+        write_text(folder / modeling_source.NAME, modeling_source.modeling_source())
     (folder / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
-    write_json(
-        folder / "config.json", to_llama_config(config) | special_ids | {"torch_dtype": "float32"}
-    )
+    settings |= {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
+    write_json(folder / "config.json", settings | {"pad_token_id": None, "torch_dtype": "float32"})
     generation: dict[str, object] = {key: ids[key] for key in ("pad_token_id", "bos_token_id")}
     generation |= tokenizer.settings.generation | {
         "eos_token_id": stops if len(stops) > 1 else stops[0]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ivme_train.config.checks import check
 from ivme_train.config.model import ModelConfig
-from ivme_train.errors import InputError
 from ivme_train.model.stock import stock_class
 from ivme_train.model.transformer import KERNEL_SIZE
 
@@ -52,12 +51,17 @@ _CONFIG_KEYS = {
     "tie_embeddings": "tie_word_embeddings",
     "init_std": "initializer_range",
 }
-_THEIR_DEFAULTS = {
+_LLAMA_DEFAULTS = {
     "max_position_embeddings": 2048,
     "rope_theta": 10000.0,
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
     "initializer_range": 0.02,
+}
+_QWEN3_DEFAULTS = _LLAMA_DEFAULTS | {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "head_dim": 128,
 }
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _ONLY_SUPPORTED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
@@ -102,7 +106,7 @@ def to_llama_config(config: ModelConfig) -> dict[str, Any]:
     if kind == "ivme":
         classes = {"AutoConfig": "IvmeConfig", "AutoModelForCausalLM": "IvmeForCausalLM"}
         settings["auto_map"] = {auto: f"modeling_ivme.{own}" for auto, own in classes.items()}
-        settings["rope_base"] = settings.pop("rope_theta")  # transformers would move that key
+        settings["rope_base"] = settings.pop("rope_theta")  # transformers would move it.
         derived = [name for name, value in vars(ModelConfig).items() if isinstance(value, property)]
         own = dataclasses.asdict(config) | {name: getattr(config, name) for name in derived}
         return settings | {name: own[name] for name in _OWN_OPTIONS} | {"ivme": own}
@@ -118,23 +122,23 @@ def to_llama_config(config: ModelConfig) -> dict[str, Any]:
     return settings | _ONLY_SUPPORTED
 
 
-def from_llama_config(settings: dict[str, Any], origin: str) -> ModelConfig:
-    def refuse(what: str) -> InputError:
-        return InputError(
-            f"{origin} has {what}, which is not supported. init_from needs a Llama or Qwen3 with "
-            "plain or Llama 3 RoPE, SwiGLU, no biases and unquantised weights."
-        )
-
-    if settings.get("model_type") not in ("llama", "qwen3"):
-        raise refuse(f"the architecture {settings.get('model_type')}")
+def from_llama_config(settings: dict[str, Any], origin: str) -> ModelConfig | None:
+    """None unless our model gives the same logits as transformers does with these settings."""
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "llama3"):
-        raise refuse(f"RoPE scaling (rope_scaling of type {kind})")
-    plain = {"use_sliding_window": False, "quantization_config": None, "partial_rotary_factor": 1}
-    settings = _THEIR_DEFAULTS | settings | rope
-    for key, supported in (_ONLY_SUPPORTED | plain).items():
-        if settings.get(key, supported) != supported:
-            raise refuse(f"{key}={settings[key]}")
+    if settings.get("model_type") not in ("llama", "qwen3") or not isinstance(rope, dict):
+        return None
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    is_plain = (
+        kind in ("default", "llama3")
+        and all(layer == "full_attention" for layer in settings.get("layer_types") or ())
+        # At the top level, this key overrides that of the RoPE scaling.
+        and "original_max_position_embeddings" not in settings
+    )
+    defaults = _QWEN3_DEFAULTS if settings["model_type"] == "qwen3" else _LLAMA_DEFAULTS
+    settings = defaults | settings | rope
+    required = _ONLY_SUPPORTED | {"use_sliding_window": False, "partial_rotary_factor": 1}
+    if not is_plain or any(settings.get(key, value) != value for key, value in required.items()):
+        return None
     values = {ours: settings.get(theirs) for ours, theirs in _CONFIG_KEYS.items()}
     options = {
         "qk_norm": settings["model_type"] == "qwen3",

@@ -16,7 +16,8 @@ import yaml
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.read import hub
-from ivme_train.interop.export_hf import MODELLING_FILE, transformers_class
+from ivme_train.interop import modeling_source
+from ivme_train.interop.export_hf import transformers_class
 from ivme_train.runs.records import Record
 from ivme_train.runs.trained import Trained
 from ivme_train.text import printable
@@ -130,7 +131,7 @@ def _use(trained: Trained, gguf_name: str | None) -> str:
     if stock := transformers_class(trained.model.config):
         text, trust = f"It needs no remote code, and loads as a stock {stock}.", ""
     else:
-        text, trust = f"Loading it runs {MODELLING_FILE.name}.", ", trust_remote_code=True"
+        text, trust = f"Loading it runs {modeling_source.NAME}.", ", trust_remote_code=True"
     code = (
         "from transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", "FOLDER_OR_HUB_NAME"{trust})\n'

@@ -1,13 +1,20 @@
-"""A model to start from: a run, or a Hugging Face Llama as a name or a folder."""
+"""A model to start from: a run, or a Hugging Face model as a name or a folder.
+
+A Llama or Qwen3 that our own model can express becomes that, which is faster and exports to GGUF.
+Any other parent trains as a module of transformers.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ivme_train.config.model import ModelConfig
@@ -16,12 +23,24 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, file_sha256, read_json, user_path
+from ivme_train.interop.adapter import trainable_shape, trainable_weights
 from ivme_train.interop.llama import from_llama_config, llama_name
-from ivme_train.model.transformer import empty_model
+from ivme_train.model.build import empty_model, weights_of
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
 from ivme_train.runs.folder import RunFolder, split_checkpoint
 from ivme_train.runs.sweep_index import is_sweep, read_jobs
 from ivme_train.runs.trained import find_weights, own_tokenizer, trained_context
+
+EMBEDDING_NAMES = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
+HEAD_NAMES = ("lm_head.weight", "embed_out.weight")
+# With these keys a model is not a causal one in plain weights. The values are the harmless ones.
+PLAIN_MODEL = {
+    "quantization_config": None,
+    "transformers_weights": None,
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+    "add_cross_attention": False,
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +49,7 @@ class FromRun:
     model: ModelConfig
     tokenizer: Tokenizer
     sha256: str
-    context: int  # that it was trained with
+    context: int  # The length that it was trained with.
 
     def weights(self) -> dict[str, Tensor]:
         return _with_hash(self.name, self.sha256)[1].tensors(WEIGHTS)
@@ -53,20 +72,13 @@ class FromTransformers:
     def weights(self) -> dict[str, Tensor]:
         if self._hash_now() != self.sha256:
             raise _changed(self.name)
-        return _llama_weights(self.model, self._files(), self.name)
+        if self.model._target_:
+            location = str(path) if (path := user_path(self.name)).is_dir() else self.name
+            return weights_of(trainable_weights(location, self.model))
+        return _llama_weights(self.model, _stored_tensors(self.name), self.name)
 
     def _hash_now(self) -> str:
-        return checksum([file_sha256(file) for file in self._files()])
-
-    def _files(self) -> list[Path]:
-        try:
-            shards = read_json(_fetch(self.name, f"{WEIGHTS}.index.json")).get("weight_map", {})
-        except InputError:
-            shards = {}
-        files = [_fetch(self.name, file) for file in sorted(set(shards.values())) or [WEIGHTS]]
-        if missing := [file for file in files if not file.is_file()]:
-            raise InputError(f"{self.name} has no {missing[0].name}. Only safetensors are read.")
-        return files
+        return checksum([file_sha256(file) for file in _weight_files(self.name)])
 
 
 Pretrained = FromRun | FromTransformers
@@ -83,7 +95,7 @@ def open_pretrained(name: str, listener: Listener, sha256: str | None = None) ->
     settings = read_json(_fetch(name, "config.json"))
     if not settings:
         raise InputError(f"init_from={name} is not a run and has no readable config.json.")
-    config = from_llama_config(settings, name)
+    config = _shape(name, settings, listener)
     tokenizer = load_tokenizer(str(path) if path.is_dir() else name)
     if tokenizer.size > config.vocab_size:
         raise InputError(f"The tokenizer of {name} has more tokens than its model has embeddings.")
@@ -91,6 +103,39 @@ def open_pretrained(name: str, listener: Listener, sha256: str | None = None) ->
     if sha256 and parent.sha256 != sha256:
         raise _changed(name)
     return parent
+
+
+def _shape(name: str, settings: dict[str, Any], listener: Listener) -> ModelConfig:
+    for key, plain in PLAIN_MODEL.items():
+        if settings.get(key) not in (None, plain):
+            raise InputError(
+                f"{name} has {key} in its config. init_from needs a causal model with unquantised "
+                "weights in model.safetensors."
+            )
+    stored = _stored_tensors(name)
+    embedding, head = (
+        next((stored[key] for key in stored if key.endswith(names)), None)
+        for names in (EMBEDDING_NAMES, HEAD_NAMES)
+    )
+    # transformers does not tie two stored matrices that differ, whatever the config says.
+    if embedding and head and not torch.equal(embedding[:].float(), head[:].float()):
+        settings = settings | {"tie_word_embeddings": False}
+    config = from_llama_config(settings, name) or trainable_shape(name, settings)
+    needed = dict(empty_model(config).named_parameters())
+    if sum(map(Tensor.numel, needed.values())) > 2 * sum(
+        math.prod(tensor.get_shape()) for tensor in stored.values()
+    ):
+        raise InputError(
+            f"The config of {name} describes a far larger model than its weights hold."
+        )
+    expected = {*map(llama_name, needed), *HEAD_NAMES}
+    unused = [key for key in stored if key not in expected and not key.endswith("inv_freq")]
+    if unused and not config._target_:
+        listener.warning(
+            f"{name} holds tensors that its config has no place for, such as {min(unused)}. They "
+            "are left out, as transformers leaves them out."
+        )
+    return config
 
 
 def _with_hash(name: str, sha256: str) -> tuple[RunFolder, Checkpoint]:
@@ -131,21 +176,42 @@ def _download(name: str, file: str) -> Path:
         ) from error
 
 
-def _llama_weights(config: ModelConfig, files: list[Path], name: str) -> dict[str, Tensor]:
-    theirs: dict[str, Tensor] = {}
-    for file in files:
+def _weight_files(name: str) -> list[Path]:
+    """A single file comes before an index of shards, as it does in transformers."""
+    with contextlib.suppress(InputError):
+        if (single := _fetch(name, WEIGHTS)).is_file():
+            return [single]
+    try:
+        shards = read_json(_fetch(name, f"{WEIGHTS}.index.json")).get("weight_map", {})
+    except InputError:
+        shards = {}
+    files = [_fetch(name, file) for file in sorted(set(shards.values())) or [WEIGHTS]]
+    if missing := [file for file in files if not file.is_file()]:
+        raise InputError(f"{name} has no {missing[0].name}. Only safetensors are read.")
+    return files
+
+
+def _stored_tensors(name: str) -> dict[str, Any]:
+    """Each is read from the disk only when it is indexed."""
+    stored: dict[str, Any] = {}
+    for path in _weight_files(name):
         try:
-            theirs |= load_file(file)
+            file = safe_open(path, "pt")
         except SafetensorError as error:
             raise InputError(
-                f"Cannot read {file.name} of {name}: {error}. Only safetensors are read."
+                f"Cannot read {path.name} of {name}: {error}. Only safetensors are read."
             ) from error
+        stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+    return stored
+
+
+def _llama_weights(config: ModelConfig, stored: dict[str, Any], name: str) -> dict[str, Tensor]:
     weights = {}
     for ours, parameter in empty_model(config).named_parameters():
-        tensor = theirs.get(llama_name(ours))
-        if tensor is None or tensor.shape != parameter.shape:
-            raise InputError(
-                f"{name} has no {llama_name(ours)} of the shape that its config gives."
-            )
-        weights[ours] = tensor.to(parameter.dtype, copy=True)
+        theirs = llama_name(ours)
+        if theirs not in stored or stored[theirs].get_shape() != list(parameter.shape):
+            raise InputError(f"{name} has no {theirs} of the shape that its config gives.")
+        if (dtype := stored[theirs].get_dtype()) not in ("F16", "BF16", "F32", "F64"):
+            raise InputError(f"{name} stores {theirs} as {dtype}. Use its unquantised weights.")
+        weights[ours] = stored[theirs][:].to(parameter.dtype, copy=True)
     return weights

@@ -19,7 +19,7 @@ def beyond_stock(config: ModelConfig) -> dict[str, Any]:
     if config._target_:
         return {"model._target_": config._target_}
     kinds = set(config.layer_kinds)
-    if kinds == {"a"} or (kinds == {"a", "c"} and config.qk_norm):  # LFM2 always has QK-norm
+    if kinds == {"a"} or (kinds == {"a", "c"} and config.qk_norm):  # LFM2 always has QK-norm.
         off["pattern"] = config.pattern
     if kinds == {"a"}:
         off["head_size"] = config.head_size

@@ -12,6 +12,7 @@ from ivme_train.config.run import Config
 from ivme_train.errors import InputError, import_extra
 from ivme_train.events import Listener
 from ivme_train.runs.records import Record
+from ivme_train.text import printable
 from ivme_train.training.listener import RunInfo
 
 
@@ -25,6 +26,8 @@ def scalars(record: Record) -> dict[str, float]:
     values = {key: value for key, value in record.items() if key != "step"}
     for group, statistics in (record.get("groups") or record.get("sources", {})).items():
         values |= {f"{key}/{group}": value for key, value in statistics.items()}
+    for task, metrics in record.get("tasks", {}).items():
+        values |= {f"tasks/{task}/{metric}": value for metric, value in metrics.items()}
     return {key: float(value) for key, value in values.items() if isinstance(value, int | float)}
 
 
@@ -40,6 +43,11 @@ class TensorBoard:
     def log(self, record: Record) -> None:
         for tag, value in scalars(record).items():
             self._writer.add_scalar(tag, value, record["step"])
+        for number, sample in enumerate(record.get("samples", ()), 1):
+            # TensorBoard reads Markdown, in which an indented block stays plain text.
+            lines = printable(sample["prompt"] + sample["text"]).split("\n")
+            text = "\n".join(f"    {line}" for line in lines)
+            self._writer.add_text(f"samples/{number}", text, record["step"])
 
     def close(self) -> None:
         self._writer.close()
@@ -47,7 +55,7 @@ class TensorBoard:
 
 class WeightsAndBiases:
     def __init__(self, run: RunInfo) -> None:
-        wandb = import_extra("wandb", "wandb")
+        wandb = self._wandb = import_extra("wandb", "wandb")
         try:
             self._run = wandb.init(
                 name=run.folder.path.name,
@@ -61,7 +69,11 @@ class WeightsAndBiases:
             ) from error
 
     def log(self, record: Record) -> None:
-        self._run.log(scalars(record), step=record["step"])
+        values: dict[str, object] = dict(scalars(record))
+        if samples := record.get("samples"):
+            rows = [[sample["prompt"], sample["text"]] for sample in samples]
+            values["samples"] = self._wandb.Table(columns=["prompt", "text"], data=rows)
+        self._run.log(values, step=record["step"])
 
     def close(self) -> None:
         self._run.finish()

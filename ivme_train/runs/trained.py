@@ -7,13 +7,16 @@ import os
 from dataclasses import dataclass
 from typing import Literal, cast
 
+from ivme_train import targets
 from ivme_train.config.checks import Count, check
 from ivme_train.config.run import OPEN_STEPS, RunSpec
+from ivme_train.data.tokenize.template import for_chat_training
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
-from ivme_train.model.transformer import Transformer, model_from_weights
+from ivme_train.model.build import model_from_weights
+from ivme_train.model.protocol import Model
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
 from ivme_train.runs.folder import TOKENIZER, RunFolder, split_checkpoint
 from ivme_train.runs.ranking import run_or_best_job
@@ -23,11 +26,19 @@ Step = Literal["best"] | Count | None
 
 
 @dataclass(frozen=True)
-class Trained:
+class LanguageModel:
+    """A model that is ready to score and to sample, wherever it came from."""
+
+    name: str
+    model: Model
+    tokenizer: Tokenizer
+    window: int  # The number of tokens that it reads at once when it scores text.
+
+
+@dataclass(frozen=True)
+class Trained(LanguageModel):
     folder: RunFolder
     checkpoint: Checkpoint
-    model: Transformer
-    tokenizer: Tokenizer
 
 
 def find_weights(
@@ -64,16 +75,28 @@ def own_tokenizer(folder: RunFolder, checkpoint: Checkpoint) -> Tokenizer:
     return tokenizer
 
 
+def stopping_after_replies(tokenizer: Tokenizer) -> Tokenizer:
+    """Older runs and base models do not list their template's end marker as a stop token."""
+    return tokenizer.with_settings(generation=for_chat_training(tokenizer).settings.generation)
+
+
 def trained_context(spec: RunSpec) -> int:
     """Positions past seq_len were never trained, unless a parent's were."""
     return spec.model.context if spec.init_from else spec.seq_len
 
 
 def open_trained(
-    run: str | os.PathLike[str], listener: Listener, device: str = "cpu", step: Step = None
+    run: str | os.PathLike[str],
+    listener: Listener,
+    device: str = "cpu",
+    step: Step = None,
+    trust: bool = False,
 ) -> Trained:
+    """`trust` lets the run import the model class that it names."""
     folder, checkpoint = find_weights(run, listener, step)
-    shape = dataclasses.replace(checkpoint.spec.model, context=trained_context(checkpoint.spec))
-    tokenizer = own_tokenizer(folder, checkpoint)
-    model = model_from_weights(shape, checkpoint.tensors(WEIGHTS))
-    return Trained(folder, checkpoint, model.to(choose_device(device)).eval(), tokenizer)
+    spec, tokenizer = checkpoint.spec, own_tokenizer(folder, checkpoint)
+    if trust and spec.model._target_:
+        targets.allow([spec.model._target_])
+    shape = dataclasses.replace(spec.model, context=trained_context(spec))
+    model = model_from_weights(shape, checkpoint.tensors(WEIGHTS)).to(choose_device(device))
+    return Trained(os.fspath(run), model.eval(), tokenizer, spec.seq_len, folder, checkpoint)

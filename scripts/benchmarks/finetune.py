@@ -17,7 +17,7 @@ from benchmarks.common import Row, configured
 from ivme_train import train
 from ivme_train.data.split.validation import SplitText
 from ivme_train.events import Listener
-from ivme_train.inference.evaluation import score_text
+from ivme_train.inference.evaluation import score_files
 from ivme_train.runs.trained import open_trained
 
 TRAINING, HELD_OUT, PLAIN_CHARS = 2000, 40, 8000
@@ -30,6 +30,7 @@ def measure(arguments: Namespace) -> list[Row]:
     training, held_out = ([p.text for p, for_val in pieces if for_val == v] for v in (False, True))
     with tempfile.TemporaryDirectory() as name:
         (plain := Path(name, "plain.txt")).write_text(held_out[-1][:PLAIN_CHARS], "utf-8")
+        plain_text = configured(f"data.path={plain}").data
         data = [
             f"data.path={_conversations(training, TRAINING, Path(name, 'train.jsonl'))}",
             f"data.val_path={_conversations(held_out, HELD_OUT, Path(name, 'val.jsonl'))}",
@@ -39,7 +40,7 @@ def measure(arguments: Namespace) -> list[Row]:
             common = ["recipe=finetune", *arguments.overrides, *data, "eval_every=null"]
             with tempfile.TemporaryDirectory() as out:
                 summary = train([*common, *settings, f"out={out}"])
-                text = score_text(open_trained(out, Listener()), [str(plain)], {}, Listener())
+                text = score_files([open_trained(out, Listener())], plain_text, Listener())[0]
             return {
                 "run": label,
                 "assistant_loss": summary["val_loss"],

@@ -1,0 +1,226 @@
+"""Models from transformers: as parents, and as models to score and sample."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import outcome, prose, read_json, summary, written
+from safetensors.torch import load_file, save_file
+
+import ivme_train
+from ivme_train.data.tokenize.loading import load_tokenizer
+from ivme_train.events import Listener
+from ivme_train.inference.models import open_model
+from ivme_train.inference.sampling import Sampling, generate
+from ivme_train.interop.pretrained import open_pretrained
+from ivme_train.model.build import model_from_weights
+from ivme_train.runs.folder import RunFolder
+
+IDS = torch.arange(1, 41)[None]
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 257}
+SIZES |= {"max_position_embeddings": 48, "initializer_range": 0.2, "intermediate_size": 48}
+SIZES |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
+GROUPED = {"num_key_value_heads": 1, "head_dim": 8}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 24}
+KINDS = {
+    "gpt2": {},
+    "gpt_neox": {},
+    "qwen2": GROUPED | {"tie_word_embeddings": True},
+    "mistral": GROUPED | {"sliding_window": 9},
+    "gemma": GROUPED,
+    "gemma2": GROUPED | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
+    "gemma3_text": GROUPED | {"sliding_window": 9},
+    "llama": {"attention_bias": True, "rope_parameters": YARN},
+    "qwen3": GROUPED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+}
+
+
+def saved_parent(kind, folder="parent", **settings):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | settings))
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight.data += torch.randn_like(weight) * 0.2
+    model.save_pretrained(folder)
+    written(f"{folder}/tokenizer.json", load_tokenizer("bytes").json)
+    names = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    written(f"{folder}/tokenizer_config.json", json.dumps(names))
+    return model.eval()
+
+
+def loaded(folder):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def imported(listener=None):
+    parent = open_pretrained("parent", listener or Listener())
+    return model_from_weights(parent.model, parent.weights())
+
+
+def change_config(**changes):
+    path = Path("parent/config.json")
+    settings = {k: v for k, v in (read_json(path) | changes).items() if v is not ...}
+    path.write_text(json.dumps(settings))
+
+
+def change_tensors(**changes):
+    tensors = load_file("parent/model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, "parent/model.safetensors", {"format": "pt"})
+
+
+def assert_same_logits(ours, theirs):
+    torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_parent_has_transformers_logits_and_keeps_packed_sequences_apart(kind):
+    theirs = saved_parent(kind, **KINDS[kind])
+    ours = imported().train()
+    assert_same_logits(ours, theirs)
+    positions = torch.cat([torch.arange(15), torch.arange(25)])[None]
+    packed = ours.logits(ours.hidden_states(IDS, positions))
+    torch.testing.assert_close(packed[:, 15:], theirs(IDS[:, 15:]).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2", "gemma2"])
+def test_a_parent_trains_with_muon_resumes_and_exports(cli, tiny_text, kind):
+    before = saved_parent(kind, **KINDS[kind]).state_dict()
+    options = [*tiny_text, "recipe=finetune", "init_from=parent", "seq_len=16", "warmup=1"]
+    if kind == "qwen2":  # Conversations add two tokens to the vocabulary.
+        rows = ({"instruction": str(i), "output": "the cat"} for i in range(40))
+        written("chats.jsonl", "\n".join(map(json.dumps, rows)))
+        options += ["data.path=chats.jsonl", "seq_len=48"]
+    cli(*options, "steps=10", "out=run")
+    cli(*options, "steps=6", "out=extended")
+    cli("resume", "extended", "steps=10")
+    assert outcome("extended") == outcome("run")
+
+    cli("export", "run", "--format", "hf", "--out", "hf")
+    ours, theirs = ivme_train.load("run")[0], loaded("hf")
+    assert theirs.config.model_type == kind and "parent" not in Path("hf/config.json").read_text()
+    assert_same_logits(ours, theirs)
+    assert not any(torch.equal(before[name], w) for name, w in theirs.state_dict().items())
+    assert kind in cli("export", "run", "--format", "gguf", "--out", "a.gguf", code=2).err
+
+    state = load_file(max(Path("run/checkpoints").iterdir()) / "optimizer.safetensors")
+    for name, weight in ours.named_parameters():
+        in_muon = any(name in key and "momentum" in key for key in state)
+        assert in_muon == (weight.ndim == 2 and any(map(str.isdecimal, name.split(".")))), name
+        if name.endswith("c_fc.weight"):
+            assert weight.shape == (128, 32)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_a_stored_head_that_differs_is_not_tied(kind):
+    saved_parent(kind, tie_word_embeddings=True, num_key_value_heads=2)
+    embedding = load_file("parent/model.safetensors")["model.embed_tokens.weight"]
+    for head, is_tied in ((embedding.flip(0), False), (embedding, True)):
+        change_tensors(**{"lm_head.weight": head})
+        assert imported().config.tie_embeddings == is_tied
+        assert_same_logits(imported(), loaded("parent"))
+
+
+def test_keys_that_a_config_leaves_out_or_names_the_old_way():
+    saved_parent("qwen3", num_key_value_heads=2)
+    change_config(head_dim=..., rope_parameters=..., rope_theta=50.0)
+    assert not imported().config._target_
+    assert_same_logits(imported(), loaded("parent"))
+    change_config(rope_scaling={"type": "linear", "factor": 3.0}, hidden_act="gelu")
+    assert_same_logits(imported(), loaded("parent"))
+
+
+def test_a_tensor_that_the_config_has_no_place_for_is_named():
+    class Heard(Listener):
+        def warning(self, message):
+            self.message = message
+
+    saved_parent("llama")
+    change_tensors(**{"model.layers.0.self_attn.q_proj.bias": torch.ones(32)})
+    assert_same_logits(imported(heard := Heard()), loaded("parent"))
+    assert "q_proj.bias" in heard.message
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "says"),
+    [
+        ({"model_type": "mamba"}, {}, "mamba cannot be trained"),
+        ({"is_causal": False}, {}, "is_causal"),
+        ({"quantization_config": {"bits": 4}}, {}, "quantization_config"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, {}, "rope_scaling must be"),
+        ({"attention_bias": True}, {}, "proj.bias"),
+        ({"hidden_size": 4096}, {}, "far larger"),
+        ({}, {"lm_head.weight": None}, "lm_head.weight"),
+        ({}, {"model.norm.weight": torch.ones(32, dtype=torch.int8)}, "I8"),
+    ],
+)
+def test_a_parent_that_would_be_another_model_is_refused(cli, tiny_text, config, tensors, says):
+    saved_parent("llama")
+    change_config(**config)
+    change_tensors(**tensors)
+    assert says in cli(*tiny_text, "init_from=parent", "out=run", code=2).err
+    assert not RunFolder(Path("run")).exists()
+
+
+def test_a_stored_run_gives_transformers_only_the_architectures_keys():
+    from ivme_train.interop.adapter import plain_config
+
+    code = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "attn_implementation": "own"}
+    config = plain_config({"model_type": "gpt2", "_attn_implementation_internal": "own"} | code)
+    assert not hasattr(config, "auto_map") and config._attn_implementation is None
+
+
+# Cohere scales its logits, and Mamba has no keys and values to cache.
+@pytest.mark.parametrize("kind", ["gpt2", "cohere", "mamba"])
+def test_any_causal_model_is_scored_and_sampled(cli, kind):
+    theirs, tokenizer = saved_parent(kind), load_tokenizer("bytes")
+    text = prose(10)[:39].strip()
+    ids = torch.tensor([[0, *tokenizer.plain_ids(text), 0]])
+    scores = read_json(cli("eval", "parent", "--data", written("a.txt", text), "--json").out)
+    assert scores["val_loss"] == pytest.approx(theirs(ids, labels=ids).loss.item(), rel=1e-5)
+
+    made = ids[:, 1:9]
+    for _ in range(8):
+        made = torch.cat([made, 1 + theirs(made).logits[:, -1:, 1:].argmax(-1)], 1)
+    opened = open_model("parent", Listener(), "cpu")
+    allowed = torch.arange(257) > 0
+    ours = generate(opened.model, ids[0, 1:9].tolist(), Sampling(8, 0), allowed)
+    assert list(ours) == made[0, 8:].tolist()
+    assert cli("sample", "parent", "the", "--length", 2).out.startswith("the")
+
+
+def test_a_model_that_reads_ahead_is_refused(cli):
+    saved_parent("bert")
+    assert "not a causal" in cli("sample", "parent", code=2).err
+
+
+def test_several_models_are_compared_on_the_same_bytes(cli, trained):
+    saved_parent("gpt2")
+    cli("export", trained, "--format", "hf", "--out", "hf")
+    shown = cli("eval", "parent", trained, "hf", "--json")
+    parent, run, export = read_json(shown.out)
+    assert parent["bytes"] == run["bytes"] == export["bytes"]
+    assert run["val_bpb"] == pytest.approx(summary(trained)["val_bpb"], rel=1e-5)
+    assert run["val_bpb_stderr"] == pytest.approx(summary(trained)["val_bpb_stderr"], rel=1e-3)
+    assert export["val_bpb"] == pytest.approx(run["val_bpb"], rel=1e-5)
+    assert parent["val_bpb"] > math.log2(200) and "warning" not in shown.err
+    assert f"{parent['val_bpb']:.4f}" in cli("eval", "parent", "hf", trained).out
+    assert "--data" in cli("eval", "parent", code=2).err
+    assert "48 or less" in cli("eval", "parent", "--window", 49, code=2).err
+
+
+def test_a_models_own_code_runs_only_when_it_is_trusted(cli, small):
+    cli(*small, "model.xsa=true", "steps=4", "out=run")
+    cli("export", "run", "--format", "hf", "--out", "hf")
+    with open("hf/modeling_ivme.py", "a") as code:
+        code.write("\nopen('ran', 'w').close()\n")
+    assert "--trust" in cli("sample", "hf", code=2).err and not Path("ran").exists()
+    greedy = ["the cat", "--temperature", 0, "--length", 5]
+    assert cli("sample", "hf", *greedy, "--trust").out == cli("sample", "run", *greedy).out
+    assert Path("ran").exists()
