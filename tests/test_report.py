@@ -91,7 +91,7 @@ def test_wandb_offline(cli, small, monkeypatch, tmp_path):
 
 def test_a_missing_extra_prints_the_install_command(cli, small, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    assert "pip install '.[wandb]'" in cli(*small, "trackers=wandb", code=2).err
+    assert 'pip install "wandb' in cli(*small, "trackers=wandb", code=2).err
 
 
 def test_curves_end_and_branch_where_the_runs_do_in_one_unit(cli, small, recwarn):

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from ivme_train import targets
 from ivme_train.config.identity import digest
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import remove_partials
-from ivme_train.optim import targets
 from ivme_train.planning import additions
 from ivme_train.planning.jobs import Job, Request, with_folders
 from ivme_train.planning.resolve import Resolved, check_optimizers, resolve

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from ivme_train import targets
 from ivme_train.config.checks import Positive, Section, Several, Text, check
 from ivme_train.config.identity import THE_RUN, differences, digest, listed, settings
 from ivme_train.config.ignored import key_of
@@ -20,8 +21,7 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.files import read_json, write_json
-from ivme_train.model.transformer import empty_model
-from ivme_train.optim import targets
+from ivme_train.model.build import empty_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.jobs import Request
 from ivme_train.planning.lengths import MANY_EPOCHS, expected_steps, step_flops
