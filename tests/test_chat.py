@@ -19,7 +19,7 @@ from ivme_train.data.tokenize.template import CHATML_MARKERS, encode_chat, with_
 from ivme_train.events import Listener
 from ivme_train.inference import sampling
 from ivme_train.interop.pretrained import open_pretrained
-from ivme_train.model.transformer import model_from_weights
+from ivme_train.model.build import model_from_weights
 from ivme_train.text import printable
 
 PAIRS = [("cat", "the cat sat"), ("dog", "a dog ran slowly"), ("tree", "under the tree")] * 20

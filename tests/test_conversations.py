@@ -93,6 +93,7 @@ def scored_parts(template, record):
             {"messages": turns("<|im_start|>assistant\nx", "<|im_end|>y")},
             ["<|im_end|>y<|im_end|>"],
         ),
+        (PLAIN + PROMPT, USING_A_TOOL, ["12.6<|im_end|>"]),
         (PLAIN, {"messages": turns("a", "a", "a", "a")}, ["a<|im_end|>"] * 2),
         (BRACKETS, {"messages": turns("a", "b", "c", "d")}, ["b<|endoftext|>", "d<|endoftext|>"]),
         *(

@@ -14,6 +14,7 @@ from test_distributed import assert_follows, on_ranks
 
 import ivme_train
 from ivme_train.data.batch.mixture import Dealer, Mixture
+from ivme_train.data.tokenize.loading import train_bpe
 
 CODE = "\n".join(f"def f{i}(x): return x + {i * i}" for i in range(300))
 
@@ -146,6 +147,27 @@ def test_every_layout_gives_its_tokens(files):
         written(f"shards/{name}", content)
     data = data_of(config_of(*SHARDS, "data.path=shards", "data.version=2"))  # holds out the end
     assert [*data.tokens("train")[:]] == [*IDS[:-60]] and [*data.tokens("val")[:]] == [*IDS[-60:]]
+
+
+@pytest.mark.parametrize("size", [300, 70_000])
+def test_datatroves_shards_give_the_tokens_of_its_documents(cli, size):
+    from datatrove.data import Document
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    texts = [prose(50, seed) for seed in range(9)]
+    tokenizer = train_bpe(texts, size)
+    path = written(Path("tokenizer.json").absolute(), tokenizer.json)  # datatrove caches by path
+    step = DocumentTokenizer("shards", str(path), eos_token="<|endoftext|>", seed=0)
+    for rank, part in enumerate([texts[:4], texts[4:]]):
+        step.run((Document(text, "id") for text in part), rank, 2)
+    options = ["data.format=tokens", "tokenizer.name=tokenizer.json", "data.path=shards"]
+    options += ["data.val_path=shards", "seq_len=8"]
+    ids = data_of(config_of(*options)).tokens("train")[:].tolist()
+    read = tokenizer.backend.decode(ids, skip_special_tokens=False).split("<|endoftext|>")
+    assert sorted(read) == sorted([*texts, ""])
+    shard = min(Path("shards").glob("*.ds"))
+    shard.write_bytes(shard.read_bytes()[:-4])
+    assert f"{shard.name}.index was cut short" in cli("prepare", *options, code=2).err
 
 
 def test_shards_train_as_the_text_that_they_came_from(cli, small):

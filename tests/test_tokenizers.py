@@ -116,5 +116,5 @@ def test_a_trained_tokenizer_keeps_marks_with_their_letters_and_can_split_digits
         return [len(backend.encode(f" {word}").ids) for word in words]
 
     assert counts() == [1] * 6 + [3]  # a space, 198 and 4
-    assert counts("++tokenizer.digits=true") == [1] * 6 + [5]
+    assert counts("tokenizer.digits=true") == [1] * 6 + [5]
     assert min(counts("data.version=2")[:6]) > 1

@@ -28,13 +28,12 @@ def prepare_command(arguments: Namespace) -> int:
     data = run.data()
     show_data(terminal, data, run.spec, run.expected_steps())
     show_records(terminal, data, run.spec.seq_len, arguments.show)
-    if folder:
-        with terminal.task(f"Writing {folder}"):
-            write_prepared(data, run.spec.data, run.spec.seq_len, folder)
-        terminal.notice("Copy that folder to any machine, and train on it with:")
-        terminal.notice(f"  {command_line('ivme-train', f'data.path={folder}')}")
-        return 0
     for source in data.sources.values():
         is_cache = source.is_cache and not source.shards
         terminal.notice(f"{'Cache' if is_cache else 'Files'}: {source.folder}")
+    if folder:
+        with terminal.task("Writing the prepared folder"):
+            write_prepared(data, run.spec.data, run.spec.seq_len, folder)
+        terminal.notice("Copy the folder to any machine, and train on it with:")
+        terminal.notice(f"  {command_line('ivme-train', f'data.path={folder}')}")
     return 0

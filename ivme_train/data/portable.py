@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -186,9 +188,10 @@ def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dic
         dtype = source.dtype or ("<u2" if data.tokenizer.size <= 2**16 else "<u4")
         (own := folder / f"{name or UNNAMED}{SUFFIX}").mkdir()
         for split in ("train", "val"):
-            _copy(source.tokens(split), dtype, own / f"{split}.bin")
-        if starts := source.starts():
-            _copy(starts, "u1", own / "starts.bin")
+            _copy(functools.partial(source.tokens, split), dtype, own / f"{split}.bin")
+        if source.starts():
+            for file in ("starts.bin", "starts.crc"):
+                shutil.copyfile(source.folder / file, own / file)
         weights = {
             k: getattr(config.sources.get(name), k, None) for k in ("weight", "decay_weight")
         }
@@ -209,8 +212,9 @@ def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dic
     return sealed(manifest)
 
 
-def _copy(tokens: Tokens, dtype: str, path: Path) -> None:
+def _copy(open_tokens: Callable[[], Tokens], dtype: str, path: Path) -> None:
+    """Maps the tokens anew for each part, so that their pages do not add up in memory."""
     with path.open("wb") as file:
-        for start in range(0, len(tokens), COPIED_TOKENS):
-            file.write(tokens[start : start + COPIED_TOKENS].astype(dtype).data)
+        for start in range(0, len(open_tokens()), COPIED_TOKENS):
+            file.write(open_tokens()[start : start + COPIED_TOKENS].astype(dtype).data)
     write_checksums(path, np.dtype(dtype))

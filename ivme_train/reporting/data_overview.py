@@ -73,7 +73,8 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
 def _held_out(data: Dataset, spec: RunSpec) -> str:
     facts = data.facts
     if data.has_chats and not spec.data.sources:
-        return f"{facts['val_documents']:,} conversations, {facts['val_bytes']:,} bytes of replies"
+        count = facts["val_documents"]
+        return f"{facts['val_bytes']:,} bytes of replies, from {count:,} of the conversations"
     share = facts["val_tokens"] / (facts["val_tokens"] + facts["train_tokens"])
     return f"{facts['val_bytes']:,} bytes, {share:.2%} of the tokens"
 
@@ -108,14 +109,14 @@ def _conversations(source: Source, size: int) -> Iterator[list[int]]:
     """A token that is not scored is negative."""
     tokens, starts = source.tokens("train"), source.starts()
     for at in range(0, len(tokens), size):
-        cuts = np.flatnonzero(starts[at : at + size])[1:] if starts else []
+        cuts = np.flatnonzero(starts[at : at + size] if starts else [])[1:]
         for ids in np.split(tokens[at : at + size], cuts):
             yield ids[: np.flatnonzero(ids >= 0)[-1] + 1].tolist()
 
 
 def _documents(source: Source, size: int, end_id: int) -> Iterator[list[int]]:
     """The first `size` tokens of each."""
-    tokens, document = source.tokens("train"), []
+    tokens, document = source.tokens("train"), list[int]()
     for at in range(0, len(tokens), 2**16):
         for token in tokens[at : at + 2**16].tolist():
             if len(document) < size:

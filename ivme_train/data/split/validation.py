@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -206,7 +207,12 @@ class SplitText:
 
 
 def _words_of(conversation: Conversation) -> str:
-    return "\n".join(f"{message['role']}\n{message['content']}" for message in conversation)
+    """With its tools and calls as JSON, which is how templates write them."""
+    parts = [
+        *(v for message in conversation for v in message.values()),
+        *conversation.variables.values(),
+    ]
+    return "\n".join(p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts)
 
 
 def _divided(pieces: Iterator[Piece], survey: Survey) -> Iterator[tuple[Piece, bool]]:

@@ -114,6 +114,10 @@ def encode_chat(
     """
     variables = messages.variables if isinstance(messages, Conversation) else {}
     messages, variables = _escaped([list(messages), variables], _typed_tokens(tokenizer))
+    if "tool_calls" not in (tokenizer.settings.chat_template or ""):
+        for message in messages:  # scoring a call that is not written would teach empty replies
+            if "tool_calls" in message and not message["content"]:
+                message["weight"] = 0
     marked = _rendered(tokenizer, messages, prompting, **variables)
     marks = [found.start() for found in MARKS.finditer(marked)]
     text = MARKS.sub("", marked)
