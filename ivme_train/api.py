@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from ivme_train import targets
 from ivme_train.errors import InputError
+from ivme_train.config.run import Config
 from ivme_train.events import Listener
+from ivme_train.runtime.launch import is_leader
+from ivme_train.runtime.streams import open_closed_streams
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -18,6 +21,10 @@ if TYPE_CHECKING:
     from ivme_train.model.transformer import Transformer
     from ivme_train.runs.records import Record, Summary
     from ivme_train.runs.trained import Step
+
+SAMPLE_TOKENS = 60
+
+# What needs torch is imported late, so that a mistake in the settings is reported at once.
 
 
 def train(
@@ -32,15 +39,57 @@ def train(
     Bad input raises InputError and a failure raises IvmeError. A run that diverged or was stopped
     returns, with that status.
     """
-    from ivme_train.cli.hydra_edge import Composer
-    from ivme_train.cli.overrides import from_mapping
-    from ivme_train.cli.training import run_and_show
+    from ivme_train.composing.composer import Composer
+    from ivme_train.composing.overrides import from_mapping
 
     if isinstance(overrides, str):
         raise InputError(f"train takes a list of overrides, such as {overrides.split()}.")
     started = time.monotonic()
+    open_closed_streams()
     listed = list(from_mapping(overrides) if isinstance(overrides, Mapping) else overrides)
-    return run_and_show(Composer().config(listed), started, callback=callback, quiet=quiet)
+    return train_config(Composer().config(listed), started, callback=callback, quiet=quiet)
+
+
+def train_config(
+    config: Config,
+    started: float,
+    resuming: bool = False,
+    callback: Callable[[Record], object] | None = None,
+    quiet: bool = False,
+) -> Summary:
+    """Trains, and shows it. `started` is the time.monotonic() from which `minutes` count."""
+    from ivme_train.training.listener import RunListener
+    from ivme_train.inference.sampling import Sampling, stream_text
+    from ivme_train.planning.engine import Options
+    from ivme_train.planning.launch import launch, preview
+    from ivme_train.reporting.closing import show_closing
+    from ivme_train.reporting.display import Display
+    from ivme_train.reporting.overview import show_overview
+    from ivme_train.reporting.trackers import check_trackers
+    from ivme_train.runs.trained import open_trained
+    from ivme_train.runtime.cores import using_threads
+
+    check_trackers(config)
+    options = Options(resuming, started=started)
+    if not is_leader():
+        return {"status": "planned"} if config.dry_run else launch(config, RunListener(), options)
+    display = Display(callback=callback)
+    if quiet:
+        display.silence()
+    if config.dry_run:
+        show_overview(display, preview(config, display, options))
+        return {"status": "planned"}
+    summary, sample = launch(config, display, options), None
+    if quiet:
+        return summary
+    if display.run and summary["status"] == "done":
+        with using_threads(display.run.spec.threads):
+            trained = open_trained(summary["out"], display, step="best")
+            sampling = Sampling(SAMPLE_TOKENS, seed=0)
+            sample = "".join(stream_text(trained.model, trained.tokenizer, "", sampling))
+        sample = "" if display.run.data.has_chats else sample
+    show_closing(display, summary, sample)
+    return summary
 
 
 class _Warnings(Listener):

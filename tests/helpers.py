@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import torch
 from hypothesis import strategies as st
 
-from ivme_train.cli.hydra_edge import Composer
+from ivme_train.composing.composer import Composer
 from ivme_train.cli.main import main
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
@@ -20,6 +20,7 @@ from ivme_train.optim.schedule import Schedule
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runtime.machine import ANY_MACHINE
 
 ROOT = Path(__file__).parent.parent
 SMALL = [
@@ -62,7 +63,7 @@ def config_of(*overrides):
 
 def data_of(config):
     """The one source of a config, with its tokenizer."""
-    run = resolve(config, RunFolder(Path("none")), Sources(), Listener(), on_this_machine=False)
+    run = resolve(config, RunFolder(Path("none")), Sources(), Listener(), machine=ANY_MACHINE)
     data = run.sources.dataset(run.spec, run.tokenizer, Listener())
     (source,) = data.sources.values()
     parts = {
@@ -167,7 +168,7 @@ def _child(arguments, environment, output, prelude):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.modules["ivme_train.reporting.figures"] = SimpleNamespace(figures=lambda entries: [])
-    sys.modules["ivme_train.cli.training"].SAMPLE_TOKENS = 4
+    sys.modules["ivme_train.api"].SAMPLE_TOKENS = 4
     if prelude:
         prelude()
     sys.exit(main(arguments))

@@ -12,7 +12,7 @@ from helpers import ROOT, prose, read_json, summary, written
 
 import ivme_train
 from ivme_train.cli.arguments import COMMANDS
-from ivme_train.cli.overrides import from_mapping
+from ivme_train.composing.overrides import from_mapping
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -51,7 +51,8 @@ def a_second_a_step(monkeypatch):
 
     monkeypatch.setattr(Learner, "step", step)
     for module in ("lengths", "resolve"):
-        monkeypatch.setattr(f"ivme_train.planning.{module}.step_seconds", lambda config: 1.0)
+        monkeypatch.setattr(f"ivme_train.planning.{module}.step_seconds", lambda *_: 1.0)
+    monkeypatch.setattr("ivme_train.planning.this_machine.matmul_rate", lambda *_: 1e11)
     for name in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: now[0])
     return now
@@ -61,7 +62,7 @@ def test_tokens_and_epochs_end_as_steps(cli, endless, trained):
     cli(*endless, f"tokens={20 * 4 * 32}", "out=run")
     assert outcome("run") == outcome(trained) and saved("run")["tokens"] is None
     windows = (summary("run")["data"]["train_tokens"] - 1) // 32
-    assert "redo 4 steps" in cli("resume", "run", "epochs=2").out
+    assert "repeat 4 steps" in cli("resume", "run", "epochs=2").out
     assert saved("run")["steps"] == summary("run")["steps"] == -(-2 * windows // 4)
 
 
@@ -131,7 +132,7 @@ def test_a_budget_below_the_set_up_is_refused(cli, endless):
 
 @given(st.floats(0, 1), st.integers(0, 9), st.lists(st.integers(1, 99), min_size=120, max_size=120))
 def test_whatever_the_pace_no_step_has_the_wrong_rate(trained, decay_frac, warmup, estimates):
-    open_end = {"steps": OPEN_STEPS, "minutes": 1, "decay_frac": decay_frac, "warmup": warmup}
+    open_end = {"steps": None, "minutes": 1, "decay_frac": decay_frac, "warmup": warmup}
     spec = RunSpec.of(RunFolder(trained).spec(), **open_end)
     step, fixed = next(
         (step, fixed)

@@ -1,4 +1,4 @@
-"""All that touches Hydra: composing configs, expanding sweeps and running its launchers."""
+"""Runs a sweep's jobs through Hydra's launchers. Users' configs name this module."""
 
 from __future__ import annotations
 
@@ -33,275 +33,19 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from ivme_train.cli.overrides import BUILT_IN, as_mixture, for_hydra, quoted, with_defaults_yielding
+from ivme_train.composing.overrides import BUILT_IN, as_mixture, for_hydra, quoted, with_defaults_yielding
 from ivme_train.config.ignored import key_of, refuse_ignored
 from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
 from ivme_train.errors import InputError, IvmeError, install_hint, suggest
 from ivme_train.files import user_path
 from ivme_train.runtime.launch import available_cores
 
+from ivme_train.composing.composer import Composed as Composed, Composer as Composer, changed as changed, hydra_errors
+
 if TYPE_CHECKING:
     from ivme_train.planning.task import Launch, Task
 
-LAUNCHER_EXTRAS = {"joblib": "parallel", "submitit": "slurm"}
-MAX_JOBS = 10_000
 SMALL_MODEL, JOBS_A_GPU = 10**7, 4  # such a model leaves a GPU mostly idle
-
-
-@contextlib.contextmanager
-def _hydra_errors() -> Iterator[None]:
-    try:
-        yield
-    except OverrideParseException as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(
-            f"Cannot read {error.override}: {cause}. Put quotes inside the shell's around a value "
-            "with special characters."
-        ) from error
-    except MissingConfigException as error:
-        group, _, option = (error.missing_cfg_file or "").rpartition("/")
-        extra = LAUNCHER_EXTRAS.get(option.partition("_")[0])
-        if group.partition("/")[0] == "data":
-            typed = (error.missing_cfg_file or "").removeprefix("data/")
-            advice = f"For your own text, use data.path={typed}"
-            advice = advice if Path(typed).exists() else suggest(typed, error.options or (), advice)
-            group, option = "ready dataset", typed
-        elif group == "hydra/launcher" and extra:
-            advice = f"It needs the '{extra}' extra. {install_hint(extra)}"
-        else:
-            advice = suggest(option, error.options) if error.options else "Check --config-dir."
-        raise InputError(f"There is no {group or 'config'} named {option}. {advice}") from error
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        cause = f"{error} {error.__cause__ or ''}".partition("\n    full_key")[0].strip()
-        if ambiguous := re.search(r"Ambiguous value for argument '(.*)'", cause):
-            cause = f"{ambiguous[1]} has several values. Add -m to sweep over them."
-        elif rule := re.search(r"Could not override 'optim\.groups\.([^.']+)", cause):
-            cause = (
-                f"Cannot change optim.groups.{rule[1]}: there is no such group or setting yet. The "
-                "usual groups are embedding, attention, mlp and norms. A leading + adds one."
-            )
-        raise InputError(cause) from error
-
-
-class Composer:
-    """Keeps clear of Hydra's global instance, so it also works inside another Hydra program."""
-
-    def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
-        version.setbase("1.3")
-        setup_globals()
-        JobRuntime().set("name", "ivme-train")
-        search_path = hydra_utils.create_config_search_path("pkg://ivme_train.conf")
-        if config_dir is not None:
-            search_path.prepend(
-                "user", f"file://{_checked(user_path(config_dir))}", SearchPathQuery("schema")
-            )
-        self.loader = ConfigLoaderImpl(search_path)
-        self.config_dir, self.name = config_dir, config_name or "config"
-        self.groups = [group for group in self.loader.list_groups("") if group != "__pycache__"]
-
-    def compose(self, arguments: Sequence[str], sweeping: bool = False) -> Composed:
-        overrides = [for_hydra(argument, self.groups, sweeping) for argument in arguments]
-        mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
-        with _hydra_errors():
-            return Composed(self, self.loader.load_configuration(self.name, overrides, mode))
-
-    def job(self, overrides: list[str], sweep: DictConfig) -> Composed:
-        return Composed(self, self.loader.load_sweep_config(sweep, overrides))
-
-    def config(self, arguments: Sequence[str]) -> Config:
-        return self.compose(arguments).config()
-
-    def show(self, flags: Namespace, parser: ArgumentParser) -> None:
-        """Answers those of Hydra's own flags that print something and stop."""
-        hydra = Hydra("ivme-train", self.loader)
-        if flags.shell_completion:
-            # Hydra would read a subcommand as an override.
-            line = os.environ.get("COMP_LINE", "")
-            os.environ["COMP_LINE"] = re.sub(r"^(\S+) (tune|prepare)(?= )", r"\1", line)
-            # Hydra's own parser cannot be built on Python 3.14, so ours reads the line.
-            hydra_utils.get_args = lambda args=None: parser.parse_known_args(args)[0]
-            try:
-                hydra.shell_completion(self.name, flags.overrides)
-            except ValueError as error:
-                raise InputError(f"{error}. Try -sc install=bash, zsh or fish.") from error
-            return
-        overrides = [for_hydra(argument, self.groups) for argument in flags.overrides]
-        root = logging.getLogger()
-        with _hydra_errors(), contextlib.ExitStack() as afterwards:
-            afterwards.callback(root.setLevel, root.level)  # --info prints by logging
-            afterwards.callback(setattr, root, "handlers", root.handlers[:])
-            if flags.hydra_help:
-                hydra.hydra_help(self.name, parser, flags)
-            elif flags.info:
-                hydra.show_info(flags.info, self.name, overrides)
-            else:
-                try:
-                    hydra.show_cfg(self.name, overrides, flags.cfg, flags.package, flags.resolve)
-                except SystemExit:  # Hydra has said that there is no such package
-                    raise InputError("Give -p a section of the config, such as optim.") from None
-
-
-def _checked(folder: Path) -> Path:
-    """A copy of a built-in file, from any release, is harmless. One that was edited is not."""
-    if not folder.is_dir():
-        raise InputError(f"--config-dir {folder} is not a folder. Check the path.")
-    for built_in in BUILT_IN.rglob("*.yaml"):
-        if (twin := folder / built_in.relative_to(BUILT_IN)).exists():
-            with _hydra_errors():
-                theirs, ours = (flatten(yaml.safe_load(p.read_bytes())) for p in (twin, built_in))
-            if any(
-                ours.get(key, ...) != value for key, value in theirs.items() if key != "_target_"
-            ):
-                raise InputError(
-                    f"{twin} has a built-in file's name and would be ignored. Rename it."
-                )
-    return folder
-
-
-@dataclass(frozen=True)
-class Composed:
-    composer: Composer
-    tree: DictConfig
-
-    @property
-    def overrides(self) -> list[str]:
-        """As they were given: reading them one by one would resolve their interpolations."""
-        return cast(list[str], OmegaConf.to_container(self.tree.hydra.overrides.task))
-
-    @property
-    def asks_for_a_sweep(self) -> bool:
-        return bool(self.tree.hydra.mode == RunMode.MULTIRUN)
-
-    @property
-    def axes_in_file(self) -> list[str]:
-        axes = self.tree.hydra.sweeper.get("params") or {}
-        return [f"{key}={values}" for key, values in axes.items()]
-
-    def config(self) -> Config:
-        config = self.with_implied_recipe().typed()
-        refuse_ignored(config, self.overrides)
-        return config
-
-    @property
-    def choices(self) -> DictConfig:
-        """The option that each group has."""
-        return cast(DictConfig, self.tree.hydra.runtime.choices)
-
-    def with_implied_recipe(self) -> Composed:
-        chose = {"recipe", "optim"} & set(map(key_of, self.overrides))
-        unchosen = (self.choices.get("recipe"), self.choices.get("optim")) == (None, "muon_hybrid")
-        if self.choices.get("model") != "auto" or chose or not unchosen:
-            return self
-        with _hydra_errors():
-            return self.composer.job(["recipe=portable", "model=auto", *self.overrides], self.tree)
-
-    def typed(self) -> Config:
-        values, given = self._values(), set(map(key_of, self.overrides))
-        if self.choices.get("model") == "auto":
-            given |= self._changed_in_files
-            values["auto"] = [key for key in SIZED_KEYS if key not in given] or None
-        return Config.from_dict(with_defaults_yielding(values, given))
-
-    def _values(self) -> dict[str, Any]:
-        with _hydra_errors():
-            return {str(key): _resolved(self.tree[key]) for key in self.tree if key != "hydra"}
-
-    @functools.cached_property
-    def _changed_in_files(self) -> set[str]:
-        """The keys that the user's own files set."""
-        if not self.composer.config_dir:
-            return set()
-        options = (f"{group}/{self.choices.get(group)}" for group in ("model", "recipe", "optim"))
-        built_in = [o.replace("/", "=") for o in options if (BUILT_IN / f"{o}.yaml").exists()]
-        theirs = flatten(Composer().compose(built_in)._values())
-        return {key for key, value in flatten(self._values()).items() if theirs.get(key) != value}
-
-    def jobs(self) -> Iterator[tuple[list[str], dict[str, Any], Config]]:
-        """Each job's overrides, swept values and config, in Hydra's own order."""
-        loader = self.composer.loader
-        parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
-        with _hydra_errors():
-            axes = list(map(parse, [*self.axes_in_file, *self.overrides]))
-            _refuse_unless_countable({axis.get_key_element(): axis for axis in axes}.values())
-            (combinations,) = BasicSweeper.split_arguments(axes, None)
-        columns = list(zip(*combinations, strict=True))
-        swept = [i for i, column in enumerate(columns) if len(set(column)) > 1]
-        # Composing is slow, so jobs that differ only in plain values take turns with one tree.
-        keys = [key_of(column[0]) for column in columns]
-        plain = [i for i in swept if self._is_plain(columns[i], [*keys[:i], *keys[i + 1 :]])]
-        trees: dict[tuple[str, ...], Composed] = {}
-        for overrides in map(list, combinations):
-            try:
-                with _hydra_errors():
-                    shape = tuple(overrides[i] for i in swept if i not in plain)
-                    if shape not in trees:
-                        trees[shape] = self.composer.job(overrides, self.tree).with_implied_recipe()
-                    for i in plain:
-                        OmegaConf.update(trees[shape].tree, keys[i], parse(overrides[i]).value())
-                    values = {keys[i]: _shown(parse(overrides[i])) for i in swept}
-                yield overrides, values, trees[shape].typed()
-            except InputError as error:
-                where = " ".join(overrides[i] for i in swept)
-                raise InputError(f"In the job {where}: {error}" if where else str(error)) from error
-
-    def _is_plain(self, column: Sequence[str], other_keys: list[str]) -> bool:
-        key = key_of(column[0])
-        is_overlaid = any(
-            k not in self.composer.groups and f"{key}.".startswith(f"{k}.") for k in other_keys
-        )
-        is_group = key.partition("@")[0] in self.composer.groups
-        return not (is_overlaid or is_group or any(o[0] == "~" or "={" in o for o in column))
-
-
-def _resolved(value: Any) -> Any:
-    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-
-
-def _shown(override: Override) -> Any:
-    value: Any = override.value()
-    return override.get_value_element_as_str() if isinstance(value, list | dict) else value
-
-
-def _refuse_unless_countable(axes: Iterable[Override]) -> None:
-    sizes = []
-    for axis in filter(Override.is_sweep_override, axes):
-        if not axis.is_discrete_sweep():
-            raise InputError(f"{axis.input_line} is not a list of values. Use A,B or range().")
-        if axis.key_or_group in ("out", "dry_run"):
-            raise InputError(f"{axis.key_or_group} belongs to the whole sweep. Give it one value.")
-        sizes.append(sum(1 for _ in itertools.islice(axis.sweep_iterator(), MAX_JOBS + 1)))
-        if not sizes[-1]:
-            raise InputError(f"{axis.input_line} has no values. A range stops before its end.")
-    if math.prod(sizes) > MAX_JOBS:
-        raise InputError(f"This sweep has more than {MAX_JOBS:,} jobs. Sweep fewer values.")
-
-
-def changed(saved: Config, arguments: Sequence[str]) -> Config:
-    """Only what is typed here passes through OmegaConf, so ${...} in a saved config stays text."""
-    overrides, typed_now = [for_hydra(argument, ()) for argument in arguments], OmegaConf.create()
-    with _hydra_errors():
-        for override in OverridesParser.create().parse_overrides(overrides):
-            key = override.key_or_group
-            if key == "out" or key.startswith("hydra") or override.is_sweep_override():
-                raise InputError(
-                    f"resume continues one run in its own folder. Remove {override.input_line}."
-                )
-            OmegaConf.update(typed_now, key, override.value())
-        values = saved.to_dict()
-        if set(LENGTHS) & set(map(key_of, overrides)):
-            values |= dict.fromkeys(LENGTHS)
-        changes = _resolved(typed_now)
-        if isinstance(data := changes.get("data"), dict) and data.get("sources"):
-            values["data"] = as_mixture(values["data"], data["sources"])
-        config = Config.from_dict(_merged(values, changes))
-    refuse_ignored(config, overrides)
-    return config
-
-
-def _merged(base: object, changes: object) -> object:
-    if isinstance(base, dict) and isinstance(changes, dict):
-        return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
-    return changes
 
 
 class TrunkSweeper:
@@ -344,7 +88,7 @@ class TrunkSweeper:
                 tree.hydra.sweep[key] = value.replace("${", r"\${")
         callbacks, plugins = Callbacks(tree), Plugins.instance()
         make = plugins.instantiate_launcher if self.shares_trunks else plugins.instantiate_sweeper
-        with _hydra_errors():
+        with hydra_errors():
             plugin: Any = make(
                 hydra_context=HydraContext(self._composed.composer.loader, callbacks),
                 task_function=functools.partial(_call, task),

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from ivme_train.cli.arguments import parse
 from ivme_train.errors import IvmeError
 from ivme_train.runtime.launch import command_started, is_leader
+from ivme_train.runtime.streams import open_closed_streams
 from ivme_train.text import printable
 
 # OpenMP's idle threads otherwise spin for milliseconds, on cores that have other work.
@@ -22,6 +23,7 @@ HYDRAS_FLAGS = ("cfg", "package", "info", "hydra_help", "shell_completion")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")

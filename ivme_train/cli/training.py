@@ -6,7 +6,8 @@ import importlib.metadata
 from argparse import Namespace
 from collections.abc import Callable
 
-from ivme_train.cli.hydra_edge import Composer, changed
+from ivme_train.composing.composer import Composer, changed
+from ivme_train.api import train_config
 from ivme_train.cli.trust import require_trust
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import LENGTHS, Config
@@ -21,7 +22,6 @@ from ivme_train.runtime.launch import is_leader
 from ivme_train.runtime.signals import exit_code
 from ivme_train.training.listener import RunListener
 
-SAMPLE_TOKENS = 60
 RESHAPING = {*LENGTHS, "decay_frac", "warmup"}
 
 # What needs torch is imported late, so that a mistake in the settings is reported at once.
@@ -40,7 +40,7 @@ def train_command(arguments: Namespace) -> int:
         return sweep_command(composer, arguments)
     if composed.axes_in_file:
         raise InputError("This config describes a sweep (hydra.sweeper.params). Add -m to run it.")
-    return _exit_code(run_and_show(composed.config(), arguments.started))
+    return _exit_code(train_config(composed.config(), arguments.started))
 
 
 def resume_command(arguments: Namespace) -> int:
@@ -59,46 +59,7 @@ def resume_command(arguments: Namespace) -> int:
         notes.notice("A run resumes from its newest checkpoint. init_from= starts from any other.")
     config = finishing(saved, notes) if arguments.finish else saved.reopened()
     config = changed(config, arguments.overrides)
-    return _exit_code(run_and_show(config, arguments.started, resuming=True))
-
-
-def run_and_show(
-    config: Config,
-    started: float,
-    resuming: bool = False,
-    callback: Callable[[Record], object] | None = None,
-    quiet: bool = False,
-) -> Summary:
-    from ivme_train.inference.sampling import Sampling, stream_text
-    from ivme_train.planning.engine import Options, execute, preview
-    from ivme_train.reporting.closing import show_closing
-    from ivme_train.reporting.display import Display
-    from ivme_train.reporting.overview import show_overview
-    from ivme_train.reporting.trackers import check_trackers
-    from ivme_train.runs.trained import open_trained
-    from ivme_train.runtime.cores import using_threads
-
-    check_trackers(config)
-    options = Options(resuming, started=started)
-    if not is_leader():
-        return {"status": "planned"} if config.dry_run else execute(config, RunListener(), options)
-    display = Display(callback=callback)
-    if quiet:
-        display.silence()
-    if config.dry_run:
-        show_overview(display, preview(config, display, options))
-        return {"status": "planned"}
-    summary, sample = execute(config, display, options), None
-    if quiet:
-        return summary
-    if display.run and summary["status"] == "done":
-        with using_threads(display.run.spec.threads):
-            trained = open_trained(summary["out"], display, step="best")
-            sampling = Sampling(SAMPLE_TOKENS, seed=0)
-            sample = "".join(stream_text(trained.model, trained.tokenizer, "", sampling))
-        sample = "" if display.run.data.has_chats else sample
-    show_closing(display, summary, sample)
-    return summary
+    return _exit_code(train_config(config, arguments.started, resuming=True))
 
 
 def _exit_code(summary: Summary) -> int:

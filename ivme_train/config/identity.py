@@ -12,7 +12,7 @@ from typing import Any, get_args, get_origin
 from ivme_train.config.checks import bare, field_types, is_section
 from ivme_train.config.optim import GroupRule
 from ivme_train.config.roles import Role
-from ivme_train.config.run import Config
+from ivme_train.config.run import OPEN_STEPS, Config
 
 Differences = dict[str, tuple[Any, Any]]
 THE_RUN = (Role.DEFINES, Role.RATES)
@@ -52,7 +52,10 @@ def settings(config: Config, *roles: Role, also: Collection[str] = ()) -> dict[s
 
 def digest(config: Config, also: Collection[str] = (), roles: Sequence[Role] = THE_RUN) -> str:
     """Names the run. `also` adds keys that are not part of its identity."""
-    text = json.dumps(settings(config, *roles, also=also))
+    named = settings(config, *roles, also=also)
+    if config.minutes and "steps" in named:
+        named["steps"] = OPEN_STEPS
+    text = json.dumps(named)
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 

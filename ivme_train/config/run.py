@@ -33,7 +33,8 @@ SIZED_KEYS = (
     *("optim.muon.weight_decay", "optim.adamw.weight_decay", "model.ngrams", "softmax_samples"),
     "most_epochs",
 )
-OPEN_STEPS = 10**12  # stands in for steps until a run in minutes has fixed them
+# Earlier releases stored this as the steps of a run in minutes, and sweeps name folders after it.
+OPEN_STEPS = 10**12
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -50,6 +51,7 @@ class Config(Section):
     epochs: Annotated[Positive | None, Role.RATES] = None
     minutes: Annotated[Positive | None, Role.RATES] = None
     most_epochs: Annotated[Positive | None, Role.RATES] = None
+    steps_from_data: Annotated[Flag, Role.FREE] = False  # makes `steps` the most for a fine-tune
     warmup: Annotated[Index | None, Role.RATES]
     decay_frac: Annotated[Fraction, Role.RATES]
     batch_size: Count
@@ -85,8 +87,10 @@ class Config(Section):
     tokenizer: TokenizerConfig
 
     def __post_init__(self) -> None:
-        lengths = [key for key in LENGTHS if getattr(self, key) not in (None, OPEN_STEPS)]
-        if len(lengths) > 1 or not (lengths or self.steps):
+        if self.minutes and self.steps == OPEN_STEPS:
+            object.__setattr__(self, "steps", None)
+        lengths = [key for key in LENGTHS if getattr(self, key) is not None]
+        if len(lengths) != 1:
             raise InputError(
                 f"Give the run's length as one of {', '.join(LENGTHS)}, "
                 f"not {' and '.join(lengths) or 'none'}."
@@ -104,6 +108,14 @@ class Config(Section):
             )
         if self.optim.main == "muon" and self.adamw_lr is None:
             raise InputError("adamw_lr must be a number above 0 beside Muon, not null.")
+
+    @property
+    def sequence_length(self) -> int:
+        return self.seq_len or self.model.context
+
+    @property
+    def step_tokens(self) -> int:
+        return self.batch_size * self.sequence_length
 
     def rate_key(self, rule: GroupRule) -> str:
         """The setting that gives a group its peak rate."""
@@ -159,13 +171,14 @@ class Config(Section):
 class RunSpec(Config):
     """What runs, and what config.yaml holds: a config that leaves nothing open.
 
-    The one thing that only the run itself can settle is how many steps fit in `minutes`.
+    Its length is either `steps` or `minutes`. Only the run itself can turn minutes into steps, and
+    it then saves a spec that has them.
     """
 
-    steps: Count
     tokens: None = None
     epochs: None = None
     auto: None = None
+    steps_from_data: Literal[False] = False
     eval_from: Count | None = None
     warmup: Index
     seq_len: Count
@@ -174,10 +187,6 @@ class RunSpec(Config):
     compile: Flag
     threads: Count
     out: Text
-
-    @property
-    def step_tokens(self) -> int:
-        return self.batch_size * self.seq_len
 
     def peak_rate(self, rule: GroupRule) -> float:
         if rule.optimizer == "frozen":

@@ -16,6 +16,7 @@ from torch import Tensor
 from ivme_train.model.protocol import Model
 from ivme_train.objectives.protocol import PADDING, Batch
 from ivme_train.runtime.compiler import Compile, eager
+from ivme_train.runtime.devices import MPS_LONGEST_SUM
 
 CPU_CHUNK_TOKENS = 512  # whose logits stay in the cache
 GPU_CHUNK_LOGITS = 2**28
@@ -77,6 +78,9 @@ def chunk_loss(
         (d_logits,) = back_through_transform(d_logits)
     d_logits = d_logits.to(head.dtype)
     d_head += d_logits.T @ hidden
+    if head.is_mps and len(head) > MPS_LONGEST_SUM:
+        parts = zip(d_logits.split(MPS_LONGEST_SUM, 1), head.split(MPS_LONGEST_SUM), strict=True)
+        return losses.sum(), torch.stack([left @ right for left, right in parts]).sum(0)
     return losses.sum(), d_logits @ head
 
 

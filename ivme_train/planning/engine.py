@@ -1,7 +1,4 @@
-"""One run, from what was asked for to its summary: resolve, decide, and only then act.
-
-The command, Python, sweeps and Slurm all come through `execute`. It shows nothing itself.
-"""
+"""Runs a resolved spec: decide where it starts, and only then act. It shows nothing itself."""
 
 from __future__ import annotations
 
@@ -27,7 +24,9 @@ from ivme_train.runs.begin import begin, mend
 from ivme_train.runs.checkpoint import OPTIMIZER, WEIGHTS, Inputs, Progress
 from ivme_train.runs.claim import claim, output_path, refuse_foreign
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.history import rounding_changes
+from ivme_train.runs.history import rounding_changes, schedule_of
+from ivme_train.planning.lengths import most_steps, run_seconds, token_counts
+from ivme_train.runtime.machine import Machine
 from ivme_train.runs.records import Summary
 from ivme_train.runs.start import Start, decide, refuse_other_inputs
 from ivme_train.runtime.devices import describe_hardware
@@ -42,17 +41,18 @@ from ivme_train.training.run import Controls, State, train
 @dataclass(frozen=True)
 class Options:
     resuming: bool = False  # the rates may then differ from the saved ones
-    donors: Sequence[RunFolder] = ()  # runs that may have trained this one's first steps
+    trunks: Sequence[RunFolder] = ()  # runs that may have trained this one's first steps
     sources: Sources = field(default_factory=Sources)
     controls: Controls = field(default_factory=Controls)
     started: float = field(default_factory=time.monotonic)  # where `minutes` count from
 
 
 @dataclass(frozen=True)
-class _Decision:
+class Decision:
     """What the leader tells every rank."""
 
     spec: RunSpec
+    machine: Machine
     start: Start
     inputs: Inputs
     tokenizer: Tokenizer
@@ -60,80 +60,70 @@ class _Decision:
     spent_seconds: float
 
 
-def execute(config: Config, listener: RunListener, options: Options) -> Summary:
-    with contextlib.ExitStack() as held:
-        world = held.enter_context(join_world(config.device))
-
-        def claim_and_decide() -> _Decision | Summary:
-            folder = _folder(config)
-            held.enter_context(claim(folder.path))
-            with explaining(folder):
-                run, start = _plan(config, folder, listener, options)
-                return _done(run, start) if start.kind == "done" else _loaded(run, start)
-
-        decision = world.from_leader(claim_and_decide)
-        if not isinstance(decision, _Decision):
-            return decision
-        spec, start, inputs = decision.spec, decision.start, decision.inputs
-        run = Resolved(spec, options.sources, listener, decision.tokenizer, None)
-        data = world.everywhere(lambda: run.data(reading=True))
-        world.everywhere(lambda: _refuse_other_text(Inputs.of(data, spec.data), inputs))
-
-        _announce(start, spec, world, listener)
-        with explaining(RunFolder.of(spec)):
-            world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer, listener))
-        clock = Clock(options.started, decision.spent_seconds, run.step_seconds())
-        info = _info(run, start, world.size)
-        return train(info, decision.state, inputs, world, listener, clock, options.controls)
+def prepare(run: Resolved, options: Options) -> Decision | Summary:
+    """On the leader, which holds the folder. A run that is done already gives its summary."""
+    start = _start(run, options)
+    return _done(run, start) if start.kind == "done" else _loaded(run, start)
 
 
-def preview(config: Config, listener: RunListener, options: Options) -> RunInfo:
-    """The same checks and the same decision as `execute`, with nothing written but the cache."""
-    run, start = _plan(config, _folder(config), listener, options)
+def execute(decision: Decision, world: World, listener: RunListener, options: Options) -> Summary:
+    spec, start, inputs = decision.spec, decision.start, decision.inputs
+    run = Resolved(spec, decision.machine, options.sources, listener, decision.tokenizer, None)
+    data = world.everywhere(lambda: run.data(reading=True))
+    world.everywhere(lambda: _refuse_other_text(Inputs.of(data, spec.data), inputs))
+    _announce(start, spec, world, listener)
+    with explaining(RunFolder.of(spec)):
+        world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer, listener))
+    info = _info(run, start)
+    clock = Clock(options.started, decision.spent_seconds, info)
+    return train(info, decision.state, inputs, world, listener, clock, options.controls)
+
+
+def preview(run: Resolved, options: Options) -> RunInfo:
+    start = _start(run, options)
     if start.kind == "done":
-        listener.notice("This run is done already.")
+        run.listener.notice("This run is done already.")
     elif RunFolder.of(run.spec).exists():
-        listener.notice(f"The run would go on from step {start.step:,}.{_redone(run.spec, start)}")
-    return _info(run, start, process_count())
+        repeated = _repeated_steps(run.spec, start)
+        run.listener.notice(f"The run would go on from step {start.step:,}.{repeated}")
+    return _info(run, start)
 
 
-def _info(run: Resolved, start: Start, processes: int) -> RunInfo:
-    spec = run.spec
-    groups = split_parameters(empty_model(spec.model), spec.optim.groups)
-    estimates = run.expected_steps(), run.step_seconds()
+def _info(run: Resolved, start: Start) -> RunInfo:
+    spec, data, steps = run.spec, run.data(), run.expected_steps()
+    left = range(start.step, steps)
     return RunInfo(
-        spec, groups, run.data(), describe_hardware(spec, processes), start.step, *estimates
+        spec=spec,
+        groups=split_parameters(empty_model(spec.model), spec.optim.groups),
+        data=data,
+        hardware=describe_hardware(spec, run.machine.devices),
+        start_step=start.step,
+        expected_steps=steps,
+        step_seconds=run.step_seconds(),
+        run_seconds=run_seconds(spec, left, data.facts["val_tokens"], run.step_seconds()),
+        most_steps=most_steps(spec, token_counts(data)),
     )
 
 
-def _redone(spec: RunSpec, start: Start) -> str:
-    lost = min(spec.steps, max(RunFolder.of(spec).checkpoint_steps(), default=0)) - start.step
-    return f" It will redo {lost:,} steps." if lost > 0 else ""
+def _repeated_steps(spec: RunSpec, start: Start) -> str:
+    trained = max(RunFolder.of(spec).checkpoint_steps(), default=0)
+    lost = min(schedule_of(spec).steps, trained) - start.step
+    return f" It will repeat {lost:,} steps." if lost > 0 else ""
 
 
-def _folder(config: Config) -> RunFolder:
-    folder = RunFolder(output_path(config.out))
-    if not folder.exists():
-        refuse_foreign(folder.path, "run")
-    return folder
-
-
-def _plan(
-    config: Config, folder: RunFolder, listener: Listener, options: Options
-) -> tuple[Resolved, Start]:
-    targets.allow(config.targets)  # a command has asked for --trust before it passes on a saved one
-    run = resolve(config, folder, options.sources, listener, options.resuming)
-    if run.spec.batch_size < (processes := process_count()):
+def _start(run: Resolved, options: Options) -> Start:
+    spec, folder = run.spec, RunFolder.of(run.spec)
+    if spec.batch_size < (processes := run.machine.devices):
         raise InputError(
-            f"batch_size={run.spec.batch_size} leaves a process idle. Use {processes} or more."
+            f"batch_size={spec.batch_size} leaves a process idle. Use {processes} or more."
         )
-    start = decide(folder, run.spec, run.inputs, listener, options.resuming, options.donors)
+    start = decide(folder, spec, run.inputs, run.listener, options.resuming, options.trunks)
     if start.kind == "fresh":
         run.parent()  # which must still be there
-    if run.spec.minutes:
+    if spec.minutes:
         run.data()
-        _refuse_spent_budget(run.spec, folder.wall_seconds(), time.monotonic() - options.started)
-    return run, start
+        _refuse_spent_budget(spec, folder.wall_seconds(), time.monotonic() - options.started)
+    return start
 
 
 def _refuse_spent_budget(spec: RunSpec, spent: float, set_up: float) -> None:
@@ -141,20 +131,19 @@ def _refuse_spent_budget(spec: RunSpec, spent: float, set_up: float) -> None:
     needed = spent + set_up + CLOSING_SECONDS
     if needed > 60 * spec.minutes:
         earlier = f"Earlier commands took {spent:,.0f} s, and set-up" if spent else "Set-up alone"
-        finish = f", or end the run with: {RunFolder.of(spec).resume_command} --finish" * bool(
-            spent
-        )
+        resume = RunFolder.of(spec).resume_command
+        finish = f", or end the run with: {resume} --finish" if spent else "."
         raise InputError(
             f"minutes={spec.minutes:g} leaves no time to train. {earlier} takes "
             f"{set_up + CLOSING_SECONDS:,.0f} s. Use minutes={math.ceil(needed / 60 + 0.5)} or "
-            f"more{finish or '.'}"
+            f"more{finish}"
         )
 
 
-def _loaded(run: Resolved, start: Start) -> _Decision:
+def _loaded(run: Resolved, start: Start) -> Decision:
     if checkpoint := start.checkpoint:
         progress = dataclasses.replace(checkpoint.progress)
-        if start.donor:
+        if start.trunk:
             progress.inherited_steps = start.step
         state = State(checkpoint.tensors(WEIGHTS), checkpoint.tensors(OPTIMIZER), progress)
     elif parent := run.parent():
@@ -169,7 +158,7 @@ def _loaded(run: Resolved, start: Start) -> _Decision:
         state = State(weights_of(new_model(run.spec.model, run.spec.seed)), {}, Progress())
     state.progress.minutes = run.spec.minutes or state.progress.minutes
     spent = RunFolder.of(run.spec).wall_seconds()
-    return _Decision(run.spec, start, run.inputs(), run.data().tokenizer, state, spent)
+    return Decision(run.spec, run.machine, start, run.inputs(), run.data().tokenizer, state, spent)
 
 
 def _done(run: Resolved, start: Start) -> Summary:
@@ -180,7 +169,7 @@ def _done(run: Resolved, start: Start) -> Summary:
         tokenizer = run.data().tokenizer
     mend(folder, final.spec, tokenizer, run.listener)
     run.listener.notice("This run is done already. A larger steps= extends it:")
-    run.listener.notice(f"  {folder.resume_command} steps={2 * run.spec.steps}")
+    run.listener.notice(f"  {folder.resume_command} steps={2 * final.step}")
     return folder.summary() | {"out": run.spec.out}
 
 
@@ -193,12 +182,12 @@ def _announce(start: Start, spec: RunSpec, world: World, listener: Listener) -> 
     if not world.is_leader:
         return
     saved = RunFolder.of(spec).saved_spec()
-    if start.donor:
-        listener.notice(f"Branching from {start.donor.folder.path.name} at step {start.step:,}.")
+    if start.trunk:
+        listener.notice(f"Branching from {start.trunk.folder.path.name} at step {start.step:,}.")
     elif saved and differences(saved, spec, Role.RATES):
         what = "schedule or the mixture" if spec.data.sources else "schedule"
         listener.notice(
-            f"The {what} has changed: going on from step {start.step:,}.{_redone(spec, start)}"
+            f"The {what} has changed: going on from step {start.step:,}.{_repeated_steps(spec, start)}"
         )
     elif saved:
         listener.notice(f"Resuming from step {start.step:,}.")

@@ -12,13 +12,17 @@ from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import read_json, sealed, unsealed, write_json
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.history import schedule_of
+from ivme_train.runs.history import mean_shares, schedule_of
 from ivme_train.runtime.launch import process_count
-from ivme_train.training.clock import epoch_steps, most_steps
+from ivme_train.data.dataset import Dataset
+from ivme_train.runs.log import validations_between
+from ivme_train.runtime.machine import Machine
 
 # Importing, the first step, the last validation and the exit, without and with compiling.
 SET_UP_SECONDS = {False: 6, True: 15}
 CPU_OVERHEAD_FLOPS = 1e6  # as long as a token spends outside matrix products
+EAGER_SPEED = 0.8  # beside a compiled step
+SCORING_COST = 1 / 3  # of a token, beside training on it
 # Validating costs at most this share of the training since the last validation.
 MOST_VALIDATION = 0.25
 FEWEST_STEPS_TO_VALIDATE = 4
@@ -27,54 +31,77 @@ MANY_EPOCHS = 4
 FINISH_SHARE = 0.25  # of the steps so far, which makes decay_frac 0.2
 
 
-def machine_pace(config: Config) -> float:
-    """Training FLOPs a second, over all processes, for a config whose runtime is settled."""
-    from ivme_train.runtime.devices import DTYPES, hardware_name
-    from ivme_train.runtime.pace import step_flops_per_second
-
-    device, threads = config.device, config.threads or 1
-    path = cache_path("paces", hardware_name(device), device, config.precision, threads)
-    if not (known := unsealed(read_json(path))):
-        known = {"pace": step_flops_per_second(device, DTYPES[config.precision], threads)}
-        write_json(path, sealed(known))
-    return float(known["pace"]) * process_count() * (1 if config.compile else 0.8)
-
-
 def step_flops(config: Config) -> float:
+    """Of the forward and backward passes, as they are really computed."""
     from ivme_train.model.size import flops_per_token
 
-    window = config.seq_len or config.model.context
-    tokens, scored = config.batch_size * window, config.model.vocab_size
-    if config.softmax_samples:  # a batch's distinct tokens follow Heaps' law
-        scored = min(scored, round(2.5 * tokens**0.75) + config.softmax_samples)
-    return tokens * flops_per_token(config.model, window, causal=True, scored=scored)
+    tokens, scored = config.step_tokens, config.model.vocab_size
+    if config.softmax_samples and config.device not in ("cuda", "mps"):
+        distinct = round(2.5 * tokens**0.75)  # Heaps' law
+        scored = min(scored, distinct + config.softmax_samples)
+    return tokens * flops_per_token(config.model, config.sequence_length, True, scored)
 
 
-def step_seconds(config: Config) -> float:
+def step_seconds(config: Config, machine: Machine, utilisation: float | None = None) -> float:
     """An estimate."""
-    tokens = config.batch_size * (config.seq_len or config.model.context)
-    overhead = CPU_OVERHEAD_FLOPS * tokens * (config.device == "cpu")
-    return (step_flops(config) + overhead) / machine_pace(config)
+    flops = step_flops(config)
+    if machine.device == "cpu":
+        flops += CPU_OVERHEAD_FLOPS * config.step_tokens
+    rate = 1e12 * machine.tflops * machine.devices * (utilisation or machine.usual_utilisation)
+    return flops / rate / (1 if config.compile else EAGER_SPEED) + machine.step_overhead_ms / 1e3
 
 
-def expected_steps(config: Config, facts: Callable[[], dict[str, Any]]) -> int:
-    """Exact, except for a length in minutes. `facts` are those of the prepared data."""
-    window = config.seq_len or config.model.context
+def run_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_a_step: float) -> float:
+    """An estimate for these steps, with set-up and validation."""
+    validations = 1 + validations_between(steps.start, steps.stop, spec)
+    validating = validations * val_tokens * SCORING_COST / spec.step_tokens
+    return SET_UP_SECONDS[spec.compile] + (len(steps) + validating) * seconds_a_step
+
+
+def expected_steps(
+    config: Config, facts: Callable[[], dict[str, Any]], machine: Machine | None = None
+) -> int:
+    """Exact, except for a length in minutes. `facts` are those of `token_counts`."""
+    if config.steps:
+        return config.steps
     if config.tokens:
-        return -(-config.tokens // (config.batch_size * window))
+        return -(-config.tokens // config.step_tokens)
     if config.epochs:
         return epoch_steps(config, config.epochs, facts()["train_tokens"])
-    if config.minutes:
-        seconds = 60 * config.minutes - SET_UP_SECONDS[bool(config.compile)]
-        fitting = int(seconds / step_seconds(config))
-        return max(1, min(fitting, most_steps(config, facts()["train_tokens"])))
-    assert config.steps
-    return config.steps
+    assert config.minutes
+    if machine is None:
+        from ivme_train.planning.this_machine import this_machine
+
+        machine = this_machine(config, Listener())
+    seconds = 60 * config.minutes - SET_UP_SECONDS[bool(config.compile)]
+    fitting = max(1, int(seconds / step_seconds(config, machine)))
+    return min(fitting, most_steps(config, facts()) or fitting)
+
+
+def token_counts(data: Dataset) -> dict[str, Any]:
+    """All that planning needs to know of the data."""
+    each = {name: source.facts["train_tokens"] for name, source in data.sources.items()}
+    return data.facts | {"source_tokens": each}
+
+
+def epoch_steps(config: Config, epochs: float, train_tokens: float) -> int:
+    windows = (train_tokens - 1) // config.sequence_length
+    return max(1, math.ceil(epochs * windows / config.batch_size))
+
+
+def most_steps(config: Config, facts: dict[str, Any]) -> int | None:
+    """The steps after which the source that is repeated most has had `most_epochs`."""
+    if not config.most_epochs:
+        return None
+    if not (sizes := facts.get("source_tokens")):
+        return epoch_steps(config, config.most_epochs, facts["train_tokens"])
+    shares = mean_shares(config, sizes).items()
+    return min(epoch_steps(config, config.most_epochs / s, sizes[name]) for name, s in shares if s)
 
 
 def first_validation(val_tokens: int, step_tokens: int) -> int:
-    """A power of two. Scoring a token is a third of the work of training on it."""
-    cost = val_tokens / 3 / step_tokens
+    """A power of two."""
+    cost = val_tokens * SCORING_COST / step_tokens
     return int(2 ** math.ceil(math.log2(max(FEWEST_STEPS_TO_VALIDATE, cost / MOST_VALIDATION))))
 
 
@@ -92,7 +119,7 @@ def finishing(saved: RunSpec, listener: Listener) -> Config:
         listener.notice("The decay has begun already, and goes on as planned.")
         return config
     length = max(2, math.ceil(FINISH_SHARE * start))
-    if start < saved.steps != OPEN_STEPS:
+    if saved.steps and start < saved.steps:
         length = min(length, saved.steps - start)
     listener.notice(f"Decaying from step {start:,} to step {start + length:,}.")
     return Config.of(

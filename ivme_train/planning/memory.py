@@ -10,7 +10,7 @@ from ivme_train.model.size import forward_pass, parameters
 from ivme_train.objectives.cross_entropy import chunk_tokens
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
 from ivme_train.runtime.devices import DTYPES
-from ivme_train.runtime.launch import process_count
+from ivme_train.runtime.machine import Machine
 from ivme_train.training.gradients import divide_batch
 
 USABLE_SHARE = 0.9  # the rest is for the allocator's waste
@@ -19,22 +19,26 @@ PROCESS_BYTES = 550e6
 COMPILED_SHARE = 0.6  # of eager mode's activations, because fused operations are recomputed
 
 
-def fitted_to_memory(spec: RunSpec, is_new: bool) -> RunSpec:
-    """A run that has begun keeps its micro-batch."""
-    from ivme_train.runtime.memory import available_bytes, total_bytes
+def fits(spec: RunSpec, machine: Machine) -> bool:
+    return peak_bytes(RunSpec.of(spec, micro_batch_size=1), machine.devices) <= 1e9 * machine.memory_gb
 
-    processes, total = process_count(), total_bytes(spec.device)
-    if (least := peak_bytes(RunSpec.of(spec, micro_batch_size=1), processes)) > total:
-        raise InputError(
-            f"This run needs about {least / 1e9:,.1f} GB of memory even for one sequence at a "
-            f"time, and there are {total / 1e9:,.1f} GB ({spec.device}). "
-            + _what_would_fit(spec, processes, USABLE_SHARE * total)
-        )
-    if spec.micro_batch_size or not is_new:
-        return spec
-    room = USABLE_SHARE * available_bytes(spec.device) + PROCESS_BYTES
-    rows = whole = -(-spec.batch_size // processes)
-    while rows > 1 and peak_bytes(RunSpec.of(spec, micro_batch_size=rows), processes) > room:
+
+def refusal(spec: RunSpec, machine: Machine) -> str:
+    least = peak_bytes(RunSpec.of(spec, micro_batch_size=1), machine.devices)
+    return (
+        f"This run needs about {least / 1e9:,.1f} GB of memory even for one sequence at a time, "
+        f"and there are {machine.memory_gb:,.1f} GB ({machine.device}). "
+        + _what_would_fit(spec, machine.devices, USABLE_SHARE * 1e9 * machine.memory_gb)
+    )
+
+
+def with_micro_batch(spec: RunSpec, machine: Machine) -> RunSpec:
+    """Halves the sequences that are in memory at once until they fit."""
+    room = USABLE_SHARE * 1e9 * machine.memory_gb
+    if machine.free_memory_gb:  # which was measured with this process in place
+        room = USABLE_SHARE * 1e9 * machine.free_memory_gb + PROCESS_BYTES
+    rows = whole = -(-spec.batch_size // machine.devices)
+    while rows > 1 and peak_bytes(RunSpec.of(spec, micro_batch_size=rows), machine.devices) > room:
         rows = -(-rows // 2)
     return spec if rows == whole else RunSpec.of(spec, micro_batch_size=rows)
 

@@ -23,10 +23,11 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
-from ivme_train.planning.lengths import expected_steps, first_validation, step_seconds
-from ivme_train.planning.memory import fitted_to_memory
+from ivme_train.runtime.machine import ANY_MACHINE, Machine
+from ivme_train.planning.lengths import epoch_steps, most_steps, token_counts, expected_steps, first_validation, step_seconds
 from ivme_train.planning.sizing import as_sized_before, sized
 from ivme_train.planning.sources import Sources
+from ivme_train.optim.schedule import Schedule
 from ivme_train.runs.checkpoint import Checkpoint, Inputs
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
@@ -34,14 +35,8 @@ from ivme_train.runs.history import schedule_of
 if TYPE_CHECKING:
     from ivme_train.interop.pretrained import Pretrained
 
-# What a run is planned with, until it reaches the machine that trains it.
-UNKNOWN_MACHINE: dict[str, Any] = {
-    "device": "cpu",
-    "precision": "fp32",
-    "compile": False,
-    "threads": 1,
-}
-FEWEST_MINUTES_TO_COMPILE = 3
+FINETUNE_EPOCHS, FEWEST_FINETUNE_STEPS = 4, 10  # more epochs would overfit a small set
+SHORT_CONTEXT, LONGEST_FOR_TEXT = 256, 1024
 
 
 @dataclass(frozen=True)
@@ -49,11 +44,15 @@ class Resolved:
     """A spec, and the way to its inputs. They are opened only if they are needed."""
 
     spec: RunSpec
+    machine: Machine
     sources: Sources
     listener: Listener
     tokenizer: Tokenizer | None  # None if it has yet to be trained
     parent_sha256: str | None  # of the weights that the run began with, if that settles it
-    on_this_machine: bool = True
+
+    @property
+    def on_this_machine(self) -> bool:
+        return self.machine != ANY_MACHINE
 
     def data(self, reading: bool = False) -> Dataset:
         data = self.sources.dataset(self.spec, self.tokenizer, self.listener, reading)
@@ -67,11 +66,11 @@ class Resolved:
         return data
 
     def expected_steps(self) -> int:
-        return expected_steps(self.spec, lambda: self.data().facts)
+        return expected_steps(self.spec, lambda: token_counts(self.data()), self.machine)
 
     def step_seconds(self) -> float:
         """An estimate."""
-        return step_seconds(self.spec)
+        return step_seconds(self.spec, self.machine)
 
     def parent(self) -> Pretrained | None:
         name = self.spec.init_from
@@ -89,16 +88,21 @@ def resolve(
     listener: Listener,
     resuming: bool = False,
     on_this_machine: bool = True,
+    machine: Machine | None = None,
 ) -> Resolved:
-    """Settles every open choice. What the folder's run has settled already stays as it is."""
+    """Settles every open choice. What the folder's run has settled already stays as it is.
+
+    Without a `machine`, it measures this one, and checks that the run can start here.
+    """
+    if not on_this_machine:
+        machine = ANY_MACHINE
     saved, begun = folder.saved_spec(), next(folder.checkpoints(Listener()), None)
     config = _anchored(config.with_data_version(saved or config), folder)
     if saved and not (resuming or config.micro_batch_size):  # in a resume, that null was typed
         config = Config.of(config, micro_batch_size=saved.micro_batch_size)
-    if on_this_machine:
-        config = _with_runtime(config, saved, listener)
-    else:
-        config = Config.of(config, **UNKNOWN_MACHINE)
+    is_here = machine is None
+    machine = machine or _this_machine(config, listener, saved)
+    config = _with_runtime(config, machine)
     if begun and config.init_from and not resuming:
         with contextlib.suppress(InputError):  # a run that has begun needs its parent no more
             sources.parent(config.init_from, listener)
@@ -106,45 +110,68 @@ def resolve(
         config = as_sized_before(config, saved) if saved else sized(config, sources, listener)
     model, tokenizer = _model_and_tokenizer(config, folder, begun, sources, listener)
     if config.inherit_seq_len and not config.seq_len:
-        config = Config.of(config, seq_len=_parents_context(config, saved, sources, listener))
+        config = Config.of(config, seq_len=_finetune_length(config, saved, sources, listener))
     config = _with_model(config, model)
 
     def facts() -> dict[str, Any]:
-        return sources.dataset(config, tokenizer, listener).facts
+        return token_counts(sources.dataset(config, tokenizer, listener))
 
-    spec = RunSpec.of(config, **_length(config, saved, begun, facts), tokens=None, epochs=None)
-    if on_this_machine:
-        spec = fitted_to_memory(spec, is_new=not saved)
+    settled = {"tokens": None, "epochs": None, "steps_from_data": False}
+    spec = RunSpec.of(config, **_length(config, machine, saved, begun, facts), **settled)
+    if is_here:
+        spec = _fitted_to_memory(spec, machine, is_new=not saved)
         check_optimizers(spec)
     parent_sha256 = begun.inputs.parent_sha256 if begun else None
-    return Resolved(spec, sources, listener, tokenizer, parent_sha256, on_this_machine)
+    return Resolved(spec, machine, sources, listener, tokenizer, parent_sha256)
 
 
 def _length(
     config: Config,
+    machine: Machine,
     saved: RunSpec | None,
     begun: Checkpoint | None,
     facts: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
     """The steps, and what follows from them or from the text's size."""
-    steps, minutes, warmup = expected_steps(config, facts), config.minutes, config.warmup
-    if warmup is None:
-        warmup = (
-            saved.warmup if saved and minutes else min(config.schedule.default_warmup, steps // 5)
-        )
-    if minutes:
-        steps = OPEN_STEPS
-        same_budget = begun and begun.progress.minutes == minutes
-        if saved and not saved.minutes and same_budget and saved.most_epochs == config.most_epochs:
-            steps, minutes = saved.steps, None  # the run has fixed its length
+    expected, warmup = expected_steps(config, facts, machine), config.warmup
+    if config.steps_from_data and saved:
+        expected = saved.steps or expected
+    elif config.steps_from_data and config.data.version >= 3:  # older sweeps keep their length
+        needed = epoch_steps(config, FINETUNE_EPOCHS, facts()["train_tokens"])
+        expected = min(expected, max(needed, FEWEST_FINETUNE_STEPS, warmup or 0))
+    if warmup is None and saved and config.minutes:
+        warmup = saved.warmup
+    elif warmup is None:
+        warmup = min(config.schedule.default_warmup, expected // 5)
+    steps = _steps_of_minutes(config, saved, begun, facts) if config.minutes else expected
     eval_from = config.eval_from
     if eval_from == "auto" and saved:
         eval_from = saved.eval_from
     elif eval_from == "auto":
-        eval_from = first_validation(
-            facts()["val_tokens"], config.batch_size * (config.seq_len or 1)
-        )
+        eval_from = first_validation(facts()["val_tokens"], config.step_tokens)
+    minutes = None if steps else config.minutes
     return {"steps": steps, "minutes": minutes, "warmup": warmup, "eval_from": eval_from}
+
+
+def _steps_of_minutes(
+    config: Config,
+    saved: RunSpec | None,
+    begun: Checkpoint | None,
+    facts: Callable[[], dict[str, Any]],
+) -> int | None:
+    """None, unless a run that has begun has settled them."""
+    if not (saved and begun):
+        return None
+    same_limits = begun.progress.minutes == config.minutes and saved.most_epochs == config.most_epochs
+    if saved.steps and same_limits:
+        return saved.steps
+    if most := most_steps(config, facts()):
+        # One more stable step would push the end of the decay beyond most_epochs.
+        capped = Schedule.from_options(config.schedule, most, saved.warmup, config.decay_frac)
+        stable_steps = min(begun.step, schedule_of(saved).decay_start)
+        if saved.warmup < capped.decay_start <= stable_steps:
+            return most
+    return None
 
 
 def _anchored(config: Config, folder: RunFolder) -> Config:
@@ -193,12 +220,21 @@ def _model_and_tokenizer(
     return dataclasses.replace(model, vocab_size=max(rows, tokenizer.size)), tokenizer
 
 
-def _parents_context(
+def _finetune_length(
     config: Config, saved: RunSpec | None, sources: Sources, listener: Listener
 ) -> int:
+    """The parent's context, unless it is long and the data has no use for that."""
     if not config.init_from:
         raise InputError("recipe=finetune needs a model to start from. Add init_from=RUN.")
-    return saved.seq_len if saved else sources.parent(config.init_from, listener).context
+    if saved:
+        return saved.seq_len
+    context = sources.parent(config.init_from, listener).context
+    if context <= SHORT_CONTEXT or config.data.version < 3:
+        return context
+    tokens = sources.text_bytes(config.data, listener) / 3
+    if not sources.has_chats(config.data, listener):  # plain text can be cut anywhere
+        tokens = min(tokens / 16, LONGEST_FOR_TEXT)
+    return min(context, max(SHORT_CONTEXT, 1 << int(tokens - 1).bit_length()))
 
 
 def _with_model(config: Config, model: ModelConfig) -> Config:
@@ -225,22 +261,35 @@ def _with_model(config: Config, model: ModelConfig) -> Config:
     )
 
 
+def _with_runtime(config: Config, machine: Machine) -> Config:
+    runtime = {key: getattr(machine, key) for key in ("device", "precision", "compile", "threads")}
+    return Config.of(config, **runtime, tf32=config.tf32 and machine.device == "cuda")
+
+
 # What needs torch is imported late, so that preparing the data does not wait for it.
 
 
-def _with_runtime(config: Config, saved: RunSpec | None, listener: Listener) -> Config:
-    from ivme_train.runtime.devices import choose_runtime
+def _this_machine(config: Config, listener: Listener, saved: RunSpec | None) -> Machine:
+    from ivme_train.planning.this_machine import this_machine
 
-    is_brief = config.minutes and config.minutes < FEWEST_MINUTES_TO_COMPILE
-    if config.auto and is_brief and config.compile == "auto":
-        config = Config.of(config, compile=False)
-    return Config.of(config, **dataclasses.asdict(choose_runtime(config, listener, saved)))
+    return this_machine(config, listener, saved)
+
+
+def _fitted_to_memory(spec: RunSpec, machine: Machine, is_new: bool) -> RunSpec:
+    """A run that has begun keeps its micro-batch."""
+    from ivme_train.planning import memory
+
+    if not memory.fits(spec, machine):
+        raise InputError(memory.refusal(spec, machine))
+    return memory.with_micro_batch(spec, machine) if is_new and not spec.micro_batch_size else spec
 
 
 def check_optimizers(spec: RunSpec) -> None:
     _rehearse(spec.model, tuple(spec.optim.groups.items()), json.dumps(spec.optim.custom))
-    for step in {0, spec.steps // 2, spec.steps - 1} if spec.schedule.custom else ():
-        schedule_of(spec).multiplier(step)
+    if spec.schedule.custom:
+        schedule = schedule_of(spec)
+        for step in {0, schedule.steps // 2, schedule.steps - 1}:
+            schedule.multiplier(step)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import shlex
+import math
 from pathlib import Path
 
 from ivme_train.config.run import RunSpec
@@ -13,6 +13,7 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import NOISE
 from ivme_train.runs.records import Summary
+from ivme_train.text import command_line
 from ivme_train.targets import is_built_in
 
 SAMPLE_LINES = 6
@@ -30,10 +31,12 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
         )
     if summary["status"] == "done":
         display.notice(f"\nDone: {validation_text(summary)}", "bold green")
+        if (parent := summary.get("parent_val_bpb")) and summary["val_bpb"] <= parent:
+            display.notice(f"The model from init_from scored {parent:.4f}.")
     if display.run and sample is not None:
         lines = [line for line in sample.splitlines() if line.strip()][:SAMPLE_LINES]
         if display.run.data.has_chats:
-            display.notice(f"Talk with it: ivme-train chat {shlex.quote(str(folder.path))}")
+            display.notice(f"Talk with it: ivme-train chat {command_line(folder.path)}")
         else:
             display.notice("Sample:")
             display.notice("".join(f"  {line}\n" for line in lines), "italic")
@@ -44,36 +47,39 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
 
 
 def _trust(folder: RunFolder) -> str:
-    return " --trust" * any(not is_built_in(target) for target in folder.spec().targets)
+    return "" if all(map(is_built_in, folder.spec().targets)) else " --trust"
 
 
 def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None:
-    spec, path, best = folder.spec(), shlex.quote(str(folder.path)), summary["best_step"]
-    epochs = spec.steps * spec.step_tokens / summary["data"]["train_tokens"]
+    spec, best = folder.spec(), summary["best_step"]
+    sample = f"  ivme-train sample {command_line(folder.path)}{_trust(folder)}"
+    sources = summary.get("sources", {}).values()
+    seen = summary["steps"] * spec.step_tokens / summary["data"]["train_tokens"]
+    epochs = max((source["epochs"] for source in sources), default=seen)
+    earlier = [record["val_bpb"] or math.inf for record in folder.log.validations()[-2:-1]]
     if summary["val_bpb"] > summary["best_val_bpb"] + NOISE:
         finding = "Overfitting" if epochs > 1 else "Validation has been worse"
-        display.notice(
-            f"{finding} since step {best:,}, which scored {summary['best_val_bpb']:.4f}. "
-            "Its weights are kept:",
-            "yellow",
-        )
-        display.notice(f"  ivme-train sample {path} --step best", "bold")
-        cure = (
-            "shorten the run"
-            if spec.model.dropout or spec.init_from
-            else "train again with model=auto"
-        )
-        display.notice(f"Add text, or {cure}." if epochs > 1 else "Try a lower lr.")
+        score = f"which scored {summary['best_val_bpb']:.4f}"
+        display.notice(f"{finding} since step {best:,}, {score}. Its weights are kept:", "yellow")
+        display.notice(f"{sample} --step best", "bold")
+        display.notice("Add text, or shorten the run." if epochs > 1 else "Try a lower lr.")
+    elif not _has_learned(summary, folder) or summary["val_bpb"] >= min(earlier, default=math.inf):
+        display.notice("The score has stopped improving. ivme-train tune looks for better rates.")
     elif epochs > MANY_EPOCHS:
         display.notice(
             f"Still improving, but after {epochs:,.0f} epochs more text will help more than more "
             "steps. Try the model:"
         )
-        display.notice(f"  ivme-train sample {path}", "bold")
+        display.notice(sample, "bold")
     else:
-        redone = spec.steps - schedule_of(spec).shared_steps(
-            schedule_of(RunSpec.of(spec, steps=2 * spec.steps))
-        )
-        redone = max(redone, spec.steps - schedule_of(spec).decay_start)
-        display.notice(f"Still improving. To train on, redoing the last {redone:,} steps:")
-        display.notice(f"  {folder.resume_command}{_trust(folder)} steps={2 * spec.steps}", "bold")
+        steps, schedule = summary["steps"], schedule_of(spec)
+        shared = schedule.shared_steps(schedule_of(RunSpec.of(spec, steps=2 * steps)))
+        repeated = steps - min(shared, schedule.decay_start)
+        display.notice(f"Still improving. To train on, which repeats the last {repeated:,} steps:")
+        display.notice(f"  {folder.resume_command}{_trust(folder)} steps={2 * steps}", "bold")
+
+
+def _has_learned(summary: Summary, folder: RunFolder) -> bool:
+    if parent := summary.get("parent_val_bpb"):
+        return bool(summary["val_bpb"] < parent)
+    return bool(summary["val_loss"] < 0.99 * math.log(folder.spec().model.vocab_size))

@@ -74,7 +74,7 @@ class Display(Terminal):
 
     def started(self, run: RunInfo) -> None:
         self.run, self._progress = run, Progress(step=run.start_step)
-        self._schedule = schedule_of(run.spec)
+        self._schedule, self._is_open = schedule_of(run.spec), run.spec.steps is None
         if not self._brief:
             show_overview(self, run)
         self._trackers = open_trackers(run, self)
@@ -101,9 +101,9 @@ class Display(Terminal):
             self._first_stepped = (progress.step, time.monotonic())
 
     def length_fixed(self, spec: RunSpec) -> None:
-        self._schedule = schedule_of(spec)
+        self._schedule, self._is_open = schedule_of(spec), False
         self.notice(f"Chose steps={spec.steps} warmup={spec.warmup}. The decay begins.")
-        if self.run and spec.steps >= most_steps(spec, self.run.data.facts["train_tokens"]):
+        if self.run and self._schedule.steps >= (self.run.most_steps or math.inf):
             self.notice(
                 f"The run will finish early, after most_epochs={spec.most_epochs:g}: more time "
                 "would only overfit this text."
@@ -150,12 +150,12 @@ class Display(Terminal):
 
     def _length(self) -> int:
         """While the length is in minutes, an estimate."""
-        if self.run and self._schedule.steps == OPEN_STEPS:
+        if self.run and self._is_open:
             return max(self.run.expected_steps, self._progress.step + 1)
         return self._schedule.steps
 
     def _position(self, step: int, form: str = "") -> str:
-        return f"{step:{form}}/{'~' * (self._schedule.steps == OPEN_STEPS)}{self._length():{form}}"
+        return f"{step:{form}}/{'~' if self._is_open else ''}{self._length():{form}}"
 
     def _time_left(self) -> str:
         (first_step, since), step = self._first_stepped, self._progress.step
@@ -222,7 +222,7 @@ class Display(Terminal):
             worse = self._best is not self._validation
             best = f"  best {self._best['val_bpb']:.4f} at step {self._best['step']:,}"
             trend = sparkline(list(self._scores), blocks)
-            parts.append(Text.assemble("trend   ", (trend, "cyan"), (best, "yellow" * worse)))
+            parts.append(Text.assemble("trend   ", (trend, "cyan"), (best, "yellow" if worse else "")))
         if self._progress.skipped_steps:
             parts.append(Text(f"skipped steps: {self._progress.skipped_steps:,}", "yellow"))
         return Group(*parts, "", group_table(self._training.get("groups", {})))

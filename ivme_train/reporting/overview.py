@@ -47,12 +47,10 @@ def show_overview(terminal: Terminal, run: RunInfo) -> None:
 def show_cost(terminal: Terminal, run: RunInfo) -> None:
     spec = run.spec
     memory = peak_bytes(spec, run.hardware["processes"])
-    steps = max(0, run.expected_steps - run.start_step)
-    seconds = SET_UP_SECONDS[spec.compile] + steps * run.step_seconds
     size = parameter_count(spec.model) - table_parameters(spec.model)
     tokens = run.expected_steps * spec.step_tokens
     terminal.notice(
-        f"Estimated time {duration(seconds)}, "
+        f"Estimated time {duration(run.run_seconds)}, "
         f"memory {memory / 1e9:,.1f} GB, {tokens / size:,.2f} tokens per parameter"
     )
     fed = min(tokens, MANY_EPOCHS * run.data.facts["train_tokens"])
@@ -60,7 +58,7 @@ def show_cost(terminal: Terminal, run: RunInfo) -> None:
         terminal.warning(
             f"The model is starved: {size:,} parameters are too many for "
             f"{min(tokens, run.data.facts['train_tokens']):,} different tokens. A smaller one "
-            "learns more in the same time: try model=auto."
+            "learns more in the same time: lower model.width or model.layers, or add text."
         )
 
 

@@ -19,26 +19,29 @@ from ivme_train.training.listener import RunListener
 PLAIN_PROGRESS_SECONDS = 20
 
 
-class _Forgiving:
+class _SafeStream:
     """A closed terminal, a lost reader or a full disk under the log must not cost the run."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = getattr(stream, "rich_proxied_file", stream)
 
     def write(self, text: str) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             self._stream.write(text)
 
     def flush(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             self._stream.flush()
+
+    def isatty(self) -> bool:
+        return not getattr(self._stream, "closed", False) and bool(self._stream.isatty())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
 def _console(stderr: bool, interactive: bool | None = None) -> Console:
-    stream: Any = _Forgiving(sys.stderr if stderr else sys.stdout)
+    stream: Any = _SafeStream(sys.stderr if stderr else sys.stdout)
     return Console(file=stream, highlight=False, force_interactive=interactive, force_jupyter=False)
 
 

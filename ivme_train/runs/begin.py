@@ -37,12 +37,12 @@ def begin(
     for step in later:
         discard(folder.checkpoint_path(step))
     folder.write_spec(spec)
-    origin = start.donor or start.own
+    origin = start.trunk or start.own
     folder.log.replace(
         carried_records(origin.folder.log, origin.checkpoint, spec) if origin else []
     )
-    if start.donor:
-        _branch(start.donor, spec, inputs, listener)
+    if start.trunk:
+        _branch(start.trunk, spec, inputs, listener)
 
 
 def mend(folder: RunFolder, spec: RunSpec, tokenizer: Tokenizer, listener: Listener) -> None:
@@ -109,7 +109,7 @@ def _copy_run(folder: RunFolder, steps: set[int], name: str) -> Path:
     return target
 
 
-def _branch(donor: Origin, spec: RunSpec, inputs: Inputs, listener: Listener) -> None:
+def _branch(trunk: Origin, spec: RunSpec, inputs: Inputs, listener: Listener) -> None:
     folder = RunFolder.of(spec)
 
     def adopt(checkpoint: Checkpoint) -> None:
@@ -118,12 +118,12 @@ def _branch(donor: Origin, spec: RunSpec, inputs: Inputs, listener: Listener) ->
             checkpoint.copy(path, spec=spec, progress=progress, inputs=inputs)
 
     decay_start = schedule_of(spec).decay_start
-    if decay_start < donor.checkpoint.step and (
-        earlier := donor.folder.newest_whole(listener, decay_start)
+    if decay_start < trunk.checkpoint.step and (
+        earlier := trunk.folder.newest_whole(listener, decay_start)
     ):
         adopt(earlier)
-    best = donor.folder.best_validation(donor.checkpoint.step).get("step", 0)
-    if best != donor.checkpoint.step:
-        for checkpoint in itertools.islice(donor.folder.checkpoints(listener, (WEIGHTS,), best), 1):
+    best = trunk.folder.best_validation(trunk.checkpoint.step).get("step", 0)
+    if best != trunk.checkpoint.step:
+        for checkpoint in itertools.islice(trunk.folder.checkpoints(listener, (WEIGHTS,), best), 1):
             adopt(checkpoint)
-    adopt(donor.checkpoint)
+    adopt(trunk.checkpoint)

@@ -23,6 +23,7 @@ from ivme_train.runs.log import Log
 from ivme_train.runs.moving import relocated
 from ivme_train.runs.records import Record, Summary, is_summary
 from ivme_train.runtime.launch import program
+from ivme_train.text import command_line
 
 CONFIG, TOKENIZER, LOG, SUMMARY = "config.yaml", "tokenizer.json", "metrics.jsonl", "summary.json"
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
@@ -47,7 +48,7 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        return f"{program()} resume {shlex.quote(str(self.path))}"
+        return f"{program()} resume {command_line(self.path)}"
 
     def written_spec(self) -> RunSpec | None:
         """That of config.yaml, unless it is missing or damaged."""
@@ -178,5 +179,6 @@ def split_checkpoint(path: Path) -> tuple[Path, int | None]:
 
 
 def config_yaml(config: Config) -> str:
-    values = {key: value for key, value in config.to_dict().items() if key != "auto" or value}
+    unresolved = ("auto", "steps_from_data")
+    values = {k: v for k, v in config.to_dict().items() if v or k not in unresolved}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

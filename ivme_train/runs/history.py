@@ -12,7 +12,7 @@ from fractions import Fraction
 
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
-from ivme_train.config.run import RunSpec
+from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset
 from ivme_train.optim.schedule import Schedule
@@ -22,7 +22,9 @@ from ivme_train.runs.records import Record, is_validation
 
 
 def schedule_of(spec: RunSpec) -> Schedule:
-    schedule = Schedule.from_options(spec.schedule, spec.steps, spec.warmup, spec.decay_frac)
+    """Until it fixes its length, a run in minutes has the rates of an endless one."""
+    steps = spec.steps or OPEN_STEPS
+    schedule = Schedule.from_options(spec.schedule, steps, spec.warmup, spec.decay_frac)
     stable, decay = (_shares(spec.data.weights(decaying)) for decaying in (False, True))
     switches = decay != stable and spec.schedule.name == "wsd"
     return dataclasses.replace(
@@ -38,6 +40,19 @@ def mixture_of(spec: RunSpec, data: Dataset) -> Mixture:
     return Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch)
 
 
+def mean_shares(config: Config, sizes: dict[str, float]) -> dict[str, float]:
+    """Each source's share of a whole run's tokens. Those without a weight go by their `sizes`."""
+    decaying = config.decay_frac if config.schedule.name == "wsd" else 0
+    unweighted = sum(sizes[name] for name, w in config.data.weights(False).items() if w is None)
+    shares = dict.fromkeys(sizes, 0.0)
+    for in_decay, duration in ((False, 1 - decaying), (True, decaying)):
+        given = config.data.weights(in_decay)
+        weights = {name: weight or sizes[name] / unweighted for name, weight in given.items()}
+        for name, weight in weights.items():
+            shares[name] += duration * weight / sum(weights.values())
+    return shares
+
+
 def _shares(weights: dict[str, float | None]) -> dict[str, object]:
     if None in weights.values():
         return dict(weights) if len(weights) > 1 else dict.fromkeys(weights, Fraction(1))
@@ -51,7 +66,8 @@ def latest_usable_step(old: RunSpec, new: RunSpec) -> int:
     if new.minutes:  # it must fix its length before its decay begins
         shared = min(shared, schedule_of(new).decay_start)
     # A run's last step is always logged, which a longer run may not have done.
-    return shared - (shared == new.steps < old.steps)
+    is_shortened = shared == new.steps and shared < schedule_of(old).steps
+    return shared - 1 if is_shortened else shared
 
 
 def rounding_changes(checkpoint: Checkpoint, spec: RunSpec, processes: int) -> str:

@@ -26,11 +26,11 @@ class Origin:
 class Start:
     kind: Literal["done", "fresh", "resumed", "branched"]
     own: Origin | None = None  # how far the folder's own history still holds
-    donor: Origin | None = None
+    trunk: Origin | None = None
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        origin = self.donor or self.own
+        origin = self.trunk or self.own
         return origin.checkpoint if origin else None
 
     @property
@@ -44,7 +44,7 @@ def decide(
     read_inputs: Callable[[], Inputs],
     listener: Listener,
     resuming: bool = False,
-    donors: Sequence[RunFolder] = (),
+    trunks: Sequence[RunFolder] = (),
 ) -> Start:
     """Refuses to mix two runs, or finds the latest checkpoint that serves this one.
 
@@ -75,8 +75,8 @@ def decide(
     inputs = read_inputs()
     if trained:
         refuse_other_inputs(trained, spec, inputs)
-    if donor := _best_donor(donors, spec, inputs, own.checkpoint.step if own else 0, listener):
-        return Start("branched", own, donor)
+    if trunk := _best_trunk(trunks, spec, inputs, own.checkpoint.step if own else 0, listener):
+        return Start("branched", own, trunk)
     return Start("resumed", own) if own else Start("fresh")
 
 
@@ -100,8 +100,7 @@ def refuse_other_inputs(checkpoint: Checkpoint, spec: RunSpec, now: Inputs) -> N
             f"The data has changed since this run began: its fingerprint was "
             f"{pair[0][:12]} and is now {pair[1][:12]}.{moved}\n"
             "Restore the text, point data.path at the original, or choose another out=."
-            + " A source that joins for the decay needs weight:0."
-            * bool(spec.data.sources)
+            + (" A source that joins for the decay needs weight:0." if spec.data.sources else "")
         )
     if then.parent_differs(now):
         raise InputError(
@@ -110,18 +109,18 @@ def refuse_other_inputs(checkpoint: Checkpoint, spec: RunSpec, now: Inputs) -> N
         )
 
 
-def _best_donor(
-    donors: Sequence[RunFolder], spec: RunSpec, inputs: Inputs, beyond: int, listener: Listener
+def _best_trunk(
+    trunks: Sequence[RunFolder], spec: RunSpec, inputs: Inputs, beyond: int, listener: Listener
 ) -> Origin | None:
     """The latest checkpoint of another run that this run would have written too."""
     best = None
-    for donor in donors:
-        if not (theirs := donor.saved_spec()):
+    for trunk in trunks:
+        if not (theirs := trunk.saved_spec()):
             continue
         limit = latest_usable_step(theirs, spec)
-        if not any(beyond < step <= limit for step in donor.checkpoint_steps()):
+        if not any(beyond < step <= limit for step in trunk.checkpoint_steps()):
             continue
-        found = donor.newest_whole(listener, limit)
+        found = trunk.newest_whole(listener, limit)
         if (
             found is not None
             and found.step > beyond
@@ -131,5 +130,5 @@ def _best_donor(
             and not differences(found.spec, spec, Role.DEFINES)
             and not rounding_changes(found, spec, 1)
         ):
-            best, beyond = Origin(found, donor), found.step
+            best, beyond = Origin(found, trunk), found.step
     return best

@@ -32,6 +32,8 @@ from ivme_train.runtime.launch import (
 )
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# With a larger inner dimension, MPS can get a matrix product wrong (pytorch#195163).
+MPS_LONGEST_SUM = 32_766
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,13 @@ class Runtime:
     precision: Precision
     compile: bool
     threads: int
-    tf32: bool
+
+
+def own_gpu() -> int:
+    """Each rank keeps to one GPU, because using another would take memory there."""
+    if process_count() == 1:
+        return int(torch.cuda.current_device())
+    return int(os.environ.get("LOCAL_RANK", 0)) % max(1, int(torch.cuda.device_count()))
 
 
 @functools.cache
@@ -48,12 +56,17 @@ def gpu_problem() -> str | None:
     """Why torch cannot use the NVIDIA GPU that this machine has, and the fix."""
     older = "install a torch built for an older CUDA, such as 12.6 (pytorch.org/get-started)."
     if torch.cuda.is_available():
-        major, minor = torch.cuda.get_device_capability()
+        major, minor = torch.cuda.get_device_capability(own_gpu())
         built_for = [
             int(found[1]) for a in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", a))
         ]
         if torch.version.cuda and 10 * major + minor < min(built_for, default=0):
             return f"This torch has no code for GPUs of compute capability {major}.{minor}: {older}"
+        if torch.version.cuda and major > max(built_for, default=999) // 10:
+            return (
+                f"This torch is too old for GPUs of compute capability {major}.{minor}: install "
+                "one built for CUDA 12.8 or newer (pytorch.org/get-started)."
+            )
     elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and (gpu := _nvidia_gpu()):
         if not torch.version.cuda:
             return f"This torch was built without CUDA. For the {gpu}, install a CUDA build."
@@ -74,7 +87,8 @@ def _nvidia_gpu() -> str | None:
 def available_devices() -> list[str]:
     """Best first."""
     mps = torch.backends.mps.is_available() and process_count() == 1
-    return ["cuda"] * (torch.cuda.is_available() and not gpu_problem()) + ["mps"] * mps + ["cpu"]
+    usable = {"cuda": torch.cuda.is_available() and not gpu_problem(), "mps": mps, "cpu": True}
+    return [name for name, is_usable in usable.items() if is_usable]
 
 
 def choose_device(name: str) -> torch.device:
@@ -88,7 +102,7 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and process_count() > 1:
         if local_process_count() > torch.cuda.device_count():
             raise InputError("There are more processes than GPUs here. Lower --nproc-per-node.")
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(own_gpu())
     return device
 
 
@@ -99,6 +113,8 @@ def missing_compiler(device: str) -> str | None:
         return "compile support on MPS"
     if device == "cuda" and not importlib.util.find_spec("triton"):
         return "Triton"
+    if device == "cuda" and torch.cuda.get_device_capability() < (7, 0):
+        return "Triton for a GPU this old"
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     try:
         compiler = os.environ.get("CXX", default)
@@ -139,7 +155,7 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
     missing = config.compile and missing_compiler(device.type)
     if missing and config.compile is True:
         raise InputError(
-            f"compile=true, but there is no {missing}. Install it, or use compile=false."
+            f"compile=true, but there is no {missing}. Use compile=false, or provide one."
         )
     if missing:
         listener.notice(f"Found no {missing}, so the model runs in eager mode, which is slower.")
@@ -150,7 +166,6 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
         precision=precision,
         compile=bool(config.compile) and not missing,
         threads=config.threads or default_threads(),
-        tf32=config.tf32 and device.type == "cuda",
     )
 
 
@@ -194,7 +209,7 @@ def _keep_freed_memory() -> None:
 
 def hardware_name(device: str) -> str:
     if device == "cuda":
-        return torch.cuda.get_device_name()
+        return torch.cuda.get_device_name(own_gpu())
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return capabilities.get("cpu_name") or platform.machine()
 

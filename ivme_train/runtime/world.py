@@ -132,7 +132,9 @@ def join_world(device: str) -> Iterator[World]:
     store, rank, size = next(rendezvous("env://", timeout=STEP_TIMEOUT))
     store = dist.PrefixStore(_attempt(store, rank, size), store)  # type: ignore[attr-defined]
     # With device=auto, a resumed run may yet turn out to be a CPU run.
-    backend = "cpu:gloo,cuda:nccl" if device != "cpu" and torch.cuda.is_available() else "gloo"
+    backend = "gloo"  # which also carries CUDA tensors, on Windows, where there is no NCCL
+    if device != "cpu" and torch.cuda.is_available() and dist.is_nccl_available():
+        backend = "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=STEP_TIMEOUT)
     try:
         yield World(rank, size, dist.new_group(backend="gloo", timeout=LEADER_TIMEOUT))

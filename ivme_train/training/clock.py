@@ -14,42 +14,31 @@ from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import validations_between
+from ivme_train.training.listener import RunInfo
 
 CLOSING_SECONDS = 2.0  # the last checkpoint, the sample and the exit
 
 
-def epoch_steps(config: Config, epochs: float, train_tokens: int) -> int:
-    windows = (train_tokens - 1) // (config.seq_len or config.model.context)
-    return max(1, math.ceil(epochs * windows / config.batch_size))
-
-
-def most_steps(config: Config, train_tokens: int) -> int:
-    return (
-        epoch_steps(config, config.most_epochs, train_tokens) if config.most_epochs else OPEN_STEPS
-    )
-
-
 class Clock:
-    def __init__(self, started: float, spent_before: float, expected_pace: float) -> None:
-        """`started` is on time.monotonic's scale, and the pace is in seconds a step."""
-        self._origin, self._expected_pace = started - spent_before, expected_pace
+    def __init__(self, started: float, spent_before: float, run: RunInfo) -> None:
+        """`started` is on time.monotonic's scale."""
+        self._origin, self._run = started - spent_before, run
         self.validation_seconds: float | None = None
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._origin
 
-    def steps_that_fit(self, spec: RunSpec, progress: Progress, facts: dict[str, Any]) -> int:
-        assert spec.minutes
-        val_tokens = facts["val_tokens"]
-        timed = progress.timed_steps
-        pace = progress.timed_seconds / timed if timed else self._expected_pace
-        validation = self.validation_seconds or pace * val_tokens / spec.step_tokens / 2
-        left = max(0, 60 * spec.minutes - self.seconds - CLOSING_SECONDS - validation)
+    def steps_that_fit(self, minutes: float, progress: Progress) -> int:
+        run, timed = self._run, progress.timed_steps
+        pace = progress.timed_seconds / timed if timed else run.step_seconds
+        val_steps = run.data.facts["val_tokens"] / run.spec.step_tokens
+        validation = self.validation_seconds or pace * val_steps / 2
+        left = max(0, 60 * minutes - self.seconds - CLOSING_SECONDS - validation)
         most = progress.step + math.floor(left / pace)
-        validating = validation * validations_between(progress.step, most, spec)
+        validating = validation * validations_between(progress.step, most, run.spec)
         more = math.floor((most - progress.step) * left / (left + validating or 1))
-        return min(progress.step + more, most_steps(spec, facts["train_tokens"]))
+        return min(progress.step + more, run.most_steps or most)
 
 
 def fixed_if_due(spec: RunSpec, step: int, steps_that_fit: int, ahead: int = 1) -> RunSpec | None:

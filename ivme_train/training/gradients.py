@@ -21,7 +21,7 @@ from ivme_train.objectives.protocol import Batch, Objective
 from ivme_train.optim.rowwise import sparse_parameters
 from ivme_train.runtime.compiler import Compile, compiler_for, eager
 from ivme_train.runtime.cores import map_on_cores
-from ivme_train.runtime.devices import DTYPES
+from ivme_train.runtime.devices import DTYPES, MPS_LONGEST_SUM
 from ivme_train.runtime.world import World
 from ivme_train.training.exchange import GradientAllReduce
 
@@ -37,6 +37,8 @@ CPU_MICRO_BATCH_ELEMENTS = 2**18
 def divide_batch(spec: RunSpec, sequences: int, processes: int) -> tuple[int, int]:
     """The number of replicas, and the sequences in each of their micro-batches."""
     at_once = min(spec.micro_batch_size or sequences, sequences)
+    if spec.device == "mps":  # a weight's gradient is a sum over the micro-batch's tokens
+        return 1, min(at_once, max(1, MPS_LONGEST_SUM // spec.seq_len))
     if spec.device != "cpu":
         return 1, at_once
     threads = spec.threads

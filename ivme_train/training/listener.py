@@ -25,6 +25,8 @@ class RunInfo:
     start_step: int
     expected_steps: int  # an estimate, while the length is in minutes
     step_seconds: float  # an estimate
+    run_seconds: float  # an estimate for the steps that are left, with set-up and validation
+    most_steps: int | None  # what most_epochs allows a run in minutes
 
     @property
     def folder(self) -> RunFolder:

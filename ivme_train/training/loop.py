@@ -30,7 +30,7 @@ def train_steps(
 ) -> Ending:
     spec, world = learner.spec, learner.world
     schedule, ahead = schedule_of(spec), 1
-    while progress.step < spec.steps:
+    while progress.step < schedule.steps:
         steps = recorder.steps_until_due(progress.step, ahead)
         started = time.perf_counter()
         queued = [learner.step(s, schedule.multiplier(s - 1), logs_at(s, spec)) for s in steps]
@@ -43,12 +43,12 @@ def train_steps(
                 return Ending("diverged")
 
         step = progress.step
-        if validates_at(step, spec) and step < spec.steps:
+        if validates_at(step, spec) and step < schedule.steps:
             recorder.validate(progress)
         if learner.optimizer.is_asynchronous:
             ahead = world.leaders(max(1, min(int(SECONDS_AHEAD / step_seconds), MOST_STEPS_AHEAD)))
         if spec.minutes:
-            fitting = world.leaders(recorder.steps_that_fit(progress))
+            fitting = world.leaders(recorder.clock.steps_that_fit(spec.minutes, progress))
             if fixed := fixed_if_due(spec, step, fitting, ahead):
                 spec, schedule = fixed, schedule_of(fixed)
                 recorder.fix_length(spec, progress)
@@ -57,7 +57,7 @@ def train_steps(
         )
         if must_stop or must_save or recorder.saves_at(step):
             recorder.save(progress)
-        if must_stop and step < spec.steps:
+        if must_stop and step < schedule.steps:
             return Ending("stopped")
 
     validation = recorder.validate(progress)

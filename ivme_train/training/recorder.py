@@ -63,7 +63,8 @@ class Recorder:
     def steps_until_due(self, done: int, most: int) -> range:
         """The next steps, up to the first after which the weights are validated or saved."""
         steps = range(done + 1, done + most + 1)
-        due = (s for s in steps if self.saves_at(s) or validates_at(s, self._spec))
+        spec, kept = self._spec, self._always_kept()
+        due = (s for s in steps if s in kept or is_due(s, spec.save_every) or validates_at(s, spec))
         return range(steps.start, next(due, steps[-1]) + 1)
 
     def note_step(self, progress: Progress, result: StepResult, seconds: float) -> None:
@@ -122,9 +123,6 @@ class Recorder:
                 self._unsaved_best = copy.copy(progress), copies
         return scores
 
-    def steps_that_fit(self, progress: Progress) -> int:
-        return self.clock.steps_that_fit(self._spec, progress, self._learner.data.facts)
-
     def fix_length(self, spec: RunSpec, progress: Progress) -> None:
         self._spec = spec
         self._learner.follow(spec)
@@ -171,7 +169,8 @@ class Recorder:
             self._folder.prune(set(steps) - kept)
 
     def _always_kept(self) -> set[int]:
-        return {schedule_of(self._spec).decay_start, self._spec.steps, *self._branch_points}
+        schedule = schedule_of(self._spec)
+        return {schedule.decay_start, schedule.steps, *self._branch_points}
 
     def _write(
         self, progress: Progress, weights: dict[str, Tensor], optimizer: dict[str, Tensor] | None

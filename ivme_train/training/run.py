@@ -104,7 +104,20 @@ def train(
             if stop.signal:
                 summary["signal"] = signal.Signals(stop.signal).name
             _close(summary, RunFolder.of(spec), world, listener)
+    _warn_if_worse_than_parent(summary, listener)
     return summary
+
+
+def _warn_if_worse_than_parent(summary: Summary, listener: RunListener) -> None:
+    score, parent = summary["val_bpb"], summary.get("parent_val_bpb")
+    if score and parent and score > parent:
+        advice = "Keep the parent, or try a lower lr or more text."
+        if (best := summary.get("best_val_bpb") or score) < parent:
+            advice = f"Step {summary['best_step']:,} scored {best:.4f}: use it with --step best."
+        listener.warning(
+            f"The result is worse than its parent: {score:.4f} bits per byte against "
+            f"{parent:.4f}. {advice}"
+        )
 
 
 def _outcome(ending: Ending, learner: Learner, progress: Progress) -> Summary:

@@ -1,0 +1,1 @@
+"""From KEY=VALUE overrides and YAML files to a `Config`, through Hydra."""

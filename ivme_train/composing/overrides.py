@@ -1,0 +1,166 @@
+"""Checks KEY=VALUE arguments, and quotes those that Hydra's grammar would misread."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ivme_train.config.checks import Several, check, dotted_keys
+from ivme_train.config.data import SourceConfig
+from ivme_train.config.ignored import key_of
+from ivme_train.config.optim import GroupRule
+from ivme_train.config.run import LENGTHS, Config
+from ivme_train.data.read.listing import absolute
+from ivme_train.errors import InputError, suggest
+from ivme_train.text import with_line_ends
+
+BUILT_IN = Path(str(files("ivme_train.conf")))
+KNOWN_KEYS = tuple(key for key in dotted_keys(Config) if key not in ("auto", "steps_from_data"))
+DEFAULT_STEPS = 500
+PATH_LISTS = {"data.path", "data.val_path"}
+# The user makes up the keys of these sections.
+OPEN_SECTIONS = ("data.sources", "optim.custom", "schedule.custom", "model.arguments")
+NEVER_SWEPT = {"out", "data.separator"}
+AS_TYPED = (
+    PATH_LISTS | NEVER_SWEPT | {"init_from", "tokenizer.name", "data.text_field", "data.encoding"}
+)
+OTHER_NAMES = {
+    "hydra.run.dir": "out",
+    "hydra.sweep.dir": "out",
+    "learning_rate": "lr",
+    "optim.lr": "lr",
+    "optim.muon.lr": "lr",
+    "optim.adamw.lr": "adamw_lr",
+    "hours": "minutes",
+}
+
+
+def quoted(text: str) -> str:
+    """Hydra's spelling of exactly this text. Backslashes double only before a $, ' or the end."""
+    literal = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
+    escaped = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and r"\'"), literal)
+    return f"'{escaped}'"
+
+
+def as_typed_again(override: str) -> str:
+    """A path that exists needs none of Hydra's quotes on our command line."""
+    key, _, value = override.partition("=")
+    bare = value[1:-1]
+    return f"{key}={bare}" if value == quoted(bare) and os.path.exists(bare) else override
+
+
+def with_defaults_yielding(values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """A default gives way to a choice that takes its place."""
+    other_length = any(values.get(key) is not None for key in LENGTHS[1:])
+    if "steps" not in given and values.get("steps") == DEFAULT_STEPS:
+        if other_length:
+            values = values | {"steps": None}
+        elif values.get("inherit_seq_len"):  # which is what recipe=finetune sets
+            values = values | {"steps_from_data": True}
+    if "eval_every" in given and "eval_from" not in given:
+        values = values | {"eval_from": None}
+    return values
+
+
+def from_mapping(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Overrides for a dict, whose keys may be dotted, nested or both."""
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from from_mapping(value, f"{key}.")
+        elif (BUILT_IN / key).is_dir() and isinstance(value, str):  # an option of a group
+            yield f"{key}={value}"
+        else:
+            adding = "++" if key.startswith("optim.groups.") else ""
+            yield f"{adding}{key}={_as_hydra_value(value)}"
+
+
+def _as_hydra_value(value: Any) -> str:
+    if isinstance(value, str | os.PathLike):
+        return quoted(os.fspath(value))
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_as_hydra_value, value))}]"
+    return "null" if value is None else str(value).lower()
+
+
+def as_mixture(saved: dict[str, Any], typed: Any) -> dict[str, Any]:
+    """A run's data.path becomes a source: the typed one that has its path, or else `main`."""
+    if saved["sources"] or not isinstance(typed, dict):
+        return saved
+    if not saved["path"]:
+        raise InputError(
+            "A run on the built-in text takes no sources. Start from it with init_from=."
+        )
+
+    def is_same(source: Any) -> bool:
+        paths = source.get("path", ()) if isinstance(source, dict) else ()
+        return [absolute(str(p)) for p in check(Several[Any], paths or "?")] == [*saved["path"]]
+
+    name = next((name for name, source in typed.items() if is_same(source)), "main")
+    source = {key: saved[key] for key in ("path", "val_path")}
+    return saved | {"path": None, "val_path": None, "sources": {name: source}}
+
+
+def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) -> str:
+    target, equals, value = argument.partition("=")
+    key = key_of(argument)
+    if not equals and not argument.startswith("~"):
+        raise InputError(
+            f"Expected KEY=VALUE, not '{argument}'. Put quotes around a value with spaces or a "
+            "glob, and write a list as data.path=[a.txt,b.txt]."
+        )
+    if key.partition("@")[0] not in groups:
+        _check_key(key, groups)
+    if key.startswith(OPEN_SECTIONS) and not argument.startswith("~"):
+        target = f"++{key}"
+    key = re.sub(r"^data\.sources\.[^.]+", "data", key)
+    if key in AS_TYPED and equals:
+        value = _as_typed(key, value, sweeping)
+    return f"{target}{equals}{value}"
+
+
+def _check_key(key: str, groups: Collection[str]) -> None:
+    if key in OTHER_NAMES:
+        raise InputError(f"There is no key {key}. Use {OTHER_NAMES[key]}= instead.")
+    if key.startswith(
+        ("hydra.", "hydra/", "optim.custom.", "schedule.custom.", "model.arguments.")
+    ):
+        return
+    known = [*KNOWN_KEYS, *groups]
+    if rule := re.match(r"optim\.groups\.[^.]+", key):
+        known = [rule[0], *dotted_keys(GroupRule, f"{rule[0]}.")]
+    if source := re.match(r"data\.sources\.[^.]+", key):
+        known = [source[0], *dotted_keys(SourceConfig, f"{source[0]}.")]
+    if key not in known:
+        last = key.rpartition(".")[2]
+        same_ending = [name for name in known if name.rpartition(".")[2] == last]
+        if same_ending:
+            advice = f"Did you mean {' or '.join(same_ending)}?"
+        else:
+            advice = suggest(key, known, otherwise="ivme-train --cfg job lists every key.")
+        raise InputError(f"Unknown key {key}. {advice}")
+
+
+def _as_typed(key: str, value: str, sweeping: bool) -> str:
+    if os.path.lexists(value) or os.path.lexists(os.path.expanduser(value)):
+        return quoted(value)
+    if not value:
+        raise InputError(f"{key}= is empty. Give it a value, or leave it out.")
+    in_hydra_quotes = re.fullmatch(r"""\[?\s*(['"]).*\1\s*\]?""", value, re.DOTALL)
+    if value == "null" or in_hydra_quotes or (sweeping and value.startswith("choice(")):
+        return value
+    if key == "data.separator":
+        return quoted(with_line_ends(value))
+    if key in PATH_LISTS and (lists := re.fullmatch(r"\[(.*)\]", value)) and not glob.glob(value):
+        return ",".join(f"[{_quoted_items(items)}]" for items in lists[1].split("],["))
+    return _quoted_items(value) if sweeping and key not in NEVER_SWEPT else quoted(value)
+
+
+def _quoted_items(text: str) -> str:
+    items = (item.strip() for item in text.split(","))
+    return ",".join(item if item == "null" else quoted(item) for item in items)

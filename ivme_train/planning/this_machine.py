@@ -1,0 +1,81 @@
+"""Measures this host as a `Machine`, for the device and the precision that a run will use."""
+
+from __future__ import annotations
+
+import functools
+import time
+
+import psutil
+import torch
+
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.data.cache import cache_path
+from ivme_train.events import Listener
+from ivme_train.files import read_json, sealed, unsealed, write_json
+from ivme_train.runtime.cores import using_threads
+from ivme_train.runtime.devices import DTYPES, Runtime, choose_runtime, hardware_name
+from ivme_train.runtime.launch import cgroup_values, local_process_count, process_count
+from ivme_train.runtime.machine import Machine
+
+# The share of the measured rate that a step reaches. Only the CPU's was measured.
+UTILISATION = {"cpu": (0.4, 0.625), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
+STEP_OVERHEAD_MS = {"cpu": 0, "cuda": 1, "mps": 20}
+PROBE_SECONDS = 0.3
+FEWEST_MINUTES_TO_COMPILE = 3
+
+
+def this_machine(config: Config, listener: Listener, saved: RunSpec | None = None) -> Machine:
+    """What the config leaves open follows the saved run, as far as this host allows."""
+    is_brief = config.minutes and config.minutes < FEWEST_MINUTES_TO_COMPILE
+    if config.auto and is_brief and config.compile == "auto":
+        config = Config.of(config, compile=False)
+    runtime = choose_runtime(config, listener, saved)
+    return Machine(
+        name=hardware_name(runtime.device),
+        devices=process_count(),
+        memory_gb=total_bytes(runtime.device) / 1e9,
+        free_memory_gb=available_bytes(runtime.device) / 1e9,
+        tflops=_remembered_rate(runtime) / 1e12,
+        utilisation=UTILISATION[runtime.device],
+        step_overhead_ms=STEP_OVERHEAD_MS[runtime.device],
+        **vars(runtime),
+    )
+
+
+def total_bytes(device: str) -> int:
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties().total_memory)
+    files = cgroup_values("memory.max", "memory/memory.limit_in_bytes")
+    limits = (int(words[0]) for words in files if words[0].isdecimal())
+    return int(min([psutil.virtual_memory().total + psutil.swap_memory().total, *limits]))
+
+
+@functools.cache  # so that the jobs of a sweep agree
+def available_bytes(device: str) -> int:
+    if device == "cuda":
+        return int(torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+    most = torch.mps.recommended_max_memory() if device == "mps" else total_bytes(device)
+    return int(min(most, psutil.virtual_memory().available) // local_process_count())
+
+
+def _remembered_rate(runtime: Runtime) -> float:
+    """It is measured once, so that plans repeat."""
+    path = cache_path("rates", hardware_name(runtime.device), runtime.device, runtime.precision)
+    if not (known := unsealed(read_json(path))):
+        known = {"flops": matmul_rate(runtime.device, DTYPES[runtime.precision])}
+        write_json(path, sealed(known))
+    return float(known["flops"] * (runtime.threads**0.9 if runtime.device == "cpu" else 1))
+
+
+def matmul_rate(device: str, dtype: torch.dtype) -> float:
+    """FLOPs a second. One core's best time is the least disturbed by other programs."""
+    size = 384 if device == "cpu" else 4096
+    matrix = torch.ones(size, size, dtype=dtype, device=device)
+    times: list[float] = []
+    with using_threads(1):
+        while len(times) < 3 or sum(times) < PROBE_SECONDS:
+            started = time.perf_counter()
+            torch.mm(matrix, matrix)
+            torch.get_device_module(device).synchronize()
+            times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
