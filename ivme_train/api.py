@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ivme_train import targets
-from ivme_train.errors import InputError
 from ivme_train.config.run import Config
+from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.runtime.launch import is_leader
 from ivme_train.runtime.streams import open_closed_streams
@@ -58,7 +58,6 @@ def train_config(
     quiet: bool = False,
 ) -> Summary:
     """Trains, and shows it. `started` is the time.monotonic() from which `minutes` count."""
-    from ivme_train.training.listener import RunListener
     from ivme_train.inference.sampling import Sampling, stream_text
     from ivme_train.planning.engine import Options
     from ivme_train.planning.launch import launch, preview
@@ -68,6 +67,7 @@ def train_config(
     from ivme_train.reporting.trackers import check_trackers
     from ivme_train.runs.trained import open_trained
     from ivme_train.runtime.cores import using_threads
+    from ivme_train.training.listener import RunListener
 
     check_trackers(config)
     options = Options(resuming, started=started)

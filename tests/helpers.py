@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import torch
 from hypothesis import strategies as st
 
-from ivme_train.composing.composer import Composer
 from ivme_train.cli.main import main
+from ivme_train.composing.composer import Composer
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
 from ivme_train.optim.schedule import Schedule
@@ -141,15 +141,15 @@ def logged_lines(run):
 
 
 # Real processes, forked from a server that has paid for importing torch once.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(
     ["hypothesis", "ivme_train.cli.sweeps", "ivme_train.cli.training", "pytest", "torch._dynamo"]
 )
 
 
 def spawn(arguments, output, prelude=None, **environment):
     arguments = list(map(str, arguments))
-    process = _processes.Process(
+    process = processes.Process(
         target=_child, args=(arguments, dict(os.environ) | environment, output, prelude)
     )
     process.start()

@@ -9,7 +9,8 @@ from helpers import config_of, outcome, read_json, records, written
 
 from ivme_train.events import Listener
 from ivme_train.inference import sampling
-from ivme_train.runtime import devices, launch, memory
+from ivme_train.planning import this_machine
+from ivme_train.runtime import devices, launch
 
 
 def test_fp16_follows_fp32_and_its_scale_resumes(cli, small, trained, monkeypatch):
@@ -55,7 +56,7 @@ def test_each_gpu_gets_its_precision_or_a_warning(gpu):
 
 def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "available_bytes", lambda _: 1.9e6)
+        patch.setattr(this_machine, "available_bytes", lambda _: 1.9e6)
         cli(*small, "steps=4", "out=run")
     assert "bit-exact" not in cli("resume", "run", "steps=6").err
     assert yaml.safe_load(Path("run/config.yaml").read_text())["micro_batch_size"] == 2

@@ -24,7 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ivme_train
-from ivme_train.config.run import OPEN_STEPS, RunSpec
+from ivme_train.config.run import RunSpec
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.training.clock import fixed_if_due

@@ -2,45 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import logging
-import math
-import os
-import re
-from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import yaml
-from hydra import version
-from hydra._internal import utils as hydra_utils
 from hydra._internal.callbacks import Callbacks
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra._internal.hydra import Hydra
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobRuntime, setup_globals
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from hydra.core.utils import JobReturn
+from hydra.types import HydraContext
+from omegaconf import DictConfig, open_dict
 
-from ivme_train.composing.overrides import BUILT_IN, as_mixture, for_hydra, quoted, with_defaults_yielding
-from ivme_train.config.ignored import key_of, refuse_ignored
-from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
-from ivme_train.errors import InputError, IvmeError, install_hint, suggest
-from ivme_train.files import user_path
+from ivme_train.composing.composer import Composed as Composed
+from ivme_train.composing.composer import Composer as Composer
+from ivme_train.composing.composer import changed as changed
+from ivme_train.composing.composer import hydra_errors
+from ivme_train.composing.overrides import (
+    quoted,
+)
+from ivme_train.config.run import Config
+from ivme_train.errors import IvmeError
 from ivme_train.runtime.launch import available_cores
-
-from ivme_train.composing.composer import Composed as Composed, Composer as Composer, changed as changed, hydra_errors
 
 if TYPE_CHECKING:
     from ivme_train.planning.task import Launch, Task

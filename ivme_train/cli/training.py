@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import importlib.metadata
 from argparse import Namespace
-from collections.abc import Callable
 
-from ivme_train.composing.composer import Composer, changed
 from ivme_train.api import train_config
 from ivme_train.cli.trust import require_trust
+from ivme_train.composing.composer import Composer, changed
 from ivme_train.config.ignored import key_of
-from ivme_train.config.run import LENGTHS, Config
+from ivme_train.config.run import LENGTHS
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.folder import RunFolder, split_checkpoint
-from ivme_train.runs.records import Record, Summary
+from ivme_train.runs.records import Summary
 from ivme_train.runs.sweep_index import is_sweep
 from ivme_train.runtime.launch import is_leader
 from ivme_train.runtime.signals import exit_code
-from ivme_train.training.listener import RunListener
 
 RESHAPING = {*LENGTHS, "decay_frac", "warmup"}
 

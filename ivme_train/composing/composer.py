@@ -13,33 +13,33 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import yaml
 from hydra import version
 from hydra._internal import utils as hydra_utils
-from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobRuntime, setup_globals
+from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ivme_train.composing.overrides import BUILT_IN, as_mixture, for_hydra, quoted, with_defaults_yielding
+from ivme_train.composing.overrides import (
+    BUILT_IN,
+    as_mixture,
+    for_hydra,
+    with_defaults_yielding,
+)
 from ivme_train.config.ignored import key_of, refuse_ignored
 from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
-from ivme_train.errors import InputError, IvmeError, install_hint, suggest
+from ivme_train.errors import InputError, install_hint, suggest
 from ivme_train.files import user_path
-from ivme_train.runtime.launch import available_cores
-
 
 LAUNCHER_EXTRAS = {"joblib": "parallel", "submitit": "slurm"}
 MAX_JOBS = 10_000
@@ -299,5 +299,3 @@ def _merged(base: object, changes: object) -> object:
     if isinstance(base, dict) and isinstance(changes, dict):
         return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
     return changes
-
-

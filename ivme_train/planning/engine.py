@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ivme_train import targets
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
-from ivme_train.config.run import Config, RunSpec
+from ivme_train.config.run import RunSpec
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.model.build import empty_model, new_model, weights_of, with_new_tokens
 from ivme_train.optim.groups import split_parameters
-from ivme_train.planning.resolve import Resolved, resolve
+from ivme_train.planning.lengths import most_steps, run_seconds, token_counts
+from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.begin import begin, mend
 from ivme_train.runs.checkpoint import OPTIMIZER, WEIGHTS, Inputs, Progress
-from ivme_train.runs.claim import claim, output_path, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import rounding_changes, schedule_of
-from ivme_train.planning.lengths import most_steps, run_seconds, token_counts
-from ivme_train.runtime.machine import Machine
 from ivme_train.runs.records import Summary
 from ivme_train.runs.start import Start, decide, refuse_other_inputs
 from ivme_train.runtime.devices import describe_hardware
-from ivme_train.runtime.launch import process_count
-from ivme_train.runtime.world import World, join_world
+from ivme_train.runtime.machine import Machine
+from ivme_train.runtime.world import World
 from ivme_train.training.clock import CLOSING_SECONDS, Clock
 from ivme_train.training.failures import explaining
 from ivme_train.training.listener import RunInfo, RunListener

@@ -6,15 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
-from ivme_train.data.cache import cache_path
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.data.dataset import Dataset
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.files import read_json, sealed, unsealed, write_json
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import mean_shares, schedule_of
-from ivme_train.runtime.launch import process_count
-from ivme_train.data.dataset import Dataset
 from ivme_train.runs.log import validations_between
 from ivme_train.runtime.machine import Machine
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from ivme_train.config.run import RunSpec
-from ivme_train.errors import InputError
 from ivme_train.model.size import forward_pass, parameters
 from ivme_train.objectives.cross_entropy import chunk_tokens
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
@@ -20,7 +19,9 @@ COMPILED_SHARE = 0.6  # of eager mode's activations, because fused operations ar
 
 
 def fits(spec: RunSpec, machine: Machine) -> bool:
-    return peak_bytes(RunSpec.of(spec, micro_batch_size=1), machine.devices) <= 1e9 * machine.memory_gb
+    return (
+        peak_bytes(RunSpec.of(spec, micro_batch_size=1), machine.devices) <= 1e9 * machine.memory_gb
+    )
 
 
 def refusal(spec: RunSpec, machine: Machine) -> str:

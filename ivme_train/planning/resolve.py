@@ -14,7 +14,7 @@ from ivme_train.config.checks import Call, check
 from ivme_train.config.ignored import idle_groups
 from ivme_train.config.model import ModelConfig
 from ivme_train.config.optim import GroupRule
-from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
+from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.data.prepare import with_own_keys
 from ivme_train.data.read.listing import absolute
@@ -23,14 +23,21 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
-from ivme_train.runtime.machine import ANY_MACHINE, Machine
-from ivme_train.planning.lengths import epoch_steps, most_steps, token_counts, expected_steps, first_validation, step_seconds
+from ivme_train.optim.schedule import Schedule
+from ivme_train.planning.lengths import (
+    epoch_steps,
+    expected_steps,
+    first_validation,
+    most_steps,
+    step_seconds,
+    token_counts,
+)
 from ivme_train.planning.sizing import as_sized_before, sized
 from ivme_train.planning.sources import Sources
-from ivme_train.optim.schedule import Schedule
 from ivme_train.runs.checkpoint import Checkpoint, Inputs
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
+from ivme_train.runtime.machine import ANY_MACHINE, Machine
 
 if TYPE_CHECKING:
     from ivme_train.interop.pretrained import Pretrained
@@ -162,7 +169,9 @@ def _steps_of_minutes(
     """None, unless a run that has begun has settled them."""
     if not (saved and begun):
         return None
-    same_limits = begun.progress.minutes == config.minutes and saved.most_epochs == config.most_epochs
+    same_limits = (
+        begun.progress.minutes == config.minutes and saved.most_epochs == config.most_epochs
+    )
     if saved.steps and same_limits:
         return saved.steps
     if most := most_steps(config, facts()):

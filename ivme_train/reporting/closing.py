@@ -13,8 +13,8 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import NOISE
 from ivme_train.runs.records import Summary
-from ivme_train.text import command_line
 from ivme_train.targets import is_built_in
+from ivme_train.text import command_line
 
 SAMPLE_LINES = 6
 

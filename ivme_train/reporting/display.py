@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ivme_train.config.run import OPEN_STEPS, RunSpec
+from ivme_train.config.run import RunSpec
 from ivme_train.model.size import flops_per_token
 from ivme_train.reporting.group_stats import COLUMNS, group_table
 from ivme_train.reporting.overview import show_overview
@@ -25,7 +25,6 @@ from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Record, Summary, is_validation
 from ivme_train.runtime.gpus import peak_flops
 from ivme_train.text import printable
-from ivme_train.training.clock import most_steps
 from ivme_train.training.listener import RunInfo
 
 CURVE_WIDTH = 40
@@ -222,7 +221,9 @@ class Display(Terminal):
             worse = self._best is not self._validation
             best = f"  best {self._best['val_bpb']:.4f} at step {self._best['step']:,}"
             trend = sparkline(list(self._scores), blocks)
-            parts.append(Text.assemble("trend   ", (trend, "cyan"), (best, "yellow" if worse else "")))
+            parts.append(
+                Text.assemble("trend   ", (trend, "cyan"), (best, "yellow" if worse else ""))
+            )
         if self._progress.skipped_steps:
             parts.append(Text(f"skipped steps: {self._progress.skipped_steps:,}", "yellow"))
         return Group(*parts, "", group_table(self._training.get("groups", {})))

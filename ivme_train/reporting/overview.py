@@ -6,7 +6,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.size import parameter_count, table_parameters
 from ivme_train.model.stock import stock_class
-from ivme_train.planning.lengths import MANY_EPOCHS, SET_UP_SECONDS
+from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.memory import peak_bytes
 from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data

@@ -6,7 +6,6 @@ import dataclasses
 import math
 import os
 import re
-import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any
 
-from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
+from ivme_train.config.run import RunSpec
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import validations_between

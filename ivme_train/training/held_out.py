@@ -19,7 +19,6 @@ from ivme_train.data.tokenize.token_files import Tokens
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.objectives.protocol import PADDING
 from ivme_train.runtime.world import World
-from ivme_train.training.loader import inputs_and_targets
 
 MOST_BLOCKS, FEWEST_BLOCK_TOKENS = 50, 8
 WIDTH_MULTIPLE = 16  # MPS keeps a compiled graph for each shape that it has seen
@@ -96,7 +95,8 @@ class ScoredConversations:
         rows = torch.nn.functional.pad(
             rows, (0, self._width(index) + 1 - rows.size(1)), value=FILLER
         )
-        return inputs_and_targets(rows.to(self._device))
+        rows = rows.to(self._device)  # a token that is not scored is stored as its complement
+        return torch.maximum(rows, ~rows)[:, :-1], rows[:, 1:].clamp(min=PADDING)
 
     def _width(self, index: int) -> int:
         width = len(self._conversations[self._batches[index][0]]) - 1

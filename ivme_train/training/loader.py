@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
@@ -14,11 +14,6 @@ from ivme_train.objectives.protocol import PADDING, Batch, Objective
 from ivme_train.runs.history import mixture_of
 from ivme_train.runtime.devices import pinned
 from ivme_train.runtime.world import World
-
-
-def inputs_and_targets(windows: Tensor) -> tuple[Tensor, Tensor]:
-    """A negative number is the complement of a token that is read but not scored."""
-    return torch.maximum(windows, ~windows)[:, :-1], windows[:, 1:].clamp(min=PADDING)
 
 
 class Loader:
@@ -42,9 +37,10 @@ class Loader:
 
     def _make(self, step: int) -> Batch:
         spec, rows, own = self._spec, self._rows, self._own_rows
-        ids, targets = inputs_and_targets(torch.from_numpy(self.mixture.rows(step, rows)))
-        scored = spec.step_tokens - (targets == PADDING).sum()
-        batch = Batch({"ids": ids}, {"ids": targets}, {"scored": scored.float()})
+        ids, targets, positions = self.mixture.batch(step, rows)
+        inputs = {"ids": ids} if positions is None else {"ids": ids, "positions": positions}
+        scored = np.array(spec.step_tokens - (targets == PADDING).sum(), np.float32)
+        batch = Batch(inputs, {"ids": targets}, {"scored": scored}).map(torch.from_numpy)  # type: ignore[arg-type,dict-item]
         batch = self._objective.prepare(batch, step)
         batch = batch.rows(slice(own.start - rows.start, own.stop - rows.start))
         batch.inputs.update(self._model.step_inputs(spec.seed, step, own, spec.seq_len))

@@ -29,6 +29,7 @@ BENCHMARKS = {
     "report": "a report on many long runs",
     "shards": "the busiest rank's Muon time and state, as a share of one process's",
     "gpu": "the CUDA tests, and step and muon on a GPU, as one table",
+    "launches": "a steady step's launches, host reads and new shapes, on a simulated GPU",
     "mixture": "what eight sources, chat masks and stats=layers add to a step",
     "kills": "random kills, each checked against an unbroken run",
 }

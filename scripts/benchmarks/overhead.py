@@ -16,7 +16,8 @@ from rich.console import Console
 
 from benchmarks.common import COMMAND, Row, peak_megabytes, seconds, timed_config
 from ivme_train.config.run import RunSpec
-from ivme_train.planning.engine import Options, execute
+from ivme_train.planning.engine import Options
+from ivme_train.planning.launch import launch
 from ivme_train.reporting.display import REFRESHES_PER_SECOND, Display
 from ivme_train.runs.checkpoint import Progress
 
@@ -36,7 +37,7 @@ def _row(name: str, arguments: Namespace) -> Row:
         config = timed_config(*overrides, f"out={scratch}/run")
         watch = _Watch(config, steps)
         with contextlib.suppress(KeyboardInterrupt):
-            execute(config, watch, Options())
+            launch(config, watch, Options())
         start = _first_step_seconds(
             *overrides, f"batch_size={config.batch_size}", f"out={scratch}/2"
         )

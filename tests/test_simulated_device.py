@@ -1,0 +1,158 @@
+"""The accelerator's path, on a device that is not the CPU.
+
+Registering a device changes torch for good, so these tests run in a process of their own.
+"""
+
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import EVERY_LEVER, ROOT, config_of, outcome, processes, read_json, records, summary
+
+import ivme_train
+from ivme_train.events import Listener
+from ivme_train.planning.resolve import resolve
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.folder import RunFolder
+
+RECIPES = sorted({path.stem for path in (ROOT / "conf/recipe").glob("*.yaml")} - {"finetune"})
+
+
+@pytest.fixture(scope="module")
+def on_device(environment):
+    with ProcessPoolExecutor(1, processes) as pool:
+        yield lambda *call: pool.submit(in_folder, Path.cwd(), dict(os.environ), *call).result()
+
+
+def in_folder(folder, variables, function, *arguments):
+    os.chdir(folder)
+    os.environ.update(variables)
+    return function(*arguments)
+
+
+def counted(options):
+    from benchmarks.launches import counted_steps
+
+    return counted_steps(options)
+
+
+def sampled(run):
+    from benchmarks.simulated_device import DEVICE, simulated_gpu
+
+    from ivme_train.inference.sampling import Sampling, generate
+
+    model, _ = ivme_train.load(run)
+    allowed, greedy = torch.ones(model.config.vocab_size, dtype=torch.bool), Sampling(6, 0)
+    on_host = list(generate(model, [5, 6], greedy, allowed))
+    with simulated_gpu():
+        return on_host, list(generate(model.to(DEVICE), [5, 6], greedy, allowed))
+
+
+def losses(run):
+    return [record["loss"] for record in records(run)] + [summary(run)["val_loss"]]
+
+
+@pytest.mark.parametrize(
+    "options", [[], EVERY_LEVER, *([f"recipe={name}"] for name in RECIPES)], ids=" ".join
+)
+def test_a_recipe_follows_the_cpu_without_waiting_and_resumes_exactly(on_device, small, options):
+    tables = ["model.ngram_rows=97"] if "recipe=fastest" in options else []
+    options = [*small, *options, *tables, "steps=8", "warmup=2", "log_every=4", "eval_every=4"]
+    ivme_train.train([*options, "out=cpu"], quiet=True)
+    steps = on_device(counted, [*options, "save_every=4", "out=run"])
+    assert losses("run") == pytest.approx(losses("cpu"), rel=2e-3)
+    assert {step["host_reads"] for step in steps.values()} == {0}
+    assert [steps[step]["new_shapes"] for step in range(5, 9)] == [0] * 4
+
+    unbroken = outcome("run")
+    for path in [Path("run/summary.json"), *Path("run").glob("checkpoints/step-*[5-8]/*")]:
+        path.unlink()
+    assert min(on_device(counted, [*options, "out=run"])) == 5
+    assert outcome("run") == unbroken
+    on_host, there = on_device(sampled, "run")
+    assert there == on_host
+
+
+def test_a_fine_tune_on_conversations_follows_the_cpu(on_device, tiny_text, trained):
+    chats = (f'{{"instruction": "the cat {i}", "output": "sat on a mat"}}\n' for i in range(80))
+    Path("chats.jsonl").write_text("".join(chats))
+    options = [*tiny_text, "recipe=finetune", f"init_from={trained}", "data.path=chats.jsonl"]
+    ivme_train.train([*options, "steps=4", "out=cpu"], quiet=True)
+    assert on_device(counted, [*options, "steps=4", "out=run"])[3]["host_reads"] == 0
+    assert losses("run") == pytest.approx(losses("cpu"), rel=2e-3)
+
+
+def with_a_bad_third_step(options):
+    from unittest import mock
+
+    from ivme_train.training.gradients import Gradients
+
+    real, calls = Gradients.backward, iter(range(1, 99))
+
+    def backward(self, *arguments):
+        loss = real(self, *arguments)
+        if next(calls) == 3:
+            for parameter in self.model.parameters():
+                parameter.grad.fill_(torch.nan)
+        return loss
+
+    with mock.patch.object(Gradients, "backward", backward):
+        return counted(options)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_device_skips_a_bad_step_whole(on_device, small, precision):
+    options = [*small, *EVERY_LEVER, "optim=muon_tuned", "steps=4", "warmup=0", "log_every=4"]
+    options += [f"precision={precision}", "save_every=1", "keep_checkpoints=9", "out=run"]
+    assert on_device(with_a_bad_third_step, options)[3]["host_reads"] == 0
+    two, three, four = (Path(f"run/checkpoints/step-{step:08d}") for step in (2, 3, 4))
+    for name in ("model.safetensors", "optimizer.safetensors"):
+        assert (
+            (two / name).read_bytes() == (three / name).read_bytes() != (four / name).read_bytes()
+        )
+    assert [record["step"] for record in records("run", "skipped")] == [3]
+    scales = [read_json(folder / "state.json")["progress"]["loss_scale"] for folder in (two, three)]
+    assert scales[1] == (scales[0] / 2 if precision == "fp16" else scales[0])
+
+
+def mixing_devices():
+    from benchmarks.simulated_device import DEVICE, simulated_gpu
+
+    with simulated_gpu() as counts:
+        before, there = counts.reads, torch.ones(3, device=DEVICE)
+        there.sum().item(), there.tolist(), bool(there[0])
+        assert counts.reads == before + 3
+        there + torch.ones(3)
+
+
+def test_the_simulation_notices_reads_and_tensors_left_on_the_host(on_device):
+    with pytest.raises(RuntimeError, match="left on the host"):
+        on_device(mixing_devices)
+
+
+def one_rank_of_eight(options):
+    """With torch's fake process group, whose collectives return at once."""
+    import torch.distributed as dist
+    from benchmarks.simulated_device import DEVICE, simulated_gpu
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from ivme_train.model.build import new_model
+    from ivme_train.runtime.world import World
+    from ivme_train.training.learner import Learner
+
+    with simulated_gpu() as counts:
+        run = resolve(config_of(*options), RunFolder(Path("none")), Sources(), Listener())
+        dist.init_process_group("simulated:fake", FakeStore(), rank=3, world_size=8)
+        try:
+            model = new_model(run.spec.model, 0).to(DEVICE)
+            learner, before = Learner(model, run.spec, run.data(), World(3, 8), 1), counts.reads
+            values = [learner.step(step, 1.0, step == 2).values for step in (1, 2)]
+            return counts.reads - before, torch.cat(values).isfinite().all().item()
+        finally:
+            dist.destroy_process_group()
+
+
+def test_a_rank_of_many_never_waits_either(on_device, small):
+    assert on_device(one_rank_of_eight, [*small, *EVERY_LEVER, "batch_size=16"]) == (0, True)
