@@ -22,7 +22,7 @@ inherit_seq_len: false # makes that null the length that init_from's model was t
 grad_clip: 1.0 # limit on the global gradient norm; null turns it off
 softmax_samples: null # tokens scored in a step besides its targets; null is all of them
 seed: 0 # for the first weights and the order of the data
-init_from: null # a run, or a Hugging Face Llama name or folder, to start from
+init_from: null # a run, or a Hugging Face name or folder, to start from
 
 device: auto # cpu, cuda or mps
 precision: auto # fp32, bf16 or fp16; auto is bf16 where it is native, and fp16 on older GPUs
@@ -42,6 +42,13 @@ save_every: null # steps between checkpoints; null is only by time
 save_minutes: 5 # minutes between checkpoints; null is only by steps
 keep_checkpoints: 3 # the newest ones; the best, the last and that at the start of decay always stay
 trackers: null # tensorboard, wandb or [tensorboard,wandb]
+
+watch:
+  prompts: null # texts to continue during training; for conversations, a user's messages
+  tasks: null # lm-eval tasks, or folders of them, to score during training
+  every: null # steps between those; null is only at the end
+  limit: 100 # most examples of each task
+  length: 60 # most tokens of each sample
 
 tokenizer:
   name: null # bytes, a tokenizer.json or a Hugging Face name; null trains a BPE

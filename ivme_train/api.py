@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ivme_train import targets
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
@@ -18,7 +17,7 @@ from ivme_train.runtime.streams import open_closed_streams
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from ivme_train.model.transformer import Transformer
+    from ivme_train.model.protocol import Model
     from ivme_train.runs.records import Record, Summary
     from ivme_train.runs.trained import Step
 
@@ -99,15 +98,13 @@ class _Warnings(Listener):
 
 def load(
     run: str | os.PathLike[str], device: str = "cpu", step: Step = None, trust: bool = False
-) -> tuple[Transformer, Tokenizer]:
+) -> tuple[Model, Tokenizer]:
     """A run's newest model, or a sweep's best. `model(ids)` gives logits.
 
     `step` is "best" or the step of any kept checkpoint, whose folder may also stand for `run`.
     `trust` lets the code run that the run's model._target_ names.
     """
-    from ivme_train.runs.trained import find_weights, open_trained
+    from ivme_train.runs.trained import open_trained
 
-    if trust:
-        targets.allow(find_weights(run, Listener(), step)[1].spec.targets)
-    trained = open_trained(run, _Warnings(), device, step)
+    trained = open_trained(run, _Warnings(), device, step, trust)
     return trained.model, trained.tokenizer.new_backend(trained.tokenizer.prompts_have_markers)

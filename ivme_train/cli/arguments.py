@@ -21,7 +21,7 @@ examples:
 everyday overrides, with their defaults:
   data.path=PATH      file, folder or glob: text, JSON(L), CSV, Parquet or archives
   data.val_path=PATH  validation text (default: 2% of data.path)
-  model=NAME          auto, tiny (1.4M parameters), p1 (3M), base (24M), xl (126M)
+  model=NAME          auto, tiny (1.4M parameters), p1 (3M), base (24M), ivme_v3 (25M), xl (126M)
   recipe=NAME         fastest, or portable if llama.cpp must run the model
   optim=NAME          muon_hybrid (default), muon_tuned, adamw
   lr=0.02             peak rate of the main optimizer
@@ -36,11 +36,13 @@ everyday overrides, with their defaults:
 commands (each has its own --help):
   tune [KEY=VALUE ...]          find the best rates for a run, and train it
   resume RUN [KEY=VALUE ...]    continue or extend a run, or finish a sweep
-  prepare [KEY=VALUE ...]       tokenise the data and stop
+  plan [KEY=VALUE ...]          time, memory, disk and cost, also for machine=h100
+  prepare [KEY=VALUE ...]       tokenise the data and stop; out= makes a folder that travels
   report DIR [DIR ...]          compare runs and sweeps
-  sample RUN [PROMPT]           generate text
-  chat RUN [MESSAGE]            talk with a model from recipe=finetune
-  eval RUN                      score held-out text or benchmark tasks
+  sample MODEL [PROMPT]         generate text; MODEL is a run or a Hugging Face model
+  chat MODEL [MESSAGE]          talk with a chat model
+  eval MODEL [MODEL ...]        score and compare on held-out text or benchmark tasks
+  score MODEL FILE [FILE ...]   bits per byte of each document, as JSON lines
   export RUN --format hf|gguf --out PATH
 """
 
@@ -100,6 +102,19 @@ def _prepare() -> argparse.ArgumentParser:
     return parser
 
 
+def _plan() -> argparse.ArgumentParser:
+    text = (
+        "Estimate a run's time, memory, disk and cost. It downloads no data and trains nothing.\n"
+        "Beside training's keys it takes:\n"
+        "  machine=NAME  h100, a100, rtx4090, m3_max or a YAML file (default: this machine)\n"
+        "  devices=N     how many of them (1)\n"
+        "  price=X       of one device for an hour"
+    )
+    parser = _with_config(command("plan", "plan:plan_command", text))
+    parser.add_argument("--json", action="store_true", help="print JSON alone")
+    return parser
+
+
 def _tune() -> argparse.ArgumentParser:
     text = "Search for a run's best settings in short trials, and then train the winner."
     parser = _with_config(command("tune", "sweeps:tune_command", text))
@@ -145,6 +160,7 @@ def _report() -> argparse.ArgumentParser:
 COMMANDS: dict[str, Callable[[], argparse.ArgumentParser]] = {
     "tune": _tune,
     "resume": _resume,
+    "plan": _plan,
     "prepare": _prepare,
     "report": _report,
     **model_arguments.COMMANDS,

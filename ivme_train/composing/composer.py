@@ -114,7 +114,7 @@ class Composer:
         if flags.shell_completion:
             # Hydra would read a subcommand as an override.
             line = os.environ.get("COMP_LINE", "")
-            os.environ["COMP_LINE"] = re.sub(r"^(\S+) (tune|prepare)(?= )", r"\1", line)
+            os.environ["COMP_LINE"] = re.sub(r"^(\S+) (tune|plan|prepare)(?= )", r"\1", line)
             # Hydra's own parser cannot be built on Python 3.14, so ours reads the line.
             hydra_utils.get_args = lambda args=None: parser.parse_known_args(args)[0]
             try:

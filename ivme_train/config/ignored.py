@@ -59,6 +59,7 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
         "tokenizer.sample_bytes": (config.tokenizer.name, "no tokenizer is trained"),
         "model": (config.init_from, "init_from decides the model"),
         "tokenizer": (config.init_from, "init_from decides the tokenizer"),
+        "watch.every": (not config.watch.is_on, "there are no watch.prompts or watch.tasks"),
         "most_epochs": (not config.minutes, "it limits only a length in minutes"),
         "eval_from": (not config.eval_every, "eval_every=null validates only at the end"),
         "data.val_fraction": (config.data.val_path, "data.val_path is the validation text"),

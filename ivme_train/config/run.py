@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from ivme_train.config.checks import (
@@ -23,6 +24,7 @@ from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.config.model import ModelConfig
 from ivme_train.config.optim import GroupRule, OptimConfig, ScheduleConfig
 from ivme_train.config.roles import Role
+from ivme_train.config.watch import WatchConfig
 from ivme_train.errors import InputError
 
 LENGTHS = ("steps", "tokens", "epochs", "minutes")
@@ -85,6 +87,7 @@ class Config(Section):
     schedule: Annotated[ScheduleConfig, Role.RATES]
     data: DataConfig
     tokenizer: TokenizerConfig
+    watch: Annotated[WatchConfig, Role.FREE] = field(default_factory=WatchConfig)
 
     def __post_init__(self) -> None:
         if self.minutes and self.steps == OPEN_STEPS:
@@ -148,7 +151,7 @@ class Config(Section):
         """The code that training would import."""
         calls = [self.schedule.custom, *self.optim.custom.values()]
         named = [self.model._target_, *(call.get("_target_") for call in calls)]
-        return set(filter(None, named))
+        return set(filter(None, named)) | set(map(os.path.abspath, self.watch.task_folders))
 
     def with_data_version(self, begun: Config) -> Config:
         """Work that has begun goes on reading its files as it did."""

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from ivme_train.config.model import ModelConfig
 from ivme_train.model.build import empty_model, new_model
 from ivme_train.model.protocol import Model
+from ivme_train.runtime.seeding import seeded
 
 # No model has a dimension of this size, so attention's [T, T] weights are known by their shape.
 TRACED_TOKENS = 7
@@ -85,6 +86,7 @@ def _traced(model: Model, dtype: torch.dtype) -> ForwardPass:
     ids = torch.zeros(1, tokens, dtype=torch.int64, device=model.head.device)
     run = model.for_training(dtype, lambda function, **_: function)
     with (
+        seeded(torch.device("cpu"), 0),  # a user's dropout would advance the global generator
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
         FlopCounterMode(display=False) as counter,
@@ -118,6 +120,3 @@ def flops_per_token(
     attention = forward.pair_flops * seq_len // (2 if causal else 1)
     head = 2 * forward.width * (scored or config.vocab_size)
     return 3 * (forward.flops + attention + head)
-
-
-CONVOLUTION_TAPS = 3  # until its caller has moved to KERNEL_SIZE

@@ -298,13 +298,3 @@ def first_weights(model: Transformer, generator: torch.Generator) -> dict[str, T
             deviation = getattr(module, "init_std", model.config.init_std)
             weights[name] = torch.randn(parameter.shape, generator=generator) * deviation
     return weights
-
-
-def __getattr__(name: str) -> Any:  # until the callers have moved to build.py
-    if name in ("empty_model", "new_model", "model_from_weights"):
-        return getattr(
-            __import__("sys").modules.get("ivme_train.model.build")
-            or __import__("importlib").import_module("ivme_train.model.build"),
-            name,
-        )
-    raise AttributeError(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ivme_train.config.identity import differences
@@ -14,7 +14,9 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
+from ivme_train.inference.watch import Watcher
 from ivme_train.model.build import empty_model, new_model, weights_of, with_new_tokens
+from ivme_train.model.protocol import Model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.lengths import most_steps, run_seconds, token_counts
 from ivme_train.planning.resolve import Resolved
@@ -23,7 +25,7 @@ from ivme_train.runs.begin import begin, mend
 from ivme_train.runs.checkpoint import OPTIMIZER, WEIGHTS, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import rounding_changes, schedule_of
-from ivme_train.runs.records import Summary
+from ivme_train.runs.records import Record, Summary
 from ivme_train.runs.start import Start, decide, refuse_other_inputs
 from ivme_train.runtime.devices import describe_hardware
 from ivme_train.runtime.machine import Machine
@@ -67,22 +69,32 @@ def execute(decision: Decision, world: World, listener: RunListener, options: Op
     run = Resolved(spec, decision.machine, options.sources, listener, decision.tokenizer, None)
     data = world.everywhere(lambda: run.data(reading=True))
     world.everywhere(lambda: _refuse_other_text(Inputs.of(data, spec.data), inputs))
+    watch = world.everywhere(lambda: _watcher(run) if world.is_leader else None)
     _announce(start, spec, world, listener)
     with explaining(RunFolder.of(spec)):
         world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer, listener))
     info = _info(run, start)
     clock = Clock(options.started, decision.spent_seconds, info)
-    return train(info, decision.state, inputs, world, listener, clock, options.controls)
+    return train(info, decision.state, inputs, world, listener, clock, options.controls, watch)
 
 
 def preview(run: Resolved, options: Options) -> RunInfo:
     start = _start(run, options)
+    _watcher(run)
     if start.kind == "done":
         run.listener.notice("This run is done already.")
     elif RunFolder.of(run.spec).exists():
         repeated = _repeated_steps(run.spec, start)
         run.listener.notice(f"The run would go on from step {start.step:,}.{repeated}")
     return _info(run, start)
+
+
+def _watcher(run: Resolved) -> Callable[[Model], Record] | None:
+    """Making it checks the names of the tasks."""
+    if not run.spec.watch.is_on:
+        return None
+    watcher, data = Watcher(run.spec.watch, run.listener), run.data()
+    return lambda model: watcher(model, data.tokenizer, run.spec.seq_len, data.has_chats)
 
 
 def _info(run: Resolved, start: Start) -> RunInfo:
@@ -182,9 +194,8 @@ def _announce(start: Start, spec: RunSpec, world: World, listener: Listener) -> 
         listener.notice(f"Branching from {start.trunk.folder.path.name} at step {start.step:,}.")
     elif saved and differences(saved, spec, Role.RATES):
         what = "schedule or the mixture" if spec.data.sources else "schedule"
-        listener.notice(
-            f"The {what} has changed: going on from step {start.step:,}.{_repeated_steps(spec, start)}"
-        )
+        repeated = _repeated_steps(spec, start)
+        listener.notice(f"The {what} has changed: going on from step {start.step:,}.{repeated}")
     elif saved:
         listener.notice(f"Resuming from step {start.step:,}.")
     if start.checkpoint and (changes := rounding_changes(start.checkpoint, spec, world.size)):

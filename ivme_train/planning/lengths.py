@@ -75,6 +75,11 @@ def expected_steps(
     return min(fitting, most_steps(config, facts()) or fitting)
 
 
+def bytes_per_token(vocab_size: int) -> float:
+    """A fit to BPEs on English prose. Bytes alone give 1."""
+    return min(4.4, max(1, 0.6 * math.log2(vocab_size) - 3.6))
+
+
 def token_counts(data: Dataset) -> dict[str, Any]:
     """All that planning needs to know of the data."""
     each = {name: source.facts["train_tokens"] for name, source in data.sources.items()}

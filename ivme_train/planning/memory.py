@@ -60,16 +60,22 @@ def peak_bytes(spec: RunSpec, processes: int) -> int:
     """Of one process on its device."""
     replicas, rows = divide_batch(spec, -(-spec.batch_size // processes), processes)
     in_a_step = replicas * _micro_batch_bytes(spec, rows) + _update_bytes(spec)
-    return round(PROCESS_BYTES + _state_bytes(spec, replicas) + in_a_step)
+    return round(
+        PROCESS_BYTES + checkpoint_bytes(spec) + _gradient_bytes(spec, replicas) + in_a_step
+    )
 
 
-def _state_bytes(spec: RunSpec, replicas: int) -> int:
-    """Weights, gradients and the optimizers' state, all in fp32."""
+def checkpoint_bytes(spec: RunSpec) -> int:
+    """The weights and the optimizers' state, all in fp32. AdamW has two moments, and Muon one."""
     count = parameters(spec.model)
-    dense = count.total - count.tables
-    gradients = replicas * dense + (0 if spec.device == "cpu" else count.tables)
-    moments = 2 * dense - (count.body if spec.optim.uses("muon") else 0)
-    return 4 * (count.total + gradients + moments)
+    moments = 2 * (count.total - count.tables) - (count.body if spec.optim.uses("muon") else 0)
+    return 4 * (count.total + moments)
+
+
+def _gradient_bytes(spec: RunSpec, replicas: int) -> int:
+    """On a CPU, the gradients of tables are sparse."""
+    count = parameters(spec.model)
+    return 4 * replicas * (count.total - (count.tables if spec.device == "cpu" else 0))
 
 
 def _update_bytes(spec: RunSpec) -> int:

@@ -33,7 +33,7 @@ from ivme_train.planning.lengths import (
     token_counts,
 )
 from ivme_train.planning.sizing import as_sized_before, sized
-from ivme_train.planning.sources import Sources
+from ivme_train.planning.sources import Sources, settle_data
 from ivme_train.runs.checkpoint import Checkpoint, Inputs
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
@@ -105,6 +105,7 @@ def resolve(
         machine = ANY_MACHINE
     saved, begun = folder.saved_spec(), next(folder.checkpoints(Listener()), None)
     config = _anchored(config.with_data_version(saved or config), folder)
+    config = settle_data(config, saved, listener)
     if saved and not (resuming or config.micro_batch_size):  # in a resume, that null was typed
         config = Config.of(config, micro_batch_size=saved.micro_batch_size)
     is_here = machine is None
@@ -191,11 +192,13 @@ def _anchored(config: Config, folder: RunFolder) -> Config:
             str(user_path(name)) if name and name != "bytes" and user_path(name).exists() else name
         )
 
+    tasks = config.watch.tasks and tuple(local(task) or task for task in config.watch.tasks)
     return Config.of(
         config,
         out=str(folder.path),
         init_from=local(config.init_from),
         data=config.data.with_paths(absolute),
+        watch=dataclasses.replace(config.watch, tasks=tasks),
         tokenizer=dataclasses.replace(config.tokenizer, name=local(config.tokenizer.name)),
     )
 

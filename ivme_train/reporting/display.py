@@ -22,7 +22,7 @@ from ivme_train.reporting.terminal import Terminal, duration, number
 from ivme_train.reporting.trackers import Tracker, open_trackers
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.records import Record, Summary, is_validation
+from ivme_train.runs.records import Record, Summary, is_validation, is_watched
 from ivme_train.runtime.gpus import peak_flops
 from ivme_train.text import printable
 from ivme_train.training.listener import RunInfo
@@ -116,7 +116,9 @@ class Display(Terminal):
         self._remember(record)
         if self._callback:
             self._callback(copy.deepcopy(record))
-        if record.get("skipped"):
+        if is_watched(record):
+            self._show_watched(record)
+        elif record.get("skipped"):
             self.warning(
                 f"Step {record['step']:,} was skipped: its loss or gradient is not finite."
             )
@@ -130,9 +132,20 @@ class Display(Terminal):
         for tracker in self._trackers:
             tracker.close()
 
+    def _show_watched(self, record: Record) -> None:
+        if self._brief:
+            return
+        step = f"step {self._position(record['step'])}"
+        for task, metrics in record["tasks"].items():
+            self.notice(f"{step}  {task}: " + "  ".join(f"{k} {v:.4f}" for k, v in metrics.items()))
+        for sample in record["samples"]:
+            self.notice(f"{step}  {sample['prompt']!r} -> {sample['text']!r}", "italic")
+
     def _remember(self, record: Record) -> None:
         for tracker in self._trackers:
             tracker.log(record)
+        if is_watched(record):
+            return
         if is_validation(record):
             self._validation = record
             if score := record["val_bpb"]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.size import parameter_count, table_parameters
-from ivme_train.model.stock import stock_class
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.memory import peak_bytes
 from ivme_train.reporting.advice import rate_warnings
@@ -64,9 +63,13 @@ def show_cost(terminal: Terminal, run: RunInfo) -> None:
 
 def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
     from ivme_train.interop.export_gguf import gguf_refusal
+    from ivme_train.interop.export_hf import hf_refusal, transformers_class
 
-    stock, refusal = stock_class(spec.model), gguf_refusal(spec.model, data.tokenizer)
-    hf = f"as a stock {stock.capitalize()}" if stock else "with its own modelling file"
+    if refusal := hf_refusal(spec.model):
+        terminal.notice(f"No exports: {refusal}")
+        return
+    stock, refusal = transformers_class(spec.model), gguf_refusal(spec.model, data.tokenizer)
+    hf = f"as a stock {stock}" if stock else "with its own modelling file"
     gguf = f". No gguf: {refusal}" if refusal else ", and gguf"
     terminal.notice(f"Exports: hf ({hf}){gguf}")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from rich import box, progress
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -45,9 +45,9 @@ def _console(stderr: bool, interactive: bool | None = None) -> Console:
     return Console(file=stream, highlight=False, force_interactive=interactive, force_jupyter=False)
 
 
-def print_result(table: Table) -> None:
+def print_result(*parts: RenderableType) -> None:
     """For a command whose output is its work, so that losing it is a failure."""
-    Console(highlight=False).print(table)
+    Console(highlight=False).print(Group(*parts))
 
 
 def literal(value: object, style: str = "") -> Text:

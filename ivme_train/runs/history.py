@@ -17,8 +17,8 @@ from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset
 from ivme_train.optim.schedule import Schedule
 from ivme_train.runs.checkpoint import Checkpoint
-from ivme_train.runs.log import Log, is_due, validates_at
-from ivme_train.runs.records import Record, is_validation
+from ivme_train.runs.log import Log, logs_at, validates_at, watches_at
+from ivme_train.runs.records import Record, is_validation, is_watched
 
 
 def schedule_of(spec: RunSpec) -> Schedule:
@@ -81,13 +81,15 @@ def carried_records(log: Log, checkpoint: Checkpoint, new: RunSpec) -> Iterator[
     """The log up to the checkpoint, as `new` would have written it."""
     old, step, schedule = checkpoint.spec, checkpoint.step, schedule_of(new)
     for record in log:
-        at, validates = record["step"], is_validation(record)
-        if at > step or (validates and at == new.steps):  # the loop ends by validating
+        at, is_training = record["step"], not (is_validation(record) or is_watched(record))
+        if at > step or (at == new.steps and not is_training):  # the loop ends by scoring
             continue
-        if validates and record.get("sources", {}).keys() != new.data.sources.keys():
+        if is_validation(record) and record.get("sources", {}).keys() != new.data.sources.keys():
             continue  # it was scored on other text
-        if at == old.steps != new.steps:  # perhaps logged only for being the last
-            logged = at == 1 or is_due(at, new.log_every) or record.get("skipped")
-            if not (validates_at(at, new) if validates else logged):
+        if at == old.steps != new.steps and not record.get("skipped"):
+            is_due_at = (
+                logs_at if is_training else watches_at if is_watched(record) else validates_at
+            )
+            if not is_due_at(at, new):  # it was logged only for being the last
                 continue
-        yield record if validates else record | {"phase": schedule.phase(at - 1)}
+        yield record | {"phase": schedule.phase(at - 1)} if is_training else record

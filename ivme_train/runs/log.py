@@ -11,6 +11,9 @@ from ivme_train.config.run import RunSpec
 from ivme_train.files import atomic
 from ivme_train.runs.records import Record, is_record
 
+# Only a key can look like this in JSON, so lines are told apart without parsing them.
+_VALIDATED, _WATCHED = b'"val_loss":', b'"samples": ['
+
 
 def is_due(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
@@ -18,6 +21,10 @@ def is_due(step: int, every: int | None) -> bool:
 
 def logs_at(step: int, spec: RunSpec) -> bool:
     return step in (1, spec.steps) or is_due(step, spec.log_every)
+
+
+def watches_at(step: int, spec: RunSpec) -> bool:
+    return spec.watch.is_on and is_due(step, spec.watch.every)
 
 
 def _early_validations(spec: RunSpec) -> list[int]:
@@ -49,7 +56,8 @@ class Log:
         """About `most` training records and as many validation ones. Only those are parsed."""
         training, validation = list[bytes](), list[bytes]()
         for line in self._lines():
-            (validation if b'"val_loss"' in line else training).append(line)
+            if _WATCHED not in line:
+                (validation if _VALIDATED in line else training).append(line)
 
         def spaced(lines: list[bytes]) -> list[Record]:
             return list(_records(lines[:-1][:: 1 + len(lines) // most] + lines[-1:]))
@@ -57,7 +65,10 @@ class Log:
         return spaced(training), spaced(validation)
 
     def validations(self) -> list[Record]:
-        return list(_records(line for line in self._lines() if b'"val_loss"' in line))
+        return list(_records(line for line in self._lines() if _VALIDATED in line))
+
+    def watched(self) -> list[Record]:
+        return list(_records(line for line in self._lines() if _WATCHED in line))
 
     def is_damaged(self) -> bool:
         """A last line that a kill cut short is no damage."""

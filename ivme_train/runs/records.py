@@ -55,6 +55,17 @@ class ValidationForm(Form):
     sources: dict[str, SourceForm] = {}
 
 
+class SampleForm(Form):
+    prompt: str
+    text: str
+
+
+class WatchForm(Form):
+    step: int
+    samples: list[SampleForm]
+    tasks: dict[str, dict[str, float]]
+
+
 class DataForm(Form):
     fingerprint: str
     val_bytes: int = 0
@@ -83,10 +94,17 @@ def is_validation(record: Record) -> bool:
     return "val_loss" in record
 
 
+def is_watched(record: Record) -> bool:
+    """It holds the samples and benchmark scores of `watch`."""
+    return "samples" in record
+
+
 def is_record(value: object) -> bool:
-    return isinstance(value, dict) and (
-        ValidationForm if is_validation(value) else TrainingForm
-    ).fits(value)
+    if not isinstance(value, dict):
+        return False
+    if is_validation(value):
+        return ValidationForm.fits(value)
+    return (WatchForm if is_watched(value) else TrainingForm).fits(value)
 
 
 def is_summary(value: Summary) -> bool:

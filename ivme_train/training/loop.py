@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.log import logs_at, validates_at
+from ivme_train.runs.log import logs_at, validates_at, watches_at
 from ivme_train.runs.records import Record
 from ivme_train.runtime.signals import StopRequest
 from ivme_train.training import health, metrics
@@ -45,6 +45,8 @@ def train_steps(
         step = progress.step
         if validates_at(step, spec) and step < schedule.steps:
             recorder.validate(progress)
+        if watches_at(step, spec) and step < schedule.steps:
+            recorder.watch(step)
         if learner.optimizer.is_asynchronous:
             ahead = world.leaders(max(1, min(int(SECONDS_AHEAD / step_seconds), MOST_STEPS_AHEAD)))
         if spec.minutes:
@@ -64,4 +66,5 @@ def train_steps(
     recorder.prune()
     if health.ended_badly(validation["val_loss"], progress, learner):
         return Ending("diverged")
+    recorder.watch(progress.step)
     return Ending("done", validation)

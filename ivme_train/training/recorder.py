@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from statistics import fmean
 
 from torch import Tensor
@@ -13,11 +13,12 @@ from torch import Tensor
 from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
 from ivme_train.model.build import weights_of
+from ivme_train.model.protocol import Model
 from ivme_train.optim.statistics import finite
 from ivme_train.runs.checkpoint import Checkpoint, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.log import is_due, validates_at
+from ivme_train.runs.log import is_due, validates_at, watches_at
 from ivme_train.runs.records import Record
 from ivme_train.training import health
 from ivme_train.training.clock import Clock
@@ -35,12 +36,13 @@ class Recorder:
         listener: RunListener,
         clock: Clock,
         branch_points: Collection[int],
+        watch: Callable[[Model], Record] | None,
     ) -> None:
         spec, world = learner.spec, learner.world
         self.listener, self.clock, self._learner = listener, clock, learner
         self._validation = Validation(learner.gradients, spec, learner.data, world)
         self._seconds_since_log: list[float] = []
-        self._is_first_step = True
+        self._is_first_step, self._watch = True, watch
         self._spec, self._inputs, self._world = spec, inputs, world
         self._folder, self._branch_points = RunFolder.of(spec), branch_points
         self._last_saved, self._saved_step = time.monotonic(), 0
@@ -64,8 +66,11 @@ class Recorder:
         """The next steps, up to the first after which the weights are validated or saved."""
         steps = range(done + 1, done + most + 1)
         spec, kept = self._spec, self._always_kept()
-        due = (s for s in steps if s in kept or is_due(s, spec.save_every) or validates_at(s, spec))
-        return range(steps.start, next(due, steps[-1]) + 1)
+        for step in steps:
+            is_scored = validates_at(step, spec) or watches_at(step, spec)
+            if is_scored or step in kept or is_due(step, spec.save_every):
+                return range(steps.start, step + 1)
+        return steps
 
     def note_step(self, progress: Progress, result: StepResult, seconds: float) -> None:
         spec = self._spec
@@ -122,6 +127,10 @@ class Recorder:
                 copies = {name: weight.to("cpu", copy=True) for name, weight in weights}
                 self._unsaved_best = copy.copy(progress), copies
         return scores
+
+    def watch(self, step: int) -> None:
+        if self._watch:
+            self.log({"step": step} | self._watch(self._learner.model))
 
     def fix_length(self, spec: RunSpec, progress: Progress) -> None:
         self._spec = spec

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.build import model_from_weights
+from ivme_train.model.protocol import Model
 from ivme_train.model.size import table_parameters
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runs.records import Summary
+from ivme_train.runs.records import Record, Summary
 from ivme_train.runtime import devices
 from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
 from ivme_train.runtime.world import World
@@ -52,6 +53,7 @@ def train(
     listener: RunListener,
     clock: Clock,
     controls: Controls,
+    watch: Callable[[Model], Record] | None,
 ) -> Summary:
     spec, data, progress = run.spec, run.data, state.progress
     with (
@@ -84,7 +86,7 @@ def train(
                 rms = learner.weight_rms()
                 progress.first_weight_rms = {name: rms[name] for name in trained}
             listener.started(run)
-            recorder = Recorder(learner, inputs, listener, clock, controls.branch_points)
+            recorder = Recorder(learner, inputs, listener, clock, controls.branch_points, watch)
             if spec.init_from and progress.step == 0:
                 progress.parent_val_bpb = (parent := recorder.score(0))["val_bpb"]
                 listener.scored_parent(parent)

@@ -100,12 +100,8 @@ class Validation:
         return {name: own.block_bytes(self._data.tokenizer) for name, own in self._batches.items()}
 
 
-def scores(found: dict[str, Any], data: Dataset, mixture: Mixture | None, steps: int) -> Record:
+def scores(found: dict[str, Score], data: Dataset, mixture: Mixture | None, steps: int) -> Record:
     """Over all the validation text, so no weight has a say. Then each named source's own."""
-    found = {
-        n: Score(s, np.zeros(0), np.zeros(0)) if isinstance(s, float) else s
-        for n, s in found.items()
-    }
 
     def scored(parts: list[Score], facts: dict[str, Any]) -> Record:
         nats = math.fsum(part.nats for part in parts)

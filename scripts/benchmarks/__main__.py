@@ -25,6 +25,7 @@ BENCHMARKS = {
     "overhead": "the cost of starting, logging, saving and sharing a core, and memory over time",
     "quality": "validation loss for tokens and seconds: AdamW, muon_hybrid and recipe=fast",
     "data": "preparation, beside the tokenizers library alone",
+    "score": "ivme-train score beside a plain transformers loop, and its memory",
     "sweep": "a sweep with shared trunks, beside Hydra's stock sweeper",
     "report": "a report on many long runs",
     "shards": "the busiest rank's Muon time and state, as a share of one process's",

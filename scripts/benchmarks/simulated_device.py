@@ -101,13 +101,17 @@ class _Factories(TorchDispatchMode):
         return _run(op, args, kwargs or {})
 
 
-# torch.tensor turns Python's dispatch off, and needs these two of the back end itself.
+# torch.tensor turns Python's dispatch off, and needs these three of the back end itself.
 _kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
 _kernels.impl(
     "empty_strided",
     lambda size, stride, dtype=None, **_: DeviceTensor(
         torch.empty_strided(size, stride, dtype=dtype)
     ),
+)
+_kernels.impl(
+    "empty.memory_format",
+    lambda size, dtype=None, **_: DeviceTensor(torch.empty(size, dtype=dtype)),
 )
 
 
