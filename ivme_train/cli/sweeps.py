@@ -8,9 +8,10 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ivme_train.cli.hydra_edge import Composed, Composer, TrunkSweeper, changed
-from ivme_train.cli.overrides import as_typed_again
+from ivme_train.cli.hydra_edge import TrunkSweeper
 from ivme_train.cli.trust import require_trust
+from ivme_train.composing.composer import Composed, Composer, changed
+from ivme_train.composing.overrides import as_typed_again
 from ivme_train.config.identity import THE_RUN, differences, listed
 from ivme_train.config.ignored import ignored_overrides, key_of
 from ivme_train.config.run import Config

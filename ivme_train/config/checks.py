@@ -21,6 +21,7 @@ from pydantic import (
 from ivme_train.errors import InputError, suggest
 
 T = TypeVar("T")
+MOST_SUGGESTED = 12
 
 
 def _numeric(value: Any) -> Any:
@@ -129,7 +130,9 @@ def check(kind: Any, value: Any, key: str = "") -> Any:
         prefix = f"{key}." if key else ""
         if is_section(section := bare(kind)):
             if part not in field_types(section):
-                advice = suggest(f"{prefix}{part}", dotted_keys(section, prefix))
+                few = len(keys := list(dotted_keys(section, prefix))) <= MOST_SUGGESTED
+                otherwise = None if few else "ivme-train --cfg job lists every key."
+                advice = suggest(f"{prefix}{part}", keys, otherwise)
                 raise InputError(f"Unknown key {prefix}{part}. {advice}")
             kind = field_types(section)[str(part)]
         elif get_origin(section) is dict:

@@ -16,6 +16,7 @@ from ivme_train.config.run import OPEN_STEPS, Config
 
 Differences = dict[str, tuple[Any, Any]]
 THE_RUN = (Role.DEFINES, Role.RATES)
+MOST_LISTED = 4
 
 
 @functools.cache
@@ -70,4 +71,8 @@ def varying_keys(configs: Sequence[Config]) -> list[str]:
 
 
 def listed(changes: Differences) -> str:
-    return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
+    """The first few, since another recipe or model changes many keys at once."""
+    lines = [f"{key}: {old} -> {new}" for key, (old, new) in changes.items()]
+    if len(lines) > MOST_LISTED + 1:
+        lines[MOST_LISTED:] = [f"and {len(lines) - MOST_LISTED} more"]
+    return "".join(f"\n  {line}" for line in lines)

@@ -18,8 +18,9 @@ import torch
 
 from ivme_train.config.run import Config
 from ivme_train.errors import IvmeError
-from ivme_train.planning.engine import Options, execute
+from ivme_train.planning.engine import Options
 from ivme_train.planning.jobs import Request
+from ivme_train.planning.launch import launch
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
@@ -138,7 +139,7 @@ class Task:
                     _lasting_slot(self.sweep, self.workers) % torch.cuda.device_count()
                 )
             options = Options(resuming, trunks, self.sources, controls, time.monotonic())
-            summary = execute(work.config, listener, options)
+            summary = launch(work.config, listener, options)
         except Exception as error:
             if not isinstance(error, IvmeError):
                 traceback.print_exc()

@@ -22,9 +22,7 @@ from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
 from ivme_train.training.gradients import Forward, Gradients
-from ivme_train.training.held_out import HeldOut
-from ivme_train.training.held_out import ScoredWindows as ScoredWindows
-from ivme_train.training.held_out import held_out_batches as held_out_batches
+from ivme_train.training.held_out import HeldOut, held_out_batches
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from ivme_train.training.learner import Learner
 
 def counted_steps(overrides: list[str]) -> dict[int, dict[str, int]]:
     """Trains, and gives each step's launches, host reads, and shapes that were new."""
-    steps, real = {}, Learner.step
+    steps: dict[int, dict[str, int]] = {}
+    real = Learner.step
 
     def step(learner: Learner, number: int, *arguments: Any) -> Any:
         before = counts.launches, counts.reads, len(counts.shapes)

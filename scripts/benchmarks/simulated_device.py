@@ -129,7 +129,7 @@ def simulated_gpu() -> Iterator[Counts]:
     """Inside, runs are planned for an H100 and computed on the simulated device, in eager mode."""
 
     def machine(config: Any, *_: Any) -> Any:
-        precision = "fp32" if config.precision == "auto" else config.precision
+        precision: Any = "fp32" if config.precision == "auto" else config.precision
         return dataclasses.replace(described_machine("h100"), precision=precision, compile=False)
 
     with (
