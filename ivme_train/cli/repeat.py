@@ -23,7 +23,7 @@ def repeating_command(spec: RunSpec) -> list[str]:
         if role(key) not in (Role.FREE, Role.RUNTIME) and not (key in LENGTHS and value is None)
     }
     if spec.minutes:  # The run has not fixed its steps yet.
-        del wanted["steps"]
+        wanted.pop("steps", None)
     if spec.model._target_:  # Training derives these rules from the module again.
         derived = ("optim.groups.rest.", "optim.groups.body.", "optim.groups.embedding.match")
         wanted = {key: value for key, value in wanted.items() if not key.startswith(derived)}

@@ -9,7 +9,7 @@ from typing import Literal, cast
 
 from ivme_train import targets
 from ivme_train.config.checks import Count, check
-from ivme_train.config.run import OPEN_STEPS, RunSpec
+from ivme_train.config.run import RunSpec
 from ivme_train.data.tokenize.template import for_chat_training
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
@@ -49,7 +49,7 @@ def find_weights(
     if named and step:
         raise InputError(f"{run} is one checkpoint already. Leave out the step, or name its run.")
     folder = run_or_best_job(path, listener)
-    steps, step = folder.spec().steps, check(Step, step, "--step") or named
+    spec, step = folder.spec(), check(Step, step, "--step") or named
     if step == "best" and not (step := folder.best_validation().get("step")):
         raise InputError(f"{folder.path} has kept no validated weights yet. Leave out the step.")
     latest = cast(int | None, step)
@@ -59,8 +59,8 @@ def find_weights(
         raise InputError(f"{folder.path} has no weights of step {latest}. Its steps are: {kept}.")
     if not checkpoint:
         raise InputError(f"{folder.path} has no usable checkpoint. Run: {folder.resume_command}")
-    if checkpoint.step < steps and not latest:
-        of_steps = "an unfinished run" if steps == OPEN_STEPS else f"{steps:,}"
+    if not latest and (spec.minutes or checkpoint.step < (spec.steps or 0)):
+        of_steps = "an unfinished run" if spec.minutes else f"{spec.steps:,}"
         listener.warning(f"These weights are from step {checkpoint.step:,} of {of_steps}.")
     return folder, checkpoint
 
