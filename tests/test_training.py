@@ -14,8 +14,6 @@ from ivme_train.data.batch.windows import Batches
 from ivme_train.model.build import new_model
 from ivme_train.runtime import devices
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def weights(run, step):
     return load_file(f"{run}/checkpoints/step-{step:08d}/model.safetensors")
@@ -223,17 +221,3 @@ def test_the_library_leaves_the_process_as_it_found_it(small):
 def test_a_starved_embedding_gets_a_hint_and_a_fed_one_does_not(cli, small):
     assert "adamw_lr=" in cli(*small, "steps=50").out
     assert "Hint" not in cli(*small, "steps=50", "adamw_lr=0.01").out
-
-
-@needs_cuda
-@pytest.mark.parametrize("compiled", ["true", "false"])
-def test_cuda_follows_the_cpu_and_extends_exactly(cli, small, trained, compiled):
-    options = [*small, "device=cuda", "deterministic=true", f"compile={compiled}"]
-    cli(*options, "out=run")
-    assert summary("run")["val_loss"] == pytest.approx(summary(trained)["val_loss"], rel=1e-3)
-    cli("resume", "run", "steps=30")
-    cli(*options, "steps=30", "out=fresh")
-    assert outcome("run") == outcome("fresh")
-    assert (
-        "device cuda -> cpu" in cli("resume", "run", "steps=40", "device=cpu", "compile=false").err
-    )

@@ -29,7 +29,7 @@ BENCHMARKS = {
     "sweep": "a sweep with shared trunks, beside Hydra's stock sweeper",
     "report": "a report on many long runs",
     "shards": "the busiest rank's Muon time and state, as a share of one process's",
-    "gpu": "the CUDA tests, and step and muon on a GPU, as one table",
+    "gpu": "steps, launches and memory on a GPU, beside a compiled transformers Llama",
     "launches": "a steady step's launches, host reads and new shapes, on a simulated GPU",
     "mixture": "what eight sources, chat masks and stats=layers add to a step",
     "kills": "random kills, each checked against an unbroken run",
