@@ -30,11 +30,11 @@ def said(scores, keys=("lr",), **more):
 @pytest.mark.parametrize(
     ("low", "high", "verdict"),
     [
-        ([1.501], [1.5], "ties with 2. They differ by less than the noise between seeds"),
+        ([1.501], [1.5], "ties with 2: they differ by less than the noise between seeds"),
         ([1.52], [1.5], "Add higher"),
         ([1.5], ["diverged"], "Add lower"),
         ([1.5], ["pending"], ""),
-        ([1.5, 1.56], [1.49, 1.53], "seeds differ by 0.036"),
+        ([1.5, 1.56], [1.49, 1.53], "standard deviation is 0.036"),
         ([1.503, 1.5031], [1.5, 1.5001], "Add higher"),
     ],
 )
@@ -46,7 +46,7 @@ def test_an_edge_must_beat_the_noise(low, high, verdict):
 def test_a_lead_is_compared_with_the_standard_error_of_the_text():
     scores = {(1,): [1.5], (2,): [1.503], (3,): [1.52], (4,): [1.54]}
     text = said(scores, val_bpb_stderr=0.03)
-    assert "ties with 2." in text and "leads 3 by less than the noise of the validation" in text
+    assert "ties with 2:" in text and "leads 3 by less than the noise of the validation" in text
     assert "standard error of 0.03 " in text
     assert "validation text" not in said(scores, val_bpb_stderr=0.01) + said(scores)
     assert "leads" not in said({(1,): [1.5], (2,): [1.52, "diverged"]}, val_bpb_stderr=0.03)

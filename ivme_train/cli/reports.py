@@ -7,6 +7,7 @@ from argparse import Namespace
 from ivme_train.files import user_path
 from ivme_train.reporting.html import refuse_foreign_file, write_report
 from ivme_train.reporting.leaderboard import show_leaderboard
+from ivme_train.reporting.setup import common_setup, setup
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.entries import read_entries
 from ivme_train.runs.folder import split_checkpoint
@@ -18,6 +19,8 @@ def report_command(arguments: Namespace) -> int:
     target = user_path(arguments.out) if arguments.out else home / "report.html"
     terminal, entries = Terminal(), read_entries(paths)
     refuse_foreign_file(target)
+    for name, value in common_setup([setup(entry) for entry in entries]).items():
+        terminal.notice(f"{name}: {value}")
     show_leaderboard(terminal, entries)
     write_report(target, entries, paths[0].name if len(paths) == 1 else "Comparison of runs")
     terminal.notice(f"Report: {target}")

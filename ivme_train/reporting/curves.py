@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from matplotlib.lines import Line2D
 from ivme_train.reporting.drawing import COLOURS, GREY, WIDTH, label
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.ranking import best_first
+from ivme_train.runs.ranking import rank
 from ivme_train.runs.records import Record
 
 POINTS = 400
@@ -24,71 +25,115 @@ PHASE_LINES = {"warmup": (1, ":"), "stable": (0.8, "-"), "decay": (1.7, "-")}
 GROUP_PANELS = {"lr": "rate", "grad_norm": "gradient norm", "update_ratio": "update / weight"}
 
 
+Runs = list[list[Record]]  # the records of each seed
+
+
 @dataclass(frozen=True)
 class Curve:
-    entry: Entry
+    """The seeds of one setting."""
+
+    label: str
     colour: str
-    training: list[Record]
-    validation: list[Record]
+    entries: list[Entry]
+    training: Runs
+    validation: Runs
+    watched: Runs
 
     @property
     def line(self) -> dict[str, Any]:
         grey = self.colour == GREY
         return {"color": self.colour, "linewidth": 0.6 if grey else 1.3, "zorder": 1 if grey else 2}
 
-    def series(self, *keys: str) -> tuple[Any, Any]:
-        """The steps, and the value under these nested keys at each."""
-        values: list[Any] = self.training
-        for key in keys:
-            values = [value and value.get(key) for value in values]
-        return np.array([record["step"] for record in self.training]), np.array(values, float)
+    @property
+    def diverged(self) -> bool:
+        return self.entries[0].status == "diverged"
 
 
 def read_curves(entries: list[Entry]) -> list[Curve]:
-    colours = itertools.chain(COLOURS, itertools.repeat(GREY))
-    curves = (
-        Curve(entry, colour, *entry.folder.log.thinned(GREY_POINTS if colour == GREY else POINTS))
-        for entry, colour in zip(best_first(entries), colours, strict=False)
-    )
-    return [curve for curve in curves if curve.training]
+    """Best first. Seeds that diverged get a curve of their own, or they would swamp the mean."""
+    curves = []
+    for row, colour in zip(
+        rank(entries), itertools.chain(COLOURS, itertools.repeat(GREY)), strict=False
+    ):
+        points = GREY_POINTS if colour == GREY else POINTS
+        for diverged in (False, True):
+            seeds = [entry for entry in row.entries if (entry.status == "diverged") == diverged]
+            logs = [(entry, *entry.folder.log.thinned(points)) for entry in seeds]
+            if logs := [log for log in logs if log[1]]:
+                begun, training, validation = map(list, zip(*logs, strict=True))
+                watched = [entry.folder.log.watched() for entry in begun]
+                curves.append(Curve(row.label, colour, begun, training, validation, watched))
+    return curves
+
+
+def series(runs: Runs, keys: Sequence[str]) -> tuple[Any, Any]:
+    """The steps [S], and each seed's value under these nested keys [seeds, S].
+
+    Seeds may have logged different steps. Each is interpolated, and is NaN beyond its own ends.
+    """
+    found = []
+    for records in runs:
+        values: list[Any] = records
+        for key in keys:
+            values = [value.get(key) if value else None for value in values]
+        pairs = zip(records, values, strict=True)
+        if points := [(record["step"], value) for record, value in pairs if value is not None]:
+            found.append(np.array(points, float).T)
+    steps = np.unique(np.concatenate([[], *(own[0] for own in found)]))
+    seeds = [np.interp(steps, own[0], own[1], left=np.nan, right=np.nan) for own in found]
+    return steps, np.reshape(seeds, (len(found), len(steps)))
+
+
+def _band(axes: Axes, curve: Curve, steps: Any, seeds: Any) -> Any:
+    """Shades the range of the seeds, and returns their mean."""
+    if len(seeds) > 1:
+        low, high = np.nanmin(seeds, 0), np.nanmax(seeds, 0)
+        axes.fill_between(steps, low, high, color=curve.colour, alpha=0.18, linewidth=0)
+    return np.nanmean(seeds, 0) if len(seeds) else steps
+
+
+def _points(axes: Axes, curve: Curve, steps: Any, seeds: Any) -> None:
+    axes.plot(steps, _band(axes, curve, steps, seeds), "o-", markersize=3.5, **curve.line)
 
 
 def smoothed(values: Any) -> Any:
     """A centred mean, which neither lags nor moves the ends. A short curve is left as it is."""
-    count = len(values)
-    reach = (min(count // 25, 4, i, count - 1 - i) for i in range(count))
-    return np.array([values[i - r : i + r + 1].mean() for i, r in enumerate(reach)])
+    result, known = values.copy(), values[np.isfinite(values)]
+    reach = (min(len(known) // 25, 4, i, len(known) - 1 - i) for i in range(len(known)))
+    result[np.isfinite(values)] = [known[i - r : i + r + 1].mean() for i, r in enumerate(reach)]
+    return result
 
 
 def _legend(figure: Figure, curves: list[Curve]) -> None:
-    named = {label(c.entry.label): c.colour for c in curves if c.colour != GREY}
-    if others := sum(curve.colour == GREY for curve in curves):
-        named[f"{others} more"] = GREY
-    handles = [Line2D([], [], color=colour, linewidth=2) for colour in named.values()]
-    columns = max(1, min(4, 130 // (max(map(len, named)) + 8)))
-    figure.legend(handles, list(named), loc="outside lower center", ncols=columns)
+    names = {curve.colour: label(curve.label) for curve in curves if curve.colour != GREY}
+    if others := {curve.label for curve in curves if curve.colour == GREY}:
+        names[GREY] = f"{len(others)} more"
+    handles = [Line2D([], [], color=colour, linewidth=2) for colour in names]
+    columns = max(1, min(4, 130 // (max(map(len, names.values())) + 8)))
+    figure.legend(handles, list(names.values()), loc="outside lower center", ncols=columns)
 
 
 def loss_figure(curves: list[Curve]) -> Figure:
     """Both panels have one scale, so that the gap between them can be read."""
     figure = Figure((WIDTH, 4.4))
     training, validation = figure.subplots(1, 2, width_ratios=[3, 2], sharey=True)
-    scored = [[record for record in curve.validation if record["val_loss"]] for curve in curves]
-    in_bits = all(
-        own or c.entry.status == "diverged" for own, c in zip(scored, curves, strict=True)
-    )
+    units = list(map(_bits_per_nat, curves))
+    in_bits = all(unit or curve.diverged for unit, curve in zip(units, curves, strict=True))
     late = []
-    for curve, records in zip(curves[::-1], scored[::-1], strict=True):
-        if in_bits and not records:
+    for curve, own_unit in zip(curves[::-1], units[::-1], strict=True):
+        unit = own_unit if in_bits else 1
+        steps, losses = series(curve.training, ["loss"])
+        if not (unit and len(steps)):
             continue
-        unit = (records[0]["val_bpb"] or 0) / records[0]["val_loss"] if in_bits else 1
-        steps, raw = curve.series("loss")
-        loss = unit * smoothed(raw)
+        loss = _band(training, curve, steps, unit * np.array(list(map(smoothed, losses))))
         _training_line(training, curve, steps, loss)
-        if curve.entry.status != "diverged":
-            points = [(record["step"], unit * record["val_loss"]) for record in records]
-            validation.plot(*np.reshape(points, (-1, 2)).T, "o-", markersize=3.5, **curve.line)
-            late += [y for x, y in [*zip(steps, loss, strict=True), *points] if x >= steps[-1] / 5]
+        if not curve.diverged:
+            scored, scores = series(curve.validation, ["val_loss"])
+            _points(validation, curve, scored, unit * scores)
+            late += [
+                *loss[steps >= steps[-1] / 5],
+                *unit * scores[:, scored >= steps[-1] / 5].ravel(),
+            ]
     late = [y for y in late if np.isfinite(y)]
     if late and (span := max(late) - min(late)):  # the first steps would flatten all the rest
         training.set_ylim(min(late) - 0.05 * span, max(late) + 0.5 * span)
@@ -100,8 +145,16 @@ def loss_figure(curves: list[Curve]) -> Figure:
     return figure
 
 
+def _bits_per_nat(curve: Curve) -> float | None:
+    """What turns nats per token into bits per byte. None before the first validation."""
+    records = (record for run in curve.validation for record in run)
+    return next(
+        (r["val_bpb"] / r["val_loss"] for r in records if r["val_loss"] and r["val_bpb"]), None
+    )
+
+
 def layer_figure(curve: Curve) -> Figure:
-    logged = [record for record in curve.training if record.get("layers")]
+    logged = [record for record in curve.training[0] if record.get("layers")]
     names, steps = list(logged[-1]["layers"]), [record["step"] for record in logged]
     figure = Figure((WIDTH, 1.2 + 0.15 * len(names)))
     panels = figure.subplots(1, 2, sharey=True)
@@ -122,24 +175,27 @@ def layer_figure(curve: Curve) -> Figure:
     return figure
 
 
-def source_figure(curves: list[Curve], names: list[str]) -> Figure:
-    columns = min(4, len(names))
-    rows = -(-len(names) // columns)
+def score_figure(
+    curves: list[Curve],
+    records: Callable[[Curve], Runs],
+    panels: Sequence[tuple[str, str, Sequence[str]]],
+) -> Figure:
+    """A panel is given as its title, its unit, and the nested keys of its score in a record."""
+    columns = len(panels) if len(panels) <= 4 else 3
+    rows = -(-len(panels) // columns)
     figure = Figure((WIDTH, 0.6 + 2.8 * rows))
-    for place, name in enumerate(names, 1):
+    for place, (title, unit, keys) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place)
         for curve in reversed(curves):
-            own = ((r["step"], r.get("sources", {}).get(name, {})) for r in curve.validation)
-            points = [(step, scores["val_bpb"]) for step, scores in own if scores.get("val_bpb")]
-            axes.plot(*np.reshape(points, (-1, 2)).T, "o-", markersize=3.5, **curve.line)
-        axes.set(title=label(name, 24), xlabel="step", ylabel="bits per byte")
+            _points(axes, curve, *series(records(curve), keys))
+        axes.set(title=label(title, 24), xlabel="step", ylabel=label(unit, 24))
     _legend(figure, curves)
     return figure
 
 
 def _training_line(axes: Axes, curve: Curve, steps: Any, loss: Any) -> None:
     """Phases and branches begin at their own steps, which need not be logged ones."""
-    branch, spec = curve.entry.summary.get("inherited_steps", 0), curve.entry.spec
+    branch, spec = curve.entries[0].summary.get("inherited_steps", 0), curve.entries[0].spec
     turns = [spec.warmup, schedule_of(spec).decay_start] if spec else [0, steps[-1]]
     bounds = np.clip([0, *turns, steps[-1]], max(branch, steps[0]), steps[-1])
     for (first, last), (weight, dashes) in zip(
@@ -156,7 +212,7 @@ def _training_line(axes: Axes, curve: Curve, steps: Any, loss: Any) -> None:
 
 def group_figure(curves: list[Curve]) -> Figure:
     names = list(
-        dict.fromkeys(name for curve in curves for name in curve.training[0].get("groups", {}))
+        dict.fromkeys(name for curve in curves for name in curve.training[0][0].get("groups", {}))
     ) or [""]
     figure = Figure((WIDTH, 1 + 1.7 * len(names)))
     grid = figure.subplots(len(names), len(GROUP_PANELS), sharex=True, squeeze=False)
@@ -164,11 +220,12 @@ def group_figure(curves: list[Curve]) -> Figure:
         row[0].set_ylabel(label(name, 24), weight="bold")
         for axes, key in zip(row, GROUP_PANELS, strict=True):
             for curve in reversed(curves):
-                steps, values = curve.series("groups", name, key)
-                if key != "lr":
-                    values[values <= 0] = np.nan
+                steps, seeds = series(curve.training, ["groups", name, key])
+                values = _band(axes, curve, steps, seeds)
+                if key != "lr":  # The scale is logarithmic.
+                    values = np.where(values > 0, values, np.nan)
                 axes.plot(steps, values, **curve.line | {"linewidth": 0.9})
-            if key != "lr" and np.isfinite(axes.dataLim.intervaly).all():
+            if key != "lr" and 0 < axes.dataLim.ymax < np.inf:
                 axes.set_yscale("log")
                 narrow = axes.dataLim.ymax < 30 * axes.dataLim.ymin
                 axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if narrow else (1,)))

@@ -33,6 +33,7 @@ STYLE: Any = {
     "axes.titlelocation": "left",
     "axes.titlesize": 10.5,
     "axes.grid": True,
+    "axes.axisbelow": True,
     "grid.color": "#ececec",
     "legend.frameon": False,
     "figure.constrained_layout.use": True,

@@ -9,17 +9,20 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from ivme_train.reporting.curves import (
+    Curve,
     group_figure,
     layer_figure,
     loss_figure,
     read_curves,
-    source_figure,
+    score_figure,
 )
 from ivme_train.reporting.drawing import STYLE, svg
-from ivme_train.reporting.grids import heat_map, responses
+from ivme_train.reporting.grids import heat_map, rates_by_width, responses
 from ivme_train.reporting.leaderboard import Board, boards
+from ivme_train.reporting.widths import scans
 from ivme_train.runs.entries import Entry
 
+MOST_BENCHMARKS = 12
 Titled = tuple[str, str, Figure]
 
 
@@ -38,20 +41,45 @@ def _figures(entries: list[Entry]) -> Iterator[Titled]:
             "The warm-up is dotted, the stable phase thin and the decay thick. "
             "A ring marks a branch."
         )
+        if any(len(curve.entries) > 1 for curve in curves):
+            caption += " For several seeds, the line is their mean and the band spans them all."
         yield "Loss", caption, loss_figure(curves)
-    if names := [*{n: 0 for c in curves for r in c.validation for n in r.get("sources", ())}]:
-        yield "Sources", "Each source's own validation text.", source_figure(curves, names)
+    records = (record for curve in curves for run in curve.validation for record in run)
+    if names := dict.fromkeys(name for record in records for name in record.get("sources", ())):
+        panels = [(name, "bits per byte", ("sources", name, "val_bpb")) for name in names]
+        figure = score_figure(curves, lambda curve: curve.validation, panels)
+        yield "Sources", "Each source's own validation text.", figure
+    yield from _benchmarks(curves)
     for board in boards(entries):
         yield from _grids(board)
     if curves:
         caption = "Gradient norms are before clipping. The ratio is of the real change."
         yield "Parameter groups", caption, group_figure(curves)
-    if best := next((c for c in curves if any(r.get("layers") for r in c.training)), None):
+    if best := next((c for c in curves if any(r.get("layers") for r in c.training[0])), None):
         yield (
             "Layers",
             "A heat map of every parameter, in the best run that logged them.",
             layer_figure(best),
         )
+
+
+def _benchmarks(curves: list[Curve]) -> Iterator[Titled]:
+    records = (record for curve in curves for run in curve.watched for record in run)
+    scored = dict.fromkeys(
+        (task, metric)
+        for record in records
+        for task, metrics in record["tasks"].items()
+        for metric in metrics
+    )
+    # lm-eval names the parts of a group after it, as in blimp_wh_island. The groups come first.
+    tasks = {task for task, _ in scored}
+    ordered = sorted(scored, key=lambda pair: any(pair[0].startswith(f"{t}_") for t in tasks))
+    if panels := [(task, metric, ("tasks", task, metric)) for task, metric in ordered]:
+        caption = "Each task is scored on at most watch.limit examples, so small gaps are noise."
+        if more := panels[MOST_BENCHMARKS:]:
+            caption += f" Each run's metrics.jsonl has {len(more):,} more scores."
+        figure = score_figure(curves, lambda curve: curve.watched, panels[:MOST_BENCHMARKS])
+        yield "Benchmarks", caption, figure
 
 
 def _grids(board: Board) -> Iterator[Titled]:
@@ -64,6 +92,9 @@ def _grids(board: Board) -> Iterator[Titled]:
         caption = "One line for each length of trial, through the best that had each value."
         yield title, caption, responses(rows, [k for k in keys if k != "steps"], "steps")
         return
+    if found := scans(rows):
+        caption = "A star marks the best rate at each width. Bars span the seeds."
+        yield f"Learning rate and width{where}", caption, rates_by_width(found)
     if len(keys) >= 2:
         caption = "Validation bits per byte, the best over any other swept keys."
         yield f"Heat map{where}", caption, heat_map(rows, *keys[:2])

@@ -33,7 +33,7 @@ def findings(rows: list[Row]) -> Iterator[str]:
         return
     yield from _close_ranks(rows, noise)
     if "run" not in rows[0].values:
-        optimizers = _by_optimizer(rows)
+        optimizers = by_optimizer(rows)
         for name, own in optimizers.items():
             whose = f" with {name}" if len(optimizers) > 1 else ""
             if whose and own[0].mean is not None:
@@ -50,11 +50,10 @@ def _close_ranks(rows: list[Row], noise: tuple[float, int]) -> Iterator[str]:
     best, others = rows[0], list(enumerate(rows, 1))[1:]
     tied = [place for place, row in others if is_tie(best, row, noise)]
     if tied:
-        reason = "seeds differ by" if noise[1] else "with one seed each, we take that as"
-        yield (
-            f"Rank 1 ties with {_listed(tied)}. They differ by less than the noise between seeds: "
-            f"{reason} {noise[0]:.2g} bits per byte."
-        )
+        reason = "they differ by less than the noise between seeds, which we take as"
+        if noise[1]:
+            reason = "the gap is within the noise of so few seeds, whose standard deviation is"
+        yield f"Rank 1 ties with {_listed(tied)}: {reason} {noise[0]:.2g} bits per byte."
     close = [(n, row) for n, row in others if n not in tied and is_within_standard_error(best, row)]
     if close:
         yield (
@@ -104,13 +103,15 @@ def _dir(row: Row) -> str:
 
 
 def _names_optimizer(key: str) -> bool:
-    return key in ("optim", "recipe") or key.endswith(".optimizer")
+    return key in ("optim", "optim.main", "recipe") or key.endswith(".optimizer")
 
 
-def _by_optimizer(rows: list[Row]) -> dict[str, list[Row]]:
+def by_optimizer(rows: list[Row]) -> dict[str, list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        name = " ".join(f"{k}={v}" for k, v in row.values.items() if _names_optimizer(k))
+        named = [f"{k}={v}" for k, v in row.values.items() if _names_optimizer(k)]
+        # Separate runs list every setting that differs, and the first of these says enough.
+        name = " ".join(named[:1] if "run" in row.values else named)
         groups[name].append(row)
     return groups
 

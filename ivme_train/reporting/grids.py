@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from ivme_train.reporting.drawing import COLOURS, WIDTH, label
 from ivme_train.reporting.findings import is_number
+from ivme_train.reporting.widths import Scan
 from ivme_train.runs.ranking import Row
 
 
@@ -48,11 +49,40 @@ def heat_map(rows: list[Row], across: str, down: str) -> Figure:
                 weight=weight,
                 color="white" if grid[y, x] > middle else "black",
             )
-    axes.set_xticks(range(len(xs)), [label(x, 20) for x in xs], rotation=45 * (len(xs) > 8))
+    axes.set_xticks(range(len(xs)), [label(x, 20) for x in xs], rotation=45 if len(xs) > 8 else 0)
     axes.set_yticks(range(len(ys)), [label(y, 20) for y in ys])
     axes.set(xlabel=label(across), ylabel=label(down))
     axes.grid(False)
     return figure
+
+
+def rates_by_width(scans: list[Scan]) -> Figure:
+    keys = list(dict.fromkeys(scan.key for scan in scans))
+    figure = Figure((min(WIDTH, 7 * len(keys)), 3.8))
+    panels = figure.subplots(1, len(keys), sharey=True, squeeze=False)[0]
+    for axes, key in zip(panels, keys, strict=True):
+        own = [scan for scan in scans if scan.key == key]
+        for scan, colour in zip(own, itertools.cycle(COLOURS)):
+            rates = sorted(rate for rate, row in scan.rows.items() if row.scores)
+            name = label(f"width {scan.width} {scan.optimizer}".strip(), 40)
+            _plot_seeds(axes, rates, [scan.rows[r].scores for r in rates], "o-", colour, name)
+            if scan.best:
+                axes.plot([scan.best], [scan.rows[scan.best].mean or 0], "*", ms=15, color=colour)
+        tried = sorted({rate for scan in own for rate in scan.rows})
+        ticked = tried[:: -(-len(tried) // 8)]
+        axes.set(xscale="log", xlabel=key)
+        axes.set_xticks(ticked, [f"{rate:g}" for rate in ticked])
+        axes.minorticks_off()
+        axes.legend(fontsize=8.5, loc="upper center")
+    panels[0].set_ylabel("validation bits per byte")
+    return figure
+
+
+def _plot_seeds(
+    axes: Axes, xs: list[Any], scores: list[list[float]], form: str, colour: str, name: str
+) -> None:
+    axes.plot(xs, list(map(statistics.fmean, scores)), form, color=colour, label=name)
+    axes.vlines(xs, list(map(min, scores)), list(map(max, scores)), color=colour)
 
 
 def responses(rows: list[Row], keys: list[str], lines: str | None = None) -> Figure:
@@ -78,14 +108,8 @@ def _response(axes: Axes, rows: list[Row], key: str, other: str | None) -> None:
         shown = [value for value in values if value in lines[name]]
         xs = shown if numeric else [values.index(value) for value in shown]
         scores = [lines[name][value] for value in shown]
-        axes.plot(
-            xs,
-            list(map(statistics.fmean, scores)),
-            "o-" if numeric else "o",
-            color=colour,
-            label=f"{label(other, 30)}={label(name, 20)}",
-        )
-        axes.vlines(xs, list(map(min, scores)), list(map(max, scores)), color=colour)
+        legend = f"{label(other, 30)}={label(name, 20)}"
+        _plot_seeds(axes, xs, scores, "o-" if numeric else "o", colour, legend)
     if numeric and values[0] > 0 and values[-1] >= 4 * values[0]:
         axes.set_xscale("log")
         axes.minorticks_off()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import base64
-from html import escape
 from pathlib import Path
 
 from ivme_train.errors import InputError
 from ivme_train.files import write_text
 from ivme_train.reporting.findings import findings
 from ivme_train.reporting.leaderboard import APART, Board, boards
+from ivme_train.reporting.markup import escaped, table
+from ivme_train.reporting.samples import samples_section
+from ivme_train.reporting.setup import common_setup, setup
+from ivme_train.reporting.widths import best_rates
 from ivme_train.runs.entries import Entry
-from ivme_train.text import printable
 
 LEAD = "Ranked by validation bits per byte. Lower is better."
 STYLE = """
@@ -21,18 +23,24 @@ h1 { margin-bottom: 0; overflow-wrap: anywhere; }
 h2 { margin-top: 2em; font-size: 1.2em; }
 .scroll { max-height: 32em; overflow: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .25em 1.6em .25em .4em; text-align: left; border-bottom: 1px solid #e4e4e4; }
+th, td { padding: .25em 1em .25em .4em; text-align: left; white-space: nowrap;
+         border-bottom: 1px solid #e4e4e4; }
 th { position: sticky; top: 0; background: #fff; border-color: #222; }
 .best { font-weight: 600; background: #eef6fb; }
 .warning { color: #9a5b00; margin: .3em 0; }
-.lead, figcaption { color: #666; }
+.lead, figcaption, dt, small, summary { color: #666; }
+dl { display: grid; grid-template-columns: max-content 1fr; gap: .1em 1.2em; }
+dd { margin: 0; overflow-wrap: anywhere; }
+h3 { font-size: 1em; margin: 1.4em 0 .5em; }
+.cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(16em, 1fr)); gap: .7em; }
+.cards > div { padding: .6em .8em; background: #f6f7f8; overflow-wrap: anywhere; }
+.cards b, small { display: block; }
+.cards p { margin: .2em 0 .5em; max-height: 20em; overflow: auto; }
+.text { white-space: pre-wrap; overflow-wrap: anywhere; font-family: ui-monospace, monospace;
+        font-size: .9em; }
 figure { margin: 0; }
 svg { max-width: 100%; height: auto; }
 """
-
-
-def _text(value: object) -> str:
-    return escape(printable(str(value)))
 
 
 def refuse_foreign_file(path: Path) -> None:
@@ -51,21 +59,26 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
     refuse_foreign_file(path)
     from ivme_train.reporting.figures import figures  # matplotlib is slow to import
 
-    every = boards(entries)
+    every, common = boards(entries), common_setup([setup(entry) for entry in entries])
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{_text(title)}</title><style>{STYLE}</style></head><body><h1>{_text(title)}</h1>",
+        f"<title>{escaped(title)}</title><style>{STYLE}</style></head><body><h1>{escaped(title)}</h1>",
         f'<p class="lead">{_lead(entries)}</p>',
-        f'<p class="warning">{APART}</p>' * (len(every) > 1),
-        *map(_board, every),
+        "<dl>",
+        *(f"<dt>{name}</dt><dd>{escaped(value)}</dd>" for name, value in common.items()),
+        "</dl>",
     ]
+    if len(every) > 1:
+        parts.append(f'<p class="warning">{APART}</p>')
+    parts += [_board(board, common) for board in every]
     for name, caption, svg in figures(entries):
         link = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
         parts.append(
             f"<h2>{name}</h2><figure>{svg}<figcaption>{caption} "
             f'<a download="{name}.svg" href="{link}">Save as SVG</a></figcaption></figure>'
         )
+    parts.append(samples_section([row for board in every for row in board.rows]))
     try:
         write_text(path.resolve(), "\n".join([*parts, "</body></html>\n"]))
     except OSError as error:
@@ -74,24 +87,29 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
         ) from error
 
 
-def _board(board: Board) -> str:
+def _board(board: Board, common: dict[str, str]) -> str:
     left, right, cells = board.table(list(board.rows[0].values))
-    headings = "".join(f"<th>{_text(name)}</th>" for name in left + right)
-    lines = (
-        ('<tr class="best">' if row[0] == "1" else "<tr>")
-        + "".join(f"<td>{_text(cell)}</td>" for cell in row)
-        + "</tr>"
-        for row in cells
-    )
-    return (
-        f"<h2>{_text(board.title)}</h2>" * bool(board.title)
-        + f'<div class="scroll"><table><tr>{headings}</tr>{"".join(lines)}</table></div>'
-        + "".join(f'<p class="warning">{_text(text)}</p>' for text in findings(board.rows))
-    )
+    parts = [f"<h2>{escaped(board.title)}</h2>"] if board.title else []
+    # What differs goes after each run's score. The settings already tell the models apart.
+    setups = [setup(row.entries[0]) for row in board.rows]
+    names = dict.fromkeys(name for own in setups for name in own)
+    differing = [name for name in names if name not in (*common, "Model")]
+    for row, own in zip(cells, setups, strict=True):
+        row += [own.get(name, "-") for name in differing]
+    parts.append(table([*left, *right, *map(str.lower, differing)], cells))
+    if any(len(row.scores) > 1 for row in board.rows):
+        parts.append("<small>A score is the mean ± the standard deviation over seeds.</small>")
+    parts += [f'<p class="warning">{escaped(text)}</p>' for text in findings(board.rows)]
+    headings, rates = best_rates(board.rows)
+    if rates:
+        parts += ["<h3>The best learning rate for each width</h3>", table(headings, rates)]
+    return "".join(parts)
 
 
 def _lead(entries: list[Entry]) -> str:
     lead = LEAD
+    if any(entry.standard_error for entry in entries):
+        lead += " The standard error is what the size of the validation text leaves uncertain."
     steps = sum(entry.summary.get("steps", 0) for entry in entries)
     if shared := sum(entry.summary.get("inherited_steps", 0) for entry in entries):
         lead += f" Sharing trunks saved {shared:,} of {steps:,} steps."

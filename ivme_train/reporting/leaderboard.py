@@ -12,6 +12,7 @@ from typing import Any
 from ivme_train.files import write_text
 from ivme_train.reporting.findings import findings, saw_unequal_text
 from ivme_train.reporting.terminal import Terminal, literal, number, plain_table
+from ivme_train.reporting.widths import best_rates
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import Row, best_first, by_validation_text, rank
 from ivme_train.text import printable
@@ -101,12 +102,22 @@ def show_leaderboard(terminal: Terminal, entries: list[Entry], most: int | None 
             table.add_row(*map(literal, row), style=style)
         title = f"\n{board.title}" if board.title else ""
         terminal.console.print(literal(title, "bold"), table, "")
+        _show_best_rates(terminal, board)
         if "run" in keys and shown != keys:
             terminal.notice(f"The report lists {len(keys) - len(shown)} more settings that differ.")
         for finding in findings(board.rows):
             terminal.notice(finding, "yellow")
     if len(every) > 1:
         terminal.notice(APART, "yellow")
+
+
+def _show_best_rates(terminal: Terminal, board: Board) -> None:
+    headings, cells = best_rates(board.rows)
+    table = plain_table(headings, [])
+    for row in cells:
+        table.add_row(*map(literal, row))
+    if cells:
+        terminal.console.print(table, "")
 
 
 def _wrapped(headings: list[str]) -> list[str]:

@@ -28,6 +28,16 @@ class Row:
     entries: list[Entry]
 
     @property
+    def label(self) -> str:
+        first = self.entries[0]
+        if len(self.entries) == 1:
+            return first.label
+        swept = first.job.values.items() if first.job else ()
+        settings = ", ".join(f"{key}={value}" for key, value in swept if key != "seed")
+        name = ": ".join(filter(None, [self.values.get("run"), settings]))
+        return f"{name} ({len(self.entries)} seeds)" if name else f"{len(self.entries)} seeds"
+
+    @property
     def scores(self) -> list[float]:
         return [entry.val_bpb for entry in self.entries if entry.val_bpb is not None]
 
@@ -71,14 +81,18 @@ def by_validation_text(entries: list[Entry]) -> list[list[Entry]]:
 
 def rank(entries: list[Entry]) -> list[Row]:
     """By the mean over seeds. Settings that diverged with any seed come after all that did not."""
-    alike = defaultdict(list)
-    for entry in best_first(entries):
-        alike[tuple(item for item in entry.values.items() if item[0] != "seed")].append(entry)
-
-    def badness(row: Row) -> tuple[bool, bool, float]:
-        return row.mean is None, row.diverged, row.mean or 0
-
-    return sorted((Row(dict(values), members) for values, members in alike.items()), key=badness)
+    alike, repeats = defaultdict(list), Counter[Any]()
+    for entry in entries:
+        settings = tuple(item for item in entry.values.items() if item[0] not in ("seed", "run"))
+        # Two runs with one seed say nothing about the noise, so each gets a row of its own.
+        repeats[settings, entry.values.get("seed")] += 1
+        alike[settings, repeats[settings, entry.values.get("seed")]].append(entry)
+    rows = []
+    for (settings, _), members in alike.items():
+        names = dict.fromkeys(entry.values["run"] for entry in members if "run" in entry.values)
+        named = {"run": ", ".join(names)} if names else {}
+        rows.append(Row(named | dict(settings), best_first(members)))
+    return sorted(rows, key=lambda row: (row.mean is None, row.diverged, row.mean or 0))
 
 
 def seed_noise(rows: list[Row]) -> tuple[float, int]:

@@ -1,0 +1,76 @@
+"""What a run was trained on and with, in words."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+
+from ivme_train.config.run import RunSpec
+from ivme_train.runs.entries import Entry
+from ivme_train.runs.records import Record
+
+OPTIMIZER_NAMES = {"muon": "Muon", "adamw": "AdamW", "rowwise": "row-wise Adagrad"}
+PATHS_NAMED = 3
+
+
+def setup(entry: Entry) -> dict[str, str]:
+    """A run that has not ended has no summary, and so lacks the sizes."""
+    if not (spec := entry.spec):
+        return {}
+    data, parameters = entry.summary.get("data", {}), entry.summary.get("params")
+    facts = {"Data": _data(spec)}
+    if isinstance(tokens := data.get("train_tokens"), int):
+        facts["Training text"] = f"{tokens:,} tokens"
+    if size := data.get("val_bytes"):
+        paths = list(spec.data.val_path or ())
+        paths += [path for source in spec.data.sources.values() for path in source.val_path or ()]
+        origin = f"from {_names(paths)}" if paths else "held out"
+        facts["Validation text"] = f"{size:,} bytes, {origin}"
+    facts["Model"] = spec.model._target_ or f"depth {spec.model.layers}, width {spec.model.width}"
+    if spec.init_from:
+        facts["Model"] += f", from {_names([spec.init_from])}"
+    if isinstance(parameters, int):
+        facts["Parameters"] = f"{parameters:,}"
+    return facts | {"Optimizer": _optimizers(entry, spec)}
+
+
+def common_setup(setups: Sequence[dict[str, str]]) -> dict[str, str]:
+    """The facts on which all runs that have them agree."""
+    values = defaultdict(set)
+    for facts in setups:
+        for name, value in facts.items():
+            values[name].add(value)
+    return {name: found.pop() for name, found in values.items() if len(found) == 1}
+
+
+def _names(paths: Sequence[str]) -> str:
+    """Reports are passed on, so a local path is cut to its last part."""
+    names = [parsed.name if (parsed := PureWindowsPath(path)).root else path for path in paths]
+    named = ", ".join(names[:PATHS_NAMED])
+    return f"{named} and {len(names) - PATHS_NAMED:,} more" if names[PATHS_NAMED:] else named
+
+
+def _data(spec: RunSpec) -> str:
+    if not spec.data.sources:
+        return _names(spec.data.path or ()) or "Python's standard library"
+    sources = []
+    for name, source in spec.data.sources.items():
+        weight = "" if source.weight is None else f", weight {source.weight:g}"
+        if source.decay_weight is not None:
+            weight += f", {source.decay_weight:g} in the decay"
+        sources.append(f"{name} ({_names(source.path)}{weight})")
+    return "; ".join(sources)
+
+
+def _optimizers(entry: Entry, spec: RunSpec) -> str:
+    """From the log, because the settings also have rules for groups that this model lacks."""
+    first: Record = next((record for record in entry.folder.log if "groups" in record), {})
+    groups = defaultdict(list)
+    for name, group in first.get("groups", {}).items():
+        optimizer = group["optimizer"]
+        target = spec.optim.custom.get(optimizer, {}).get("_target_")
+        groups[target or OPTIMIZER_NAMES.get(optimizer, optimizer)].append(name)
+    if len(groups) < 2:
+        return next(iter(groups), OPTIMIZER_NAMES[spec.optim.main])
+    return "; ".join(f"{optimizer} for {', '.join(names)}" for optimizer, names in groups.items())
