@@ -1,11 +1,12 @@
 import json
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import prose, read_json, written
+from helpers import outcome, prose, read_json, records, written
 
 from ivme_train import InputError, targets
 from ivme_train.config.watch import WatchConfig
@@ -57,6 +58,29 @@ def test_watching_gives_what_the_commands_give_and_changes_nothing(cli, trained,
     run.model.head.data[:] = torch.nan
     failed = Watcher(config, heard := Heard())(run.model, run.tokenizer, run.window)
     assert failed == {"samples": [], "tasks": {}} and len(heard.warnings) == 2
+
+
+def test_a_watched_run_is_the_same_run_and_needs_trust_to_resume(cli, small, tasks, monkeypatch):
+    options = [*small, "model.dropout=0.1", "steps=10"]
+    watch = ["watch.prompts=[cat]", "watch.length=3", "watch.every=5"]
+    cli(*options, "out=plain")
+    cli(*options, *watch, "watch.tasks=tasks", "watch.limit=2", "out=run")
+    watched = records("run", "samples")
+    assert [record["step"] for record in watched] == [5, 10]
+    assert all(record["tasks"]["words"]["bits_per_byte"] > 0 for record in watched)
+    assert outcome("run")[:3] == outcome("plain")[:3]
+
+    cli(*options, *watch, "watch.tasks=tasks", "watch.limit=2", "steps=7", "out=extended")
+    monkeypatch.setattr(targets, "_allowed", set())
+    assert "--trust" in cli("resume", "extended", "steps=10", code=2).err
+    cli("resume", "extended", "steps=10", "--trust")
+    assert outcome("extended") == outcome("run")
+
+
+def test_a_wrong_task_is_refused_before_training(cli, small):
+    Path("empty").mkdir()
+    assert "defines no task" in cli(*small, "watch.tasks=empty", "out=run", code=2).err
+    assert not Path("run/config.yaml").exists()
 
 
 def test_tensorboard_shows_samples_as_text_and_tasks_as_numbers(tmp_path):

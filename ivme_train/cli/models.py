@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ivme_train.cli.hydra_edge import Composer
 from ivme_train.cli.repeat import repeating_command
+from ivme_train.composing.composer import Composer
 from ivme_train.config.data import DataConfig
 from ivme_train.data.read.corpus import Corpus
 from ivme_train.data.read.listing import absolute, list_files

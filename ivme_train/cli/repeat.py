@@ -6,8 +6,8 @@ import functools
 import re
 from typing import Any
 
-from ivme_train.cli.hydra_edge import Composer
-from ivme_train.cli.overrides import BUILT_IN, quoted
+from ivme_train.composing.composer import Composer
+from ivme_train.composing.overrides import BUILT_IN, quoted
 from ivme_train.config.identity import role
 from ivme_train.config.ignored import idle_groups, ignored_overrides
 from ivme_train.config.roles import Role
@@ -30,6 +30,8 @@ def repeating_command(spec: RunSpec) -> list[str]:
     commands = []
     for preset, given in _presets().items():
         changed = {key: value for key, value in wanted.items() if given.get(key) != value}
+        if spec.init_from and "steps" in wanted:  # Left out, they would follow from the data.
+            changed["steps"] = wanted["steps"]
         if changed.pop("data.prefer_conversations", None) is False:  # Naming the field does that.
             changed["data.text_field"] = wanted["data.text_field"]
         overrides = [_override(key, value, key not in given) for key, value in changed.items()]

@@ -138,7 +138,7 @@ def _score_text(
                     "Score it on plain text."
                 )
             (folder := Path(scratch, str(number))).mkdir()
-            with listener.task("Tokenising"):
+            with listener.task("Tokenizing"):
                 pieces = ((piece, True) for piece in read())
                 facts = (
                     write_chats(pieces, tokenizer, folder, opened.window, trains=False)

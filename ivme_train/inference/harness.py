@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -64,7 +65,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             temperature=options.get("temperature", 1) if is_sampled else 0,
             top_k=max(0, options.get("top_k") or 0),
             top_p=options.get("top_p") or 1,
-            seed=random.getrandbits(31),  # The harness has seeded this generator.
+            seed=random.getrandbits(31),  # Tasks.run has seeded this generator.
         )
         for part in stream_text(self._model, self._tokenizer, prompt, sampling):
             text += part
@@ -101,19 +102,28 @@ class Tasks:
                 raise InputError(f"lm-eval has no task {name}. {advice}")
         self._names = names + [name for folder in folders for name in _defined_in(Path(folder))]
 
+    @functools.cached_property
+    def _loaded(self) -> Any:
+        """Their data is read once, however many models or steps are scored."""
+        return self._manager.load(self._names)
+
     def run(
         self, opened: LanguageModel, limit: int | None, with_errors: bool = True
     ) -> dict[str, dict[str, float]]:
         """`with_errors` adds standard errors, some of which take a slow bootstrap."""
+        # The seeds and defaults are simple_evaluate's, which also spends seconds listing packages.
+        random.seed(0)
+        np.random.seed(1234)
         try:
-            report = lm_eval.simple_evaluate(
+            for task in self._loaded["tasks"].values():
+                task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
+                task.set_fewshot_seed(1234)
+            report = lm_eval.evaluate(
                 HarnessModel(opened),
-                tasks=self._names,
-                task_manager=self._manager,
+                self._loaded,
                 limit=limit,
                 log_samples=False,
                 bootstrap_iters=1000 if with_errors else 0,
-                torch_random_seed=None,
             )
         except IvmeError:
             raise
