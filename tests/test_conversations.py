@@ -180,6 +180,16 @@ def test_a_text_column_is_read_only_if_it_is_named(name):
     assert "val_stored" not in data_of(config_of(*options, "data.text_field=text")).facts
 
 
+def test_parquet_adds_no_null_arguments_to_calls():
+    other = {"function": {"name": "side", "arguments": {"s": 3}}, "type": "function"}
+    rows = [USING_A_TOOL, USING_A_TOOL | {"messages": with_call({"tool_calls": [other]})}] * 2
+    pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    paths = "a.parquet", chats("a.jsonl", rows)
+    options = ["tokenizer.name=bytes", "data.val_fraction=0.5"]
+    table, lines = (data_of(config_of(f"data.path={path}", *options)) for path in paths)
+    assert table.facts["fingerprint"] == lines.facts["fingerprint"]
+
+
 def parent(template):
     written("t/tokenizer.json", BASE.json)
     written("t/chat_template.jinja", template)

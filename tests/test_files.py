@@ -70,7 +70,7 @@ FORMS = {
     "wrapped.json": lambda: [json.dumps({"v": [1], "doc": RECORDS}), NESTED],
     "wiki_00": lambda: [jsonl(), "data.format=jsonl"],
     "titled.csv": lambda: ['# Exported, "today"\nReport,,\n,,\n' + table()],
-    "joined.csv": lambda: [table().replace("\n9,", "\nid,text\n9,")],
+    "joined.csv": lambda: [table().replace("\n9,", "\n  \nid,text\n9,")],
     "spaced.csv": lambda: [re.sub(r"(?m)^(id|\d+),", r"\1, ", table())],
     "commas.tsv": lambda: [table()],
     "nul.jsonl": lambda: [jsonl() + "\0" * 4000],

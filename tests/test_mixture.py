@@ -1,4 +1,5 @@
 import io
+import os
 import re
 import struct
 from collections import Counter
@@ -156,8 +157,8 @@ def test_datatroves_shards_give_the_tokens_of_its_documents(cli, size):
 
     texts = [prose(50, seed) for seed in range(9)]
     tokenizer = train_bpe(texts, size)
-    path = written(Path("tokenizer.json").absolute(), tokenizer.json)  # datatrove caches by path
-    step = DocumentTokenizer("shards", str(path), eos_token="<|endoftext|>", seed=0)
+    paths = os.path.abspath("shards"), os.path.abspath(written("tokenizer.json", tokenizer.json))
+    step = DocumentTokenizer(*paths, eos_token="<|endoftext|>", seed=0)
     for rank, part in enumerate([texts[:4], texts[4:]]):
         step.run((Document(text, "id") for text in part), rank, 2)
     options = ["data.format=tokens", "tokenizer.name=tokenizer.json", "data.path=shards"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ivme_train.cli.hydra_edge import Composer
+from ivme_train.composing.composer import Composer
 from ivme_train.data.portable import refuse_occupied, write_prepared
 from ivme_train.errors import InputError
 from ivme_train.files import user_path
@@ -14,6 +14,7 @@ from ivme_train.reporting.data_overview import show_data, show_records
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runtime.machine import ANY_MACHINE
 from ivme_train.text import command_line
 
 
@@ -24,7 +25,8 @@ def prepare_command(arguments: Namespace) -> int:
     if folder := user_path(config.out) if config.out else None:
         refuse_occupied(folder)
     terminal = Terminal()
-    run = resolve(config, RunFolder(output_path(None)), Sources(), terminal, on_this_machine=False)
+    machine = None if config.auto else ANY_MACHINE  # only model=auto needs this one measured
+    run = resolve(config, RunFolder(output_path(None)), Sources(), terminal, machine=machine)
     data = run.data()
     show_data(terminal, data, run.spec, run.expected_steps())
     show_records(terminal, data, run.spec.seq_len, arguments.show)

@@ -21,6 +21,7 @@ from ivme_train.config.checks import check
 from ivme_train.config.data import DataConfig, SourceConfig
 from ivme_train.data.cache import cache_path
 from ivme_train.data.dataset import Dataset, Source
+from ivme_train.data.read import hub
 from ivme_train.data.read.listing import LocalFile
 from ivme_train.data.tokenize.token_files import Tokens, write_checksums
 from ivme_train.data.tokenize.tokenizer import SETTINGS_FILES, Tokenizer, TokenizerSettings
@@ -39,7 +40,7 @@ from ivme_train.files import (
 
 MANIFEST, SUFFIX, FORMAT_VERSION = "prepared.json", ".tokens", 1
 UNNAMED = "main"  # the source that data.path is
-COPIED_TOKENS = 2**22  # at a time
+COPIED_TOKENS = 2**23  # at a time
 
 
 def is_prepared(path: Path) -> bool:
@@ -53,6 +54,13 @@ def prepared_source(config: DataConfig) -> tuple[Prepared, str] | None:
     if more or path.suffix != SUFFIX or not is_prepared(path.parent):
         return None
     return Prepared(path.parent), path.stem
+
+
+def hub_paths(config: DataConfig) -> list[str]:
+    """Where on the Hub a source's text is from, also if it has been prepared since."""
+    if found := prepared_source(config):
+        return list(found[0].entry(found[1])["hub_paths"])
+    return [path for path in config.path or () if path.startswith(hub.PREFIX)]
 
 
 class Prepared:
@@ -195,7 +203,11 @@ def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dic
         weights = {
             k: getattr(config.sources.get(name), k, None) for k in ("weight", "decay_weight")
         }
-        sources[name or UNNAMED] = weights | {"dtype": dtype, "facts": source.facts}
+        sources[name or UNNAMED] = weights | {
+            "dtype": dtype,
+            "facts": source.facts,
+            "hub_paths": hub_paths(config.parts()[name]),
+        }
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = {
         "format_version": FORMAT_VERSION,

@@ -81,6 +81,17 @@ def conversation_in(record: dict[str, Any]) -> Conversation | None:
     return conversation
 
 
+def without_filled_nulls(record: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object in a column the keys of all the others, with null values."""
+
+    def stripped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: stripped(item) for key, item in value.items() if item is not None}
+        return list(map(stripped, value)) if isinstance(value, list) else value
+
+    return record | {key: stripped(record[key]) for key in record.keys() & FIELDS}
+
+
 def _take(fields: dict[str, Any], names: Iterable[str], kind: type | None = None) -> Any:
     """Removes and returns the first of the fields that is there, and is of this kind."""
     for name in filter(fields.__contains__, names):
@@ -125,7 +136,7 @@ def _message(turn: Any, number: int) -> Message:
         raise BadConversation(f"turn {number} must have a 'role' and a 'content'")
     rest = {key: value for key, value in turn.items() if value is not None}
     role, content = _take(rest, ("role", "from")), _take(rest, ("content", "value", "refusal"))
-    if (name := str(role).lower()) not in ROLES:
+    if (name := str(role).strip().lower()) not in ROLES:
         raise BadConversation(
             f"turn {number} has the role {role!r}, not system, user, assistant or tool"
         )

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ivme_train.config.data import DataConfig
 from ivme_train.data.read import fields, records
 from ivme_train.data.read.containers import DAMAGE, Packed, data_suffix
-from ivme_train.data.read.conversations import PROMPT, TURNS, Conversation
+from ivme_train.data.read.conversations import PROMPT, TURNS, Conversation, without_filled_nulls
 from ivme_train.data.read.tables import table_rows
 from ivme_train.errors import InputError
 from ivme_train.text import command_line
@@ -118,7 +118,8 @@ class TextFile:
     def _records(self, field: str) -> records.NumberedRecords:
         if self.format in ("parquet", "arrow"):
             wanted = functools.partial(fields.wanted_columns, field)
-            return records.columnar(self._file, self.format == "parquet", wanted)
+            rows = records.columnar(self._file, self.format == "parquet", wanted)
+            return ((number, without_filled_nulls(row)) for number, row in rows)
         if self.format in ("csv", "tsv"):
             headings = {field, *TURNS[:2], *(PROMPT if self.config.version > 2 else PROMPT[:1])}
             return table_rows(

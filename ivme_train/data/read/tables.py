@@ -80,7 +80,7 @@ def _rows(lines: Lines, header: _Header, quoting: Any) -> NumberedRecords:
     line = header.line + 1
     try:
         for row in rows:
-            if row:
+            if len(row) > 1 or "".join(row).strip():  # or else the line is blank
                 yield line, row
             line = header.line + 1 + rows.line_num
     except csv.Error as error:

@@ -90,17 +90,14 @@ def _encode_ahead(
     batches: Iterator[Batch], tokenizer: Tokenizer
 ) -> Iterator[tuple[Batch, list[list[int]]]]:
     """The tokenizer works on the next batch, on all cores, while Python reads and writes."""
-    anchor, skipped, is_inside = (
-        ANCHOR * bool(tokenizer.anchor_ids),
-        len(tokenizer.anchor_ids),
-        False,
-    )
+    skipped, is_inside = len(tokenizer.anchor_ids), False
     encode = functools.partial(tokenizer.backend.encode_batch_fast, add_special_tokens=False)
 
     def submit(batch: Batch) -> tuple[Batch, list[bool], Future[Any]]:
         nonlocal is_inside
         *inside, is_inside = [is_inside, *(not piece.ends_document for piece, _ in batch)]
-        texts = [anchor * at + piece.text for at, (piece, _) in zip(inside, batch, strict=True)]
+        both = zip(inside, batch, strict=True)
+        texts = [ANCHOR + piece.text if at and skipped else piece.text for at, (piece, _) in both]
         return batch, inside, pool.submit(encode, texts)
 
     with ThreadPoolExecutor(2) as pool:

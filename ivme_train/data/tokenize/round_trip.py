@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-import shlex
 from collections import Counter
 
 from tokenizers import pre_tokenizers
 
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
+from ivme_train.text import command_line
 
 # Of the characters. Some real vocabularies lack a few control bytes.
 TOLERATED_LOSS = 1e-4
@@ -18,10 +18,8 @@ TOLERATED_LOSS = 1e-4
 
 class RoundTrip:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._may_lose = (
-            tokenizer,
-            tokenizer.settings.is_checked and not _is_byte_level(tokenizer),
-        )
+        self._tokenizer = tokenizer
+        self._may_lose = tokenizer.settings.is_checked and not _is_byte_level(tokenizer)
         literal = () if tokenizer.settings.reads_special else tokenizer.special_tokens.values()
         self._special = re.compile("|".join(map(re.escape, literal)) or "(?!)")
         self._chars, self._lost, self._literal = 0, Counter[str](), Counter[str]()
@@ -53,7 +51,7 @@ class RoundTrip:
         for token, count in self._literal.most_common(3):
             fix = "To make it one token, add data.special_tokens=true."
             if self._tokenizer.backend.token_to_id(token) == self._tokenizer.end_id:
-                fix = f"If it ends documents, add {shlex.quote(f'data.separator={token}')}. {fix}"
+                fix = f"If it ends documents, add {command_line(f'data.separator={token}')}. {fix}"
             warnings.append(f"The text has {token} {count:,} times, read as plain text. {fix}")
         return warnings
 

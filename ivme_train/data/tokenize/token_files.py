@@ -1,4 +1,4 @@
-"""A file of tokens that checks each block as it is read, so that opening it reads nothing."""
+"""A file of tokens that checks each block as it is read, so that opening it reads no tokens."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class TokenFile:
         if count:
             blocks = -(-count // BLOCK_TOKENS)
             self._ids = np.asarray(np.memmap(path, dtype, "r", shape=count))
-            self._sums = np.asarray(np.memmap(path.with_suffix(".crc"), "<u4", "r", shape=blocks))
+            self._sums = np.fromfile(path.with_suffix(".crc"), "<u4").reshape(blocks)
 
     def __len__(self) -> int:
         return self._count
