@@ -7,19 +7,28 @@ from helpers import config_of, outcome, prose, summary
 from ivme_train.config.run import Config
 from ivme_train.events import Listener
 from ivme_train.model.size import body_matrices
-from ivme_train.planning import lengths
 from ivme_train.planning.sizing import sized
 from ivme_train.planning.sources import Sources
+from ivme_train.runtime.machine import Machine, described_machine
 
 RUNTIME = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
 
 
 @pytest.fixture
 def choose(monkeypatch):
-    def choose(*overrides, megabytes=1e5, pace=1e11):
-        monkeypatch.setattr(lengths, "machine_pace", lambda config: pace)
+    def choose(*overrides, megabytes=1e5, pace=1e11, machine=None):
+        cpu = Machine(
+            name="cpu",
+            device="cpu",
+            memory_gb=8,
+            tflops=pace / 1e12,
+            utilisation=(1, 1),
+            step_overhead_ms=0,
+        )
         monkeypatch.setattr(Sources, "text_bytes", lambda *_: int(megabytes * 1e6))
-        return sized(config_of("model=auto", *RUNTIME, *overrides), Sources(), Listener())
+        return sized(
+            config_of("model=auto", *RUNTIME, *overrides), Sources(), Listener(), machine or cpu
+        )
 
     return choose
 
@@ -57,6 +66,17 @@ def test_a_mixture_is_sized_for_the_text_that_its_weights_draw(choose, monkeypat
     assert mixed("weight:0,decay_weight:1", "weight:1,decay_weight:0").data.shift_windows
     by_size = mixed("weight:null", "weight:null")
     assert by_size.model.dropout == 0 and not by_size.data.shift_windows
+
+
+def test_a_gpu_gets_a_batch_that_fills_it_and_rates_to_match(choose):
+    def on_gpu(*overrides):
+        return choose("device=cuda", *overrides, machine=described_machine("h100"))
+
+    gpu, cpu = on_gpu("tokens=1e8"), choose("tokens=1e8")
+    assert gpu.step_tokens >= 65536 > cpu.step_tokens and gpu.model == cpu.model
+    assert cpu.lr < gpu.lr <= 2 * cpu.lr and cpu.adamw_lr < gpu.adamw_lr
+    assert on_gpu("minutes=10").step_tokens >= 65536
+    assert 4e6 / on_gpu("tokens=4e6").step_tokens > 350  # a short run keeps its steps
 
 
 def test_what_the_user_set_stays(choose):

@@ -6,20 +6,22 @@ One dial, the width, sets the whole shape. docs/sizing.md has the runs behind ea
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.model.size import body_matrices
-from ivme_train.planning.lengths import expected_steps
+from ivme_train.planning.lengths import bytes_per_token, expected_steps
 from ivme_train.planning.sources import Sources
+from ivme_train.runs.history import mean_shares
+from ivme_train.runtime.machine import Machine
 
 WIDTHS = (*range(32, 256, 32), *range(256, 1025, 64))
 REFERENCE_WIDTH, REFERENCE_TOKENS, REFERENCE_BATCH = 128, 2e6, 2048  # where the recipes are tuned
-GPU_BATCH = 16384  # tokens, below which a GPU mostly waits
+GPU_BATCH = 65536  # tokens for each device, which keep a large GPU busy
+FEWEST_GPU_STEPS = 500  # a shorter run gets a smaller batch instead
+MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 # The best tokens for each parameter of the body, at the reference and for large models.
 TOKENS_PER_PARAMETER, MOST_TOKENS_PER_PARAMETER, GROWTH = 8.0, 12.0, 0.1
 MOST_EPOCHS = 20
@@ -27,23 +29,30 @@ REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many t
 TABLE_EPOCHS = 2  # beyond which n-gram tables memorise the text
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     """One source of a mixture, or the only text."""
 
     size: float  # in bytes, or in tokens
     share: float  # of the training tokens
 
 
-def sized(config: Config, sources: Sources, listener: Listener) -> Config:
+class Plan(NamedTuple):
+    config: Config
+    tokens: float  # that it would train on
+    texts: list[Text]  # in its own tokens
+
+
+def sized(
+    config: Config, sources: Sources, listener: Listener, machine: Machine | None = None
+) -> Config:
     if config.init_from:
         raise InputError("model=auto has no effect: init_from decides the model. Remove it.")
     texts = _texts(config, sources, listener)
     given_size = sources.tokenizer(config.tokenizer.name).size if config.tokenizer.name else None
-    candidates = list(_candidates(config, texts, given_size))
-    if not candidates:
+    shapes = list(_shapes(config, sum(text.size for text in texts), given_size))
+    if not shapes:
         raise InputError("model=auto finds no width that suits these heads. Set model.width too.")
-    shaped, tokens, texts = min(candidates, key=lambda found: _misfit(*found))
+    shaped, tokens, texts = _best_fit(shapes, lambda shape: _planned(shape, texts, machine))
     chosen = _with_open(shaped, _for_length(shaped, tokens, texts))
     listener.notice(
         "model=auto chose " + " ".join(f"{key}={chosen.flat[key]}" for key in config.auto or ())
@@ -73,22 +82,13 @@ def shape_of_width(width: int, text_bytes: float) -> dict[str, int]:
 def _texts(config: Config, sources: Sources, listener: Listener) -> list[Text]:
     """The sources that training draws from, in bytes. Shares are averaged over the whole run."""
     parts = config.data.parts()
-    sizes = {name: max(1, sources.text_bytes(part, listener)) for name, part in parts.items()}
-    shares = dict.fromkeys(parts, 0.0)
-    unweighted = sum(sizes[n] for n, weight in config.data.weights(False).items() if not weight)
-    for decaying, duration in ((False, 1 - config.decay_frac), (True, config.decay_frac)):
-        given = config.data.weights(decaying)
-        weights = {name: weight or sizes[name] / unweighted for name, weight in given.items()}
-        for name, weight in weights.items():
-            shares[name] += duration * weight / sum(weights.values())
+    sizes = {name: max(1.0, sources.text_bytes(part, listener)) for name, part in parts.items()}
+    shares = mean_shares(config, sizes)
     return [Text(sizes[name], share) for name, share in shares.items() if share]
 
 
-def _candidates(
-    config: Config, texts: list[Text], given_size: int | None
-) -> Iterator[tuple[Config, float, list[Text]]]:
-    """Each shape, the tokens that it would train on, and the texts in its tokens."""
-    text_bytes = sum(text.size for text in texts)
+def _shapes(config: Config, text_bytes: float, given_size: int | None) -> Iterator[Config]:
+    """From the narrowest to the widest."""
     for width in WIDTHS if "model.width" in (config.auto or ()) else [config.model.width]:
         shape = shape_of_width(width, text_bytes)
         shape["model.context"] = max(shape["model.context"], config.seq_len or 0)
@@ -97,21 +97,37 @@ def _candidates(
             shaped = _with_open(config, shape)
         except InputError:  # the user's heads do not divide this width
             continue
-        if given_size:
-            shaped = shaped.changed({"model.vocab_size": given_size})
-        # A fit to BPEs on English prose. Bytes alone give 1.
-        token_bytes = min(4.4, max(1, 0.6 * math.log2(shaped.model.vocab_size) - 3.6))
-        in_tokens = [Text(text.size / token_bytes, text.share) for text in texts]
-        # The cap on epochs ends a run in minutes at the source that is repeated most.
-        limiting = min if config.minutes else max
-        epoch_tokens = limiting(text.size / text.share for text in in_tokens)
-        window = shaped.seq_len or shaped.model.context
-        for _ in range(2):  # the batch follows from the tokens, and may change them
-            steps = expected_steps(shaped, {"train_tokens": text_bytes / token_bytes}.copy)
-            tokens = min(steps * shaped.batch_size * window, MOST_EPOCHS * epoch_tokens)
-            if not config.steps:
-                shaped = _with_open(shaped, {"batch_size": _batch(shaped, tokens) // window or 1})
-        yield shaped, tokens, in_tokens
+        yield shaped.changed({"model.vocab_size": given_size}) if given_size else shaped
+
+
+def _planned(shaped: Config, texts: list[Text], machine: Machine | None) -> Plan:
+    token_bytes = bytes_per_token(shaped.model.vocab_size)
+    texts = [Text(text.size / token_bytes, text.share) for text in texts]
+    facts = {"train_tokens": sum(text.size for text in texts)}
+    # The cap on epochs ends a run in minutes at the source that is repeated most.
+    limiting = min if shaped.minutes else max
+    epoch_tokens = limiting(text.size / text.share for text in texts)
+    for _ in range(2):  # the batch follows from the tokens, and may change them
+        steps = expected_steps(shaped, facts.copy, machine)
+        tokens = min(steps * shaped.step_tokens, MOST_EPOCHS * epoch_tokens)
+        if not shaped.steps:
+            batch = _batch(shaped, tokens, machine.devices if machine else 1)
+            shaped = _with_open(shaped, {"batch_size": batch // shaped.sequence_length or 1})
+    return Plan(shaped, tokens, texts)
+
+
+def _best_fit(shapes: list[Config], plan: Callable[[Config], Plan]) -> Plan:
+    """The surplus falls with the width. Counting a model's FLOPs is slow, so few are tried."""
+    tried: dict[int, tuple[float, Plan]] = {}
+    low, high, width = 0, len(shapes) - 1, float(REFERENCE_WIDTH)
+    while low <= high:
+        index = min(range(low, high + 1), key=lambda i: abs(shapes[i].model.width - width))
+        surplus = _surplus(*(planned := plan(shapes[index])))
+        tried[index] = abs(surplus), planned
+        low, high = (index + 1, high) if surplus > 0 else (low, index - 1)
+        # Parameters grow as the width cubed, and in a given time the tokens fall as fast.
+        width = shapes[index].model.width * math.exp(surplus / (6 if planned.config.minutes else 3))
+    return min(tried.values(), key=lambda found: found[0])[1]
 
 
 def _fresh_tokens(tokens: float, text_tokens: float) -> float:
@@ -121,18 +137,27 @@ def _fresh_tokens(tokens: float, text_tokens: float) -> float:
     return text_tokens * (1 + REPEATS_WORTH * -math.expm1(-repeats / REPEATS_WORTH))
 
 
-def _misfit(shaped: Config, tokens: float, texts: list[Text]) -> float:
+def _surplus(shaped: Config, tokens: float, texts: list[Text]) -> float:
+    """The logarithm of the tokens for each parameter, over the best number."""
+    from ivme_train.model.size import body_matrices  # which imports torch
+
     tokens = sum(_fresh_tokens(tokens * text.share, text.size) for text in texts)
     best = TOKENS_PER_PARAMETER * (tokens / REFERENCE_TOKENS) ** GROWTH
-    return abs(
-        math.log(tokens / body_matrices(shaped.model) / min(best, MOST_TOKENS_PER_PARAMETER))
+    return math.log(tokens / body_matrices(shaped.model) / min(best, MOST_TOKENS_PER_PARAMETER))
+
+
+def _batch(config: Config, tokens: float, devices: int) -> int:
+    """In tokens. A GPU takes about as long for a small batch as for one that fills it."""
+    if config.device == "cpu":
+        return _best_batch(tokens)
+    return max(
+        _best_batch(tokens), _power_of_two(min(devices * GPU_BATCH, tokens / FEWEST_GPU_STEPS))
     )
 
 
-def _batch(config: Config, tokens: float) -> int:
-    """In tokens. The exponent is nanochat's."""
-    least = REFERENCE_BATCH if config.device == "cpu" else min(GPU_BATCH, tokens / 500)
-    return _power_of_two(max(least, REFERENCE_BATCH * (tokens / REFERENCE_TOKENS) ** 0.383))
+def _best_batch(tokens: float) -> int:
+    """The batch that learns most from so many tokens. The exponent is nanochat's."""
+    return _power_of_two(REFERENCE_BATCH * max(1, tokens / REFERENCE_TOKENS) ** 0.383)
 
 
 def _for_length(config: Config, tokens: float, texts: list[Text]) -> dict[str, Any]:
@@ -141,17 +166,20 @@ def _for_length(config: Config, tokens: float, texts: list[Text]) -> dict[str, A
     # How often a typical token is repeated, so that one small source does not decide for all.
     epochs = math.prod(own**text.share for own, text in zip(each, texts, strict=True))
     narrowness, optim = REFERENCE_WIDTH / max(config.model.width, REFERENCE_WIDTH), config.optim
-    lr = config.lr * (narrowness if optim.main == "adamw" else 1)
+    # A batch that is larger only to fill a GPU raises the rates by its root (arXiv:2205.10287).
+    filling = 1 if config.device == "cpu" else config.step_tokens / _best_batch(tokens)
+    growth = min(MOST_RATE_GROWTH, max(1, filling) ** 0.5)
+    lr = config.lr * growth * (narrowness if optim.main == "adamw" else 1)
     # 0 up to two epochs, and 1 at the most.
     repeated = min(1, math.log(max(1, epochs / 2), MOST_EPOCHS / 2))
     # Decay that suits a short run would hold a long one back. On a repeated text it should make
     # the weights forget within about an epoch.
     decay = max(0.1, min(1, (REFERENCE_TOKENS / tokens) ** 0.5))
-    epoch_steps = tokens / epochs / config.batch_size / (config.seq_len or config.model.context)
+    epoch_steps = tokens / epochs / config.step_tokens
     forgetting = repeated * min(1, 1 / (lr * epoch_steps))
     values = {
         "lr": lr,
-        "adamw_lr": config.adamw_lr and config.adamw_lr * narrowness**0.5,
+        "adamw_lr": config.adamw_lr and config.adamw_lr * growth * narrowness**0.5,
         "optim.muon.weight_decay": max(optim.muon.weight_decay * decay, forgetting),
         "optim.adamw.weight_decay": max(optim.adamw.weight_decay * decay, 0.4 * forgetting),
         "model.dropout": 0.13 * repeated,
