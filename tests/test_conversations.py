@@ -200,6 +200,7 @@ def test_fields_that_the_template_ignores_are_named_and_bad_replies_are_skipped(
     rows = [USING_A_TOOL] * 9 + [{"prompt": "a", "completion": "b", "label": False}]
     data = data_of(config_of(f"data.path={chats('a.jsonl', rows)}", parent(PLAIN)))
     assert "tool_calls, tools." in data.warnings[0] and data.facts["documents"] == 9
+    assert data.facts["val_duplicates"] == 1
 
 
 def test_the_end_marker_of_a_base_models_template_stops_a_reply():

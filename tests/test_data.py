@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import unicodedata
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -32,8 +33,19 @@ from ivme_train.data.tokenize.loading import train_bpe
 DOCS = [f'{prose(30, seed)}\n\n"Quoted", café; {seed}' for seed in range(60)]
 
 
+composed = cache(config_of)  # which takes longer than preparing a small file
+
+
 def prepared(path, *overrides):
-    return data_of(config_of(f"data.path={path}", "tokenizer.name=bytes", *overrides))
+    config = composed("tokenizer.name=bytes", *overrides)
+    return data_of(replace(config, data=replace(config.data, path=(path,))))
+
+
+@cache
+def clean_facts():
+    clean = prepared(written("clean.jsonl", jsonl()))
+    assert sorted(texts(clean, "train")[:-1] + texts(clean, "val")[:-1]) == sorted(DOCS)
+    return clean.facts
 
 
 def all_ids(data):
@@ -92,12 +104,11 @@ SAME_TEXT = {
 @pytest.mark.parametrize("name", SAME_TEXT)
 @pytest.mark.parametrize("chunk", [7, 2**20])
 def test_every_form_of_the_same_text_gives_the_same_tokens(name, chunk, monkeypatch, tmp_path):
-    clean = prepared(written("clean.jsonl", jsonl()))
-    assert sorted(texts(clean, "train")[:-1] + texts(clean, "val")[:-1]) == sorted(DOCS)
+    expected = clean_facts()
     monkeypatch.setattr(formats, "CHUNK_CHARS", chunk)
     monkeypatch.setenv("IVME_CACHE", str(tmp_path / "cache"))
     content, *options = SAME_TEXT[name]
-    assert prepared(written(name, content), *options).facts == clean.facts
+    assert prepared(written(name, content), *options).facts == expected
 
 
 @pytest.mark.parametrize(
@@ -297,8 +308,7 @@ def test_the_built_in_text_has_no_tests_or_packages():
 
 
 @pytest.mark.parametrize("pattern", ["*", "**/*"])
-def test_a_glob_passes_over_runs(cli, small, pattern):
+def test_a_glob_passes_over_runs(cli, small, run, pattern):
     Path("a.txt").write_text(prose(900), encoding="utf-8")
-    cli(*small, "data.path=a.txt", "out=run")
     shown = cli("prepare", *small, f"data.path={pattern}").out
     assert "Data: 1 documents" in shown and "run folders" in shown

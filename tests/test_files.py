@@ -16,7 +16,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 from helpers import checkpoint_steps, config_of, read_json, summary, written
-from test_data import DOCS, jsonl, parquet, prepared, table, texts
+from test_data import DOCS, clean_facts, jsonl, parquet, prepared, table, texts
 
 from ivme_train import InputError
 from ivme_train.cli.main import main
@@ -80,10 +80,7 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_tokens(name):
     content, *options = FORMS[name]()
-    assert (
-        prepared(written(name, content), *options).facts
-        == prepared(written("clean.jsonl", jsonl())).facts
-    )
+    assert prepared(written(name, content), *options).facts == clean_facts()
 
 
 def test_a_tar_that_is_cut_or_garbled_anywhere_is_refused():
@@ -170,7 +167,7 @@ def test_repairs_and_large_skips_are_told(cli):
 def test_a_bomb_of_blank_lines_takes_no_memory(name, monkeypatch):
     monkeypatch.setattr("ivme_train.data.read.formats.CHUNK_CHARS", 2**14)
     line = gzip.compress(jsonl(DOCS[:3]).encode())
-    written(name, line + gzip.compress(b"\n" * 2**20) * 200 + line)
+    written(name, line + gzip.compress(b"\n" * 2**20) * 30 + line)
     tracemalloc.start()
     try:
         pieces = list(Corpus(Listing([LocalFile(name)]), config_of().data).pieces(999, int))

@@ -1,6 +1,7 @@
 """A prepared folder trains anywhere as the text did, or is refused by the name of a file."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,13 @@ import pytest
 from helpers import config_of, outcome, prose, snapshot, summary, written
 from test_chat import PAIRS, chats, turns
 
+from ivme_train import InputError
 from ivme_train.data.estimate import estimate_sources
+from ivme_train.events import Listener
+from ivme_train.planning.resolve import resolve
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runtime.machine import ANY_MACHINE
 
 
 @pytest.fixture
@@ -39,12 +46,16 @@ def test_damage_to_any_file_is_refused_by_its_name_and_changes_nothing(cli, mixe
     cli("prepare", *mixed, "out=data")
     files = {path: content for path, content in snapshot("data").items() if content}
     assert len(files) == 13
+    config = config_of(*mixed[:-1], "data.path=data")
     for turn, (path, whole) in enumerate(sorted(files.items())):
         path.unlink()
         if damaged := [None, whole[:-3], whole[:-3] + b"???"][turn % 3]:
             path.write_bytes(damaged)
         before = snapshot("data")
-        assert str(path) in cli("prepare", *mixed[:-1], "data.path=data", code=2).err
+        with pytest.raises(InputError, match=re.escape(str(path))):
+            resolve(
+                config, RunFolder(Path("none")), Sources(), Listener(), machine=ANY_MACHINE
+            ).data()
         assert snapshot("data") == before
         path.write_bytes(whole)
     assert "seq_len=32" in cli("prepare", *mixed[:-1], "data.path=data", "seq_len=16", code=2).err

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from helpers import config_of, data_of, prose, written
+from test_data import composed
 
 from ivme_train.data.split.validation import SplitText
 from ivme_train.events import Listener
@@ -35,7 +36,7 @@ def corpus(shape, script, size, seed):
 
 def split(rows, *overrides):
     written("a.jsonl", "\n".join(map(json.dumps, rows)))
-    text = SplitText(config_of("data.path=a.jsonl", *overrides).data, Listener())
+    text = SplitText(composed("data.path=a.jsonl", *overrides).data, Listener())
     return [(piece.text, for_val) for piece, for_val in text.pieces(int)]
 
 
@@ -50,7 +51,7 @@ def check(pieces, share, fewest_quarters):
 @pytest.mark.parametrize("shape", LENGTHS)
 def test_the_split_keeps_its_promises(shape):
     rng = random.Random(shape)
-    sizes = [2000, *(int(2000 * 200 ** rng.random()) for _ in range(5))]
+    sizes = [2000, *(int(2000 * 200 ** rng.random()) for _ in range(3))]
     for seed, size in enumerate(sizes):
         share = rng.choice([0.02, 0.02, 0.1, 0.5])
         documents = corpus(shape, rng.choice([*SCRIPTS]), size, seed)

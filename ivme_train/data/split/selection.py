@@ -11,6 +11,7 @@ from ivme_train.data.read.corpus import Piece
 SPANS = 12  # about the fewest places that validation text comes from
 SPAN_TOKENS = 4096
 WHOLE_DOCUMENT_BYTES = 256
+FEWEST_CANDIDATES = 1000  # so that some fit, even among huge conversations
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # as a fraction of 2**64
 
 
@@ -36,15 +37,18 @@ class Candidates:
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self._room, self._count = max_bytes, 0
+        self._room, self._count, self._dropped_rank = max_bytes, 0, 2**64
         self._heap: list[tuple[int, int, int]] = []  # the last in the order is on top
 
     def add(self, size: int) -> None:
         rank = (self._count + 1) * _GOLDEN_RATIO % 2**64
-        heapq.heappush(self._heap, (-rank, self._count, size))
-        self._room, self._count = self._room - size, self._count + 1
-        while self._room + self._heap[0][2] < 0 and len(self._heap) > 1000:
-            self._room += heapq.heappop(self._heap)[2]
+        if rank < self._dropped_rank:
+            heapq.heappush(self._heap, (-rank, self._count, size))
+            self._room -= size
+            while self._room + self._heap[0][2] < 0 and len(self._heap) > FEWEST_CANDIDATES:
+                negated, _, freed = heapq.heappop(self._heap)
+                self._dropped_rank, self._room = -negated, self._room + freed
+        self._count += 1
 
     def choose(self, target: float) -> list[int]:
         """The numbers of spans that add up to about `target` bytes. The shortest, if none fits."""

@@ -7,6 +7,7 @@ can be scored alone.
 
 from __future__ import annotations
 
+import array
 import hashlib
 import re
 from collections import Counter
@@ -57,6 +58,10 @@ def write_chats(
     """`share` is how much was held out of these very pieces, if validation has no files."""
     size, counts, round_trip = seq_len + 1, Counter[str](), RoundTrip(tokenizer)
     fields: set[str] = set()
+    hashes = {
+        False: array.array("q"),
+        True: array.array("q"),
+    }  # to find duplicates across the split
 
     def encoded() -> Iterator[tuple[Stored, bool]]:
         for piece, for_val in pieces:
@@ -92,6 +97,7 @@ def write_chats(
 
         windows: list[list[Stored]] = []
         for stored, for_val in _usable(encoded(), share if version > 2 else 0):
+            hashes[for_val].append(hash(tuple(stored)))
             replies = [number for number in stored if number >= 0]
             if for_val:
                 val.write(np.array([*stored, BOUNDARY], DTYPE).data)
@@ -130,6 +136,7 @@ def write_chats(
     }
     if version > 2:
         facts["conversation_starts"] = counts["train_tokens"]
+        facts["val_duplicates"] = int(np.isin(hashes[True], hashes[False]).sum())
     return facts
 
 
