@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ OPTIONS = [
     ["recipe=fast", "model.kv_heads=1"],
     ["recipe=fast", "model.pattern=ca", "model.tie_embeddings=false"],
 ]
+MACHINE = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
 IDS = torch.arange(1, 33)[None]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
@@ -84,7 +86,7 @@ def test_llama_cpp_gives_the_same_tokens_and_continuation(cli, small, options, d
         f"{a} {b} {c}" for a in ("cat", "dog", "İz") for b in ("sat", "ran") for c in ("on", "up")
     )
     Path("a.jsonl").write_text("\n".join(map(json.dumps, [counting, *TEXTS] * 30)))
-    cli(*small, *LOUD, *options, "data.path=a.jsonl", "steps=250", "log_every=50", "out=run")
+    cli(*small, *LOUD, *options, "data.path=a.jsonl", "steps=160", "log_every=80", "out=run")
     cli("export", "run", "--format", "gguf", "--dtype", dtype, "--out", "model.gguf")
     tokenizer = ivme_train.load("run")[1]
     for text in TEXTS:
@@ -207,8 +209,18 @@ def test_the_card_is_valid_and_its_command_repeats_the_run(cli, small, options, 
 
     (command,) = (part.content for part in markdown.parse(card.text) if part.info == "bash")
     written("x.txt", Path("a/x.txt").read_bytes())
-    machine = [o for o in small if o.startswith(("device", "precision", "compile", "threads"))]
-    cli(*shlex.split(command)[1:], *machine, "out=again")
+    cli(*shlex.split(command)[1:], *MACHINE, "out=again")
+    assert summary("again")["weights_sha256"] == summary("run")["weights_sha256"]
+
+
+def test_a_run_on_prepared_data_is_compared_and_its_card_names_the_folder(cli, small, trained):
+    cli("prepare", *small, "data.val_fraction=0.1", "out=tokens")
+    cli(*small[:-1], "data.path=tokens", "steps=4", "out=run")
+    cli("export", "run", "--format", "hf", "--out", "hf")
+    ours, other = json.loads(cli("eval", "run", trained, "--json").out)
+    assert ours["bytes"] == other["bytes"] == summary("run")["val_bytes"]
+    (command,) = re.findall("^ivme-train .*", Path("hf/README.md").read_text("utf-8"), re.M)
+    cli(*shlex.split(command)[1:], *MACHINE, "out=again")
     assert summary("again")["weights_sha256"] == summary("run")["weights_sha256"]
 
 

@@ -91,6 +91,8 @@ def test_a_parent_has_transformers_logits_and_keeps_packed_sequences_apart(kind)
 
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2", "gemma2"])
 def test_a_parent_trains_with_muon_resumes_and_exports(cli, tiny_text, kind):
+    from transformers import AutoTokenizer
+
     before = saved_parent(kind, **KINDS[kind]).state_dict()
     options = [*tiny_text, "recipe=finetune", "init_from=parent", "seq_len=16", "warmup=1"]
     if kind == "qwen2":  # Conversations add two tokens to the vocabulary.
@@ -103,9 +105,11 @@ def test_a_parent_trains_with_muon_resumes_and_exports(cli, tiny_text, kind):
     assert outcome("extended") == outcome("run")
 
     cli("export", "run", "--format", "hf", "--out", "hf")
-    ours, theirs = ivme_train.load("run")[0], loaded("hf")
+    (ours, tokenizer), theirs = ivme_train.load("run"), loaded("hf")
     assert theirs.config.model_type == kind and "parent" not in Path("hf/config.json").read_text()
     assert_same_logits(ours, theirs)
+    text = "İz 1234  café's\n"
+    assert AutoTokenizer.from_pretrained("hf").encode(text) == tokenizer.encode(text).ids
     assert not any(torch.equal(before[name], w) for name, w in theirs.state_dict().items())
     assert kind in cli("export", "run", "--format", "gguf", "--out", "a.gguf", code=2).err
 

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from ivme_train.errors import IvmeError
 from ivme_train.model.protocol import Model
 
-BATCH_TOKENS = {"cpu": 2**10, "mps": 2**12, "cuda": 2**14}
+BATCH_TOKENS = {"cpu": 2**11, "mps": 2**12, "cuda": 2**14}
 # A CPU is fastest when a block of logits stays in its cache.
 LOGITS_AT_ONCE = {"cpu": 2**20, "mps": 2**25, "cuda": 2**27}
 FEWEST_LOGIT_ROWS = 256

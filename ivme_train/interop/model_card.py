@@ -6,6 +6,7 @@ stands in code spans or blocks, where Markdown and HTML have no effect.
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 from collections.abc import Sequence
@@ -15,7 +16,9 @@ from typing import Any
 import yaml
 
 from ivme_train.config.run import RunSpec
+from ivme_train.data import portable
 from ivme_train.data.read import hub
+from ivme_train.errors import InputError
 from ivme_train.interop import modeling_source
 from ivme_train.interop.export_hf import transformers_class
 from ivme_train.runs.records import Record
@@ -45,7 +48,7 @@ def public_settings(spec: RunSpec) -> dict[str, Any]:
             return value
         parts = PureWindowsPath(value).parts[1:]
         others = [PureWindowsPath(path).parts for path in paths - {value}]
-        length = 1
+        length = 2 if value.endswith(portable.SUFFIX) else 1  # Prepared tokens need their folder.
         while length < len(parts) and any(o[-length:] == parts[-length:] for o in others):
             length += 1
         return "/".join(parts[-length:])
@@ -58,6 +61,10 @@ def model_card(trained: Trained, command: Sequence[str], gguf_name: str | None =
     spec, step = trained.checkpoint.spec, trained.checkpoint.step
     settings = public_settings(spec)
     sources = settings["data"]["sources"] or {"": settings["data"]}
+    for name, part in spec.data.parts().items():
+        with contextlib.suppress(InputError):  # A prepared folder may be damaged by now.
+            paths = [*(sources[name]["path"] or ()), *portable.hub_paths(part)]
+            sources[name]["path"] = list(dict.fromkeys(paths))
     scores = next(
         (r for r in trained.folder.log.validations() if r["step"] == step and r["val_bpb"]), {}
     )
