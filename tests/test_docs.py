@@ -60,6 +60,9 @@ def assert_did_its_job(words, shown, new_summaries):
         assert shown.endswith("\n") and "<|im_end|>" not in shown
     elif command == "eval":
         assert read_json(shown)["val_bpb"] > 0
+    elif command == "score":
+        lines = Path(after("--out")).read_text().splitlines()
+        assert lines and all(0 < json.loads(line)["bpb"] < 8 for line in lines)
     elif command == "export":
         out = Path(after("--out"))
         assert (out / "model.safetensors" if after("--format") == "hf" else out).stat().st_size

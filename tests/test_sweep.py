@@ -29,6 +29,7 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ivme_train.planning import resolve
 from ivme_train.planning.task import own_slot
 from ivme_train.planning.trunks import plan
 from ivme_train.runs.entries import Entry
@@ -233,6 +234,18 @@ def test_submitit_shares_trunks_and_requeues(cli, small):
     assert exit_code(process) == 0
     assert "Resuming from step" in log.read_text() and index()["steps_computed"] == 119
     assert_jobs_equal_lone_runs(cli)
+
+
+def test_a_cluster_job_is_sized_for_its_worker(cli, tiny_text, monkeypatch):
+    from ivme_train.planning import this_machine
+
+    monkeypatch.delattr(this_machine, "this_machine")  # the worker is a process of its own
+    machines, real = [], resolve.sized
+    monkeypatch.setattr(resolve, "sized", lambda *a: machines.append(a[-1]) or real(*a))
+    cli("-m", *tiny_text, "model=auto", "hydra/launcher=submitit_local", "seed=0", "out=sweep")
+    (machine,), (job,) = machines, index()["jobs"]
+    assert machine.name == summary(Path("sweep", job["dir"]))["hardware"]["name"]
+    assert machine.memory_gb == pytest.approx(this_machine.total_bytes("cpu") / 1e9)
 
 
 def test_the_slurm_config_composes(cli, small):

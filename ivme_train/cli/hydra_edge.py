@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra._internal.callbacks import Callbacks
@@ -22,8 +24,12 @@ from ivme_train.composing.overrides import (
     quoted,
 )
 from ivme_train.config.run import Config
+from ivme_train.data.cache import cache_path
 from ivme_train.errors import IvmeError
+from ivme_train.events import Listener
+from ivme_train.files import remove
 from ivme_train.runtime.launch import available_cores
+from ivme_train.runtime.machine import ANY_MACHINE, Machine
 
 if TYPE_CHECKING:
     from ivme_train.planning.task import Launch, Task
@@ -42,7 +48,8 @@ class TrunkSweeper:
         self._composed, launcher = composed, composed.tree.hydra.launcher
         self.shares_trunks = composed.tree.hydra.sweeper._target_.endswith(".TrunkSweeper")
         self.kind: Launch = "here"
-        self.workers, self.reserves_gpu, self._added = 1, False, set[str]()
+        self.workers, self.reserves_gpu, self._added = 1, False, dict[str, str]()
+        self._machines: dict[Hashable, Machine] = {}
         if "submitit" in launcher._target_:
             self.kind, self.workers = "submitit", min(jobs, launcher.get("array_parallelism", jobs))
             gpu_keys = ("gpus_per_node", "gpus_per_task", "gres")
@@ -60,23 +67,56 @@ class TrunkSweeper:
             launcher.n_jobs = max(1, min(jobs, wanted))
             self.kind, self.workers = "joblib", launcher.n_jobs
 
-    def launch(self, task: Task) -> list[str | None]:
+    def machine(self, config: Config, listener: Listener) -> Machine | None:
+        """The machine to plan a job for. None is this one.
+
+        Where the size or the length of a job depends on the machine, a short job measures a worker.
+        """
+        if self.kind != "submitit":
+            return None
+        if not (config.auto or config.minutes):
+            return ANY_MACHINE
+        if config.dry_run:
+            listener.warning("A dry run sends no job to a worker, so its sizes are for this host.")
+            return None
+        if self.reserves_gpu and config.device == "auto":
+            config = Config.of(config, device="cuda")
+        key = config.device, config.precision, config.compile, config.threads
+        if key not in self._machines:
+            listener.notice("A short job measures a worker, so that the runs are sized for it.")
+            folder, measure = (
+                cache_path("probes", uuid.uuid4().hex),
+                functools.partial(_probe, config),
+            )
+            make = Plugins.instance().instantiate_launcher
+            try:
+                (job,) = self._plugin(make, folder, measure).launch([[]], 0)
+                self._machines[key] = job.return_value
+            except Exception as error:
+                raise IvmeError(
+                    f"Measuring a worker failed: {error}\nIts logs are in {folder}"
+                ) from error
+            remove(folder)
+        return self._machines[key]
+
+    def _plugin(self, make: Any, folder: Path, function: Callable[[DictConfig], object]) -> Any:
         tree = self._composed.tree
         # Launchers compose each job again. Hydra must make no folders of its own.
-        for key, value in (("dir", str(task.sweep)), ("subdir", ".")):
-            if (override := f"hydra.sweep.{key}={quoted(value)}") not in self._added:
-                self._added.add(override)
-                tree.hydra.overrides.hydra.append(override)
+        for key, value in (("dir", str(folder)), ("subdir", ".")):
+            if self._added.get(key) != value:
+                self._added[key] = value
+                tree.hydra.overrides.hydra.append(f"hydra.sweep.{key}={quoted(value)}")
             with open_dict(tree):
                 tree.hydra.sweep[key] = value.replace("${", r"\${")
-        callbacks, plugins = Callbacks(tree), Plugins.instance()
-        make = plugins.instantiate_launcher if self.shares_trunks else plugins.instantiate_sweeper
         with hydra_errors():
-            plugin: Any = make(
-                hydra_context=HydraContext(self._composed.composer.loader, callbacks),
-                task_function=functools.partial(_call, task),
-                config=tree,
-            )
+            context = HydraContext(self._composed.composer.loader, Callbacks(tree))
+            return make(hydra_context=context, task_function=function, config=tree)
+
+    def launch(self, task: Task) -> list[str | None]:
+        tree, plugins = self._composed.tree, Plugins.instance()
+        make = plugins.instantiate_launcher if self.shares_trunks else plugins.instantiate_sweeper
+        plugin = self._plugin(make, task.sweep, functools.partial(_call, task))
+        callbacks = Callbacks(tree)
         callbacks.on_multirun_start(config=tree, config_name=tree.hydra.job.config_name)
         returns: list[JobReturn] = []
         try:
@@ -94,6 +134,12 @@ class TrunkSweeper:
                 ) from error
         callbacks.on_multirun_end(config=tree, config_name=tree.hydra.job.config_name)
         return [job.return_value for job in returns]
+
+
+def _probe(config: Config, _composed: DictConfig) -> Machine:
+    from ivme_train.planning.this_machine import this_machine
+
+    return this_machine(config, Listener())
 
 
 def _call(task: Task, _composed: DictConfig) -> str | None:

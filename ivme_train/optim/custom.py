@@ -1,13 +1,11 @@
-"""The user's own optimizers: stepping them, and saving their state without pickle."""
+"""The user's own optimizers: stepping them, saving their state, and checking that they resume."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import json
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,11 +13,11 @@ from torch.optim import Optimizer
 from ivme_train import targets
 from ivme_train.errors import InputError
 from ivme_train.optim.groups import Group
+from ivme_train.optim.state_json import Packer
 from ivme_train.runtime.seeding import seeded
 
 OUTLINE = "outline"  # the entry that holds, as JSON, all that is not a tensor
-CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
-REHEARSAL_STEPS, REHEARSAL_SIZE = 3, 8
+TRIAL_STEPS, TRIAL_SIZE = 3, 8
 
 
 class CustomOptimizer:
@@ -40,10 +38,8 @@ class CustomOptimizer:
             raise InputError(f"{self._key}: {target} refuses its arguments: {error}") from error
         if not isinstance(self._optimizer, Optimizer):
             raise wrong_kind
-        if callable(
-            switch_on := getattr(self._optimizer, "train", None)
-        ):  # as schedule-free ones need
-            switch_on()
+        if callable(train := getattr(self._optimizer, "train", None)):
+            train()  # which schedule-free optimizers need
 
     def step(self, rates: dict[str, float], step: int) -> None:
         """Random numbers follow from the step, so they agree on all ranks and after a resume."""
@@ -53,12 +49,12 @@ class CustomOptimizer:
             self._optimizer.step()
 
     def tensors(self) -> dict[str, Tensor]:
-        packer, optimizer = _Packer(self._parameters), self._optimizer
+        packer, optimizer = Packer(self._parameters), self._optimizer
         outline = {"dict": packer.pack(optimizer.state_dict())}
         for name, value in vars(optimizer).items():
             is_shared = value is optimizer.state or value is optimizer.param_groups
             if not (is_shared or name == "defaults" or name.startswith("_optimizer_")):
-                with contextlib.suppress(TypeError):  # a rehearsal shows whether it mattered
+                with contextlib.suppress(TypeError):  # check_resumes shows whether it mattered
                     outline[f".{name}"] = packer.pack(value)
         text = torch.frombuffer(bytearray(json.dumps(outline).encode()), dtype=torch.uint8)
         entries = {str(i): tensor for i, tensor in enumerate(packer.tensors)} | {OUTLINE: text}
@@ -67,7 +63,7 @@ class CustomOptimizer:
     def load_tensors(self, saved: dict[str, Tensor]) -> None:
         if (text := saved.get(f"{self._key}/{OUTLINE}")) is None:
             return
-        packer, optimizer = _Packer(self._parameters), self._optimizer
+        packer, optimizer = Packer(self._parameters), self._optimizer
         while (key := f"{self._key}/{len(packer.tensors)}") in saved:
             packer.tensors.append(saved[key])
         outline = json.loads(text.numpy().tobytes())
@@ -80,61 +76,7 @@ class CustomOptimizer:
                 setattr(optimizer, name[1:], packer.unpack(value))
 
 
-class _Packer:
-    """Nested state as JSON, with each tensor replaced by its place in a list."""
-
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self._parameters, self._places = parameters, {id(p): i for i, p in enumerate(parameters)}
-        self.tensors: list[Tensor] = []
-
-    def pack(self, value: Any) -> Any:
-        if id(value) in self._places:
-            return ["parameter", self._places[id(value)]]
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            self.tensors.append(
-                value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            )
-            return ["tensor", len(self.tensors) - 1, value.is_cpu]
-        if isinstance(value, np.ndarray | np.generic):
-            return ["numpy", self.pack(torch.from_numpy(np.array(value)))]
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, torch.Generator):
-            return ["generator", self.pack(value.get_state()), value.device.type]
-        if isinstance(value, torch.dtype):
-            return ["dtype", str(value).removeprefix("torch.")]
-        if isinstance(value, collections.deque):
-            return ["deque", self.pack(list(value)), value.maxlen]
-        if type(value) in (dict, collections.OrderedDict):
-            return ["dict", self.pack(list(value.items()))]
-        if type(value) in CONTAINERS.values():
-            return [type(value).__name__, *map(self.pack, value)]
-        raise TypeError(f"it holds a {type(value).__name__}")
-
-    def unpack(self, packed: Any) -> Any:
-        match packed:
-            case ["parameter", place]:
-                return self._parameters[place]
-            case ["tensor", place, on_cpu]:
-                return self.tensors[place].to(
-                    "cpu" if on_cpu else self._parameters[0].device, copy=True
-                )
-            case ["numpy", tensor]:
-                return self.unpack(tensor).numpy()[()]
-            case ["generator", state, device]:
-                return torch.Generator(device).set_state(self.unpack(state))
-            case ["dtype", name]:
-                return {n: t for n, t in vars(torch).items() if isinstance(t, torch.dtype)}[name]
-            case ["deque", items, most]:
-                return collections.deque(self.unpack(items), most)
-            case ["dict", items]:
-                return dict(self.unpack(items))
-            case [kind, *items]:
-                return CONTAINERS[kind](map(self.unpack, items))
-        return packed
-
-
-def rehearse(name: str, call: dict[str, Any], groups: list[Group]) -> None:
+def check_resumes(name: str, call: dict[str, Any], groups: list[Group]) -> None:
     """Steps, saves and resumes the optimizer on miniature weights, before any real work."""
     generator, rates = (
         torch.Generator().manual_seed(0),
@@ -142,7 +84,7 @@ def rehearse(name: str, call: dict[str, Any], groups: list[Group]) -> None:
     )
 
     def drawn(like: Tensor) -> Tensor:
-        return torch.randn([min(size, REHEARSAL_SIZE) for size in like.shape], generator=generator)
+        return torch.randn([min(size, TRIAL_SIZE) for size in like.shape], generator=generator)
 
     def miniature() -> tuple[CustomOptimizer, list[nn.Parameter]]:
         small = [
@@ -155,7 +97,7 @@ def rehearse(name: str, call: dict[str, Any], groups: list[Group]) -> None:
 
     def go_on(optimizer: CustomOptimizer, weights: list[nn.Parameter], first: int) -> None:
         generator.manual_seed(first)
-        for step in range(first, first + REHEARSAL_STEPS):
+        for step in range(first, first + TRIAL_STEPS):
             for weight in weights:
                 weight.grad = drawn(weight)
             try:
@@ -169,8 +111,8 @@ def rehearse(name: str, call: dict[str, Any], groups: list[Group]) -> None:
         resumed.load_tensors(unbroken.tensors())
         for copy, weight in zip(copies, weights, strict=True):
             copy.data.copy_(weight.data)
-        go_on(unbroken, weights, 1 + REHEARSAL_STEPS)
-        go_on(resumed, copies, 1 + REHEARSAL_STEPS)
+        go_on(unbroken, weights, 1 + TRIAL_STEPS)
+        go_on(resumed, copies, 1 + TRIAL_STEPS)
         if not all(
             a.nan_to_num().equal(b.nan_to_num()) for a, b in zip(weights, copies, strict=True)
         ):

@@ -46,7 +46,7 @@ class HybridOptimizer:
             if (own := [group for group in groups if group.rule.optimizer == name])
         ]
         # Whether the rate and the choice to skip stay on the device. A user's optimizer takes the
-        # rate as a number, and the fused AdamW of MPS cannot skip.
+        # rate as a number, and we do not rely on the fused AdamW of MPS to skip.
         device = next(iter(self._names)).device
         self.is_asynchronous = device.type not in ("cpu", "mps") and not self.custom
         muon, adamw = dataclasses.asdict(config.muon), dataclasses.asdict(config.adamw)

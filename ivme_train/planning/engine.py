@@ -21,7 +21,7 @@ from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.lengths import most_steps, run_seconds, token_counts
 from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.begin import begin, mend
+from ivme_train.runs.begin import begin, repair
 from ivme_train.runs.checkpoint import OPTIMIZER, WEIGHTS, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import rounding_changes, schedule_of
@@ -175,7 +175,7 @@ def _done(run: Resolved, start: Start) -> Summary:
     if not (tokenizer := folder.read_tokenizer(final.inputs.tokenizer_sha256)):
         refuse_other_inputs(final, run.spec, run.inputs())
         tokenizer = run.data().tokenizer
-    mend(folder, final.spec, tokenizer, run.listener)
+    repair(folder, final.spec, tokenizer, run.listener)
     run.listener.notice("This run is done already. A larger steps= extends it:")
     run.listener.notice(f"  {folder.resume_command} steps={2 * final.step}")
     return folder.summary() | {"out": run.spec.out}

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 FINETUNE_EPOCHS, FEWEST_FINETUNE_STEPS = 4, 10  # more epochs would overfit a small set
 SHORT_CONTEXT, LONGEST_FOR_TEXT = 256, 1024
+FEWEST_BYTES_A_TOKEN = 2  # English has about 4, but other scripts and code have fewer
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,6 @@ class Resolved:
     listener: Listener
     tokenizer: Tokenizer | None  # None if it has yet to be trained
     parent_sha256: str | None  # of the weights that the run began with, if that settles it
-
-    @property
-    def on_this_machine(self) -> bool:
-        return self.machine != ANY_MACHINE
 
     def data(self, reading: bool = False) -> Dataset:
         data = self.sources.dataset(self.spec, self.tokenizer, self.listener, reading)
@@ -243,9 +240,10 @@ def _finetune_length(
     context = sources.parent(config.init_from, listener).context
     if context <= SHORT_CONTEXT or config.data.version < 3:
         return context
-    tokens = sources.text_bytes(config.data, listener) / 3
+    tokens = sources.longest_bytes(config.data, listener) / FEWEST_BYTES_A_TOKEN
     if not sources.has_chats(config.data, listener):  # plain text can be cut anywhere
-        tokens = min(tokens / 16, LONGEST_FOR_TEXT)
+        in_all = sources.text_bytes(config.data, listener) / FEWEST_BYTES_A_TOKEN
+        tokens = min(tokens, in_all / config.batch_size, LONGEST_FOR_TEXT)
     return min(context, max(SHORT_CONTEXT, 1 << int(tokens - 1).bit_length()))
 
 
@@ -297,7 +295,7 @@ def _fitted_to_memory(spec: RunSpec, machine: Machine, is_new: bool) -> RunSpec:
 
 
 def check_optimizers(spec: RunSpec) -> None:
-    _rehearse(spec.model, tuple(spec.optim.groups.items()), json.dumps(spec.optim.custom))
+    _check_groups(spec.model, tuple(spec.optim.groups.items()), json.dumps(spec.optim.custom))
     if spec.schedule.custom:
         schedule = schedule_of(spec)
         for step in {0, schedule.steps // 2, schedule.steps - 1}:
@@ -305,12 +303,14 @@ def check_optimizers(spec: RunSpec) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _rehearse(model: ModelConfig, rules: tuple[tuple[str, GroupRule], ...], custom: str) -> None:
+def _check_groups(
+    model: ModelConfig, rules: tuple[tuple[str, GroupRule], ...], custom: str
+) -> None:
     from ivme_train.model.build import empty_model
-    from ivme_train.optim.custom import rehearse
+    from ivme_train.optim.custom import check_resumes
     from ivme_train.optim.groups import split_parameters
 
     groups = split_parameters(empty_model(model), dict(rules))
     for name, call in json.loads(custom).items():
         if own := [group for group in groups if group.rule.optimizer == name]:
-            rehearse(name, check(Call, call), own)
+            check_resumes(name, check(Call, call), own)

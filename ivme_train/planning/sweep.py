@@ -38,6 +38,7 @@ from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import is_due
 from ivme_train.runs.sweep_index import SavedJob, is_search, is_sweep, read_jobs, write_index
 from ivme_train.runtime.launch import default_threads
+from ivme_train.runtime.machine import Machine
 from ivme_train.runtime.signals import StopRequest
 
 CHECKING = "Checking the jobs"
@@ -48,6 +49,9 @@ class Launcher(Protocol):
     workers: int
     shares_trunks: bool
     reserves_gpu: bool
+
+    def machine(self, config: Config, listener: Listener) -> Machine | None:
+        """The machine to plan a job for. None is this one."""
 
     def launch(self, task: Task) -> list[str | None]:
         """Calls the task for each work, a wave at a time, and returns what the calls did."""
@@ -188,8 +192,8 @@ def _resolved(
         same = (old for old in saved if old.config and old.config.init_from == config.init_from)
         pinned = next(filter(None, (old.inputs.parent_sha256 for old in same if old.inputs)), None)
         sources.parent(config.init_from, listener, pinned)
-    here = launcher.kind != "submitit"
-    run = resolve(config, folder, sources, listener, bool(request.dir), here)
+    machine = launcher.machine(config, listener)
+    run = resolve(config, folder, sources, listener, bool(request.dir), machine=machine)
     check_optimizers(run.spec)  # also for another machine
     return Job(request, run)
 
@@ -235,7 +239,8 @@ def _launch(task: Task, jobs: list[Job], launcher: Launcher, listener: Listener)
         stopped_by = stop_signal(path)
         write_index(path, [_to_save(path, job, errors) for job in jobs], listener)
     for leftover in [path / STOP_FILE, *path.glob(".slot-*")]:
-        leftover.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # Windows keeps a file that a worker still has open
+            leftover.unlink()
     return stopped_by
 
 

@@ -166,11 +166,12 @@ def _planned(
 ) -> Search:
     if isinstance(wanted, Search):
         return wanted
-    here, asked, saved = launcher.kind != "submitit", wanted.config, _read_search(path)
+    asked, saved = wanted.config, _read_search(path)
     begun = [saved.config] if saved else [job.config for job in read_jobs(path) if job.config]
     if begun:
         asked = asked.with_data_version(begun[0])
-    run = resolve(asked, RunFolder(path / WINNER), sources, listener, on_this_machine=here)
+    machine = launcher.machine(asked, listener)
+    run = resolve(asked, RunFolder(path / WINNER), sources, listener, machine=machine)
     listener.prepared(run)
     length = {key: getattr(asked, key) for key in LENGTHS}
     config = Config.of(run.spec, **length, **settings(asked, Role.RUNTIME))
@@ -316,7 +317,7 @@ class _Rounds:
         warmup = values.get("warmup", round((config.warmup or 0) * share))
         short = values | {"steps": steps, "warmup": min(warmup, steps)}
         quiet: dict[str, Any] = dict.fromkeys([*LENGTHS, "eval_every", "eval_from", "trackers"])
-        quiet["keep_checkpoints"] = 1
+        quiet |= {"keep_checkpoints": 1, "watch": {}}
         shown = values | {"steps": steps}
         return Request(self._overrides(short), shown, config.changed(quiet | short))
 

@@ -28,6 +28,7 @@ from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import winners
 from ivme_train.runs.records import Record, Summary
+from ivme_train.runtime.machine import ANY_MACHINE
 
 SHOWN_JOBS, SHOWN_TRIALS = 40, 10
 
@@ -102,7 +103,7 @@ class SweepTerminal(Terminal, SweepListener):
         if finished:
             self.notice(f"Jobs that are finished already: {finished:,}")
         if jobs:
-            for spec in (job.spec for job in jobs if job.run.on_this_machine):
+            for spec in (job.spec for job in jobs if job.run.machine != ANY_MACHINE):
                 mode = "compiled" if spec.compile else "eager"
                 self.notice(
                     f"Device: {spec.device}, {spec.precision}, {mode}, threads: {spec.threads}"

@@ -32,7 +32,7 @@ def begin(
     folder, kept_step = RunFolder.of(spec), start.own.checkpoint.step if start.own else 0
     later = [step for step in folder.checkpoint_steps() if step > kept_step]
     _keep_model_so_far(folder, later, listener)
-    mend(folder, spec, tokenizer, listener)
+    repair(folder, spec, tokenizer, listener)
     (folder.path / SUMMARY).unlink(missing_ok=True)
     for step in later:
         discard(folder.checkpoint_path(step))
@@ -45,7 +45,7 @@ def begin(
         _branch(start.trunk, spec, inputs, listener)
 
 
-def mend(folder: RunFolder, spec: RunSpec, tokenizer: Tokenizer, listener: Listener) -> None:
+def repair(folder: RunFolder, spec: RunSpec, tokenizer: Tokenizer, listener: Listener) -> None:
     """Writes again the small files that are missing or damaged."""
     for part in ("", "checkpoints", "earlier", "damaged"):
         remove_partials(folder.path / part)

@@ -33,7 +33,7 @@ class Progress:
     step: int = 0
     skipped_steps: int = 0
     clipped_steps: int = 0
-    strikes: float = 0.0
+    strikes: float = 0.0  # recent bad steps, as training/health.py counts them
     first_loss: float | None = None
     first_weight_rms: dict[str, float] = field(default_factory=dict)
     timed_steps: int = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -57,9 +58,11 @@ def claim(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        if os.name == "nt":  # which cannot remove an open file
+            lock.release()
         with contextlib.suppress(OSError):  # it fails for a folder that is in use by now
             if not had_lock:
-                (path / LOCK).unlink()
+                (path / LOCK).unlink(missing_ok=True)
             for folder in created:
                 folder.rmdir()
         lock.release()

@@ -71,6 +71,8 @@ def gpu_problem() -> str | None:
         if not torch.version.cuda:
             return f"This torch was built without CUDA. For the {gpu}, install a CUDA build."
         needs = f"This torch needs CUDA {torch.version.cuda}, and cannot use the {gpu}."
+        if re.search(r"RTX 50[5-9]0|Blackwell|B[123]00", gpu):  # which need CUDA 12.8 or newer
+            return f"{needs} Update the driver."
         return f"{needs} Update the driver, or {older}"
     return None
 

@@ -104,8 +104,8 @@ def _attempt(store: Any, rank: int, size: int) -> str:
     """A name that the live ranks agree on.
 
     torchrun keeps its store over a restart, and the dead ranks' addresses with it. Each machine
-    counts its own restarts, so that count is no such name. Instead each rank posts a fresh
-    question, and the leader answers whichever it finds until every rank has heard it.
+    counts its own restarts, so that count cannot be the name. Instead each rank posts a random
+    request, and the leader replies with its own random name until every rank has acknowledged it.
     """
     fresh = uuid.uuid4().hex
     if rank:

@@ -31,6 +31,7 @@ BENCHMARKS = {
     "shards": "the busiest rank's Muon time and state, as a share of one process's",
     "gpu": "steps, launches and memory on a GPU, beside a compiled transformers Llama",
     "launches": "a steady step's launches, host reads and new shapes, on a simulated GPU",
+    "memory": "the memory and time that plan gives, beside those of the run",
     "mixture": "what eight sources, chat masks and stats=layers add to a step",
     "kills": "random kills, each checked against an unbroken run",
 }

@@ -1,0 +1,112 @@
+"""ivme-train plan, and the memory that planning counts."""
+
+import dataclasses
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import config_of, read_json, summary, written
+
+from ivme_train.events import Listener
+from ivme_train.model.build import new_model
+from ivme_train.model.size import forward_pass
+from ivme_train.planning import memory, this_machine
+from ivme_train.planning.resolve import resolve
+from ivme_train.planning.sources import Sources
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runtime.machine import described_machine
+from ivme_train.training.gradients import divide_batch
+
+
+@pytest.fixture
+def plan(cli):
+    written("a.txt", "a" * 3_000_000)
+    written("b.txt", "b" * 1_000_000)
+    return lambda *overrides: read_json(cli("plan", *overrides, "--json").out)
+
+
+def test_a_plan_for_a_described_machine_is_plain_arithmetic(plan):
+    written(
+        "box.yaml", "{memory_gb: 40, tflops: 100, utilisation: [0.25, 0.5], step_overhead_ms: 0}"
+    )
+    sources = "data.sources={a:{path:a.txt,weight:1},b:{path:b.txt,weight:3}}"
+    run = ["model=ivme_v3", sources, "tokens=1e10", "batch_size=256", "eval_every=null"]
+    found = plan(*run, "machine=box.yaml", "devices=4", "price=2")
+    matrices = 16 * (4 * 320**2 + 3 * 320 * 864) + 16000 * 320
+    assert found["parameters"] == 24_956_480 and found["tokens"] == pytest.approx(1e10, rel=1e-4)
+    assert found["flops"] == found["tokens"] * (6 * matrices + 12 * 16 * 320 * 1024)
+    hours = 1e10 * (6 * matrices + 6 * 16 * 320 * 1024) / (4 * 100e12) / 3600
+    assert found["hours"] == pytest.approx({"low": 2 * hours, "high": 4 * hours}, rel=0.01)
+    assert found["cost"] == pytest.approx({end: 8 * h for end, h in found["hours"].items()})
+    a, b = found["sources"].values()
+    assert (a["share"], b["share"]) == pytest.approx((0.25, 0.75))
+    assert b["epochs"] == pytest.approx(9 * a["epochs"], rel=1e-3)
+    assert found["fits"] and found["download_bytes"] == 0 and not Path("outputs").exists()
+
+
+def test_a_plan_for_this_machine_has_the_sizes_of_the_run(plan, cli, small, trained):
+    found, result = plan(*small), summary(trained)
+    assert (found["parameters"], found["steps"]) == (result["params"], result["steps"])
+    assert found["machine"]["name"] == result["hardware"]["name"] and found["cost"] is None
+    stored = sum(f.stat().st_size for f in trained.glob("checkpoints/step-00000020/*.safetensors"))
+    assert found["disk"]["checkpoints"] / 5 == pytest.approx(stored, rel=0.05)
+    assert "30,880" in cli("plan", *small).out
+
+
+def test_auto_fills_a_gpu_that_is_not_here(plan):
+    run = ["model=auto", "data.path=a.txt", "minutes=30"]
+    here, there = plan(*run, "device=cpu", "compile=false"), plan(*run, "machine=h100")
+    assert there["batch_size"] * there["seq_len"] > here["batch_size"] * here["seq_len"]
+
+
+def test_what_cannot_fit_is_refused_with_a_length_that_would(plan, cli, small, monkeypatch):
+    large = ["model=xl", "data.path=a.txt", "model.context=65536"]
+    found = plan(*large, "machine=rtx4090")
+    fix = found["advice"][0].split()[-3]
+    assert not found["fits"] and plan(*large, "machine=rtx4090", fix)["fits"]
+    monkeypatch.setattr(this_machine, "total_bytes", lambda _: 4e9)
+    monkeypatch.delattr(Sources, "dataset")  # before any work
+    assert "seq_len=" in cli(*large, "device=cpu", "compile=false", "out=run", code=2).err
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "says"),
+    [
+        ("machine=h10", "Did you mean h100?"),
+        ("devices=0", "above 0"),
+        ("price=free", "must be a number"),
+        ("machine=bad.yaml", "machine.tflops is missing"),
+    ],
+)
+def test_a_wrong_machine_is_named(cli, small, typed, says):
+    written("bad.yaml", "memory_gb: 8")
+    assert says in cli("plan", *small, typed, code=2).err
+
+
+def test_the_activations_are_those_that_a_real_forward_pass_keeps():
+    config = config_of("model.vocab_size=300").model
+    model, ids = new_model(config, 0), torch.zeros(4, 256, dtype=torch.int64)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        hidden = model.hidden_states(ids)
+    kept = sum(event.self_cpu_memory_usage for event in profile.events())
+    assert hidden.requires_grad
+    assert forward_pass(config).saved_bytes * ids.numel() == pytest.approx(kept, rel=0.2)
+
+
+def spec_for(machine, small, *overrides):
+    config = config_of(*small, *overrides)
+    return resolve(config, RunFolder(Path("none")), Sources(), Listener(), machine=machine).spec
+
+
+def test_the_micro_batch_is_the_largest_halving_that_fits(small):
+    machine = described_machine("rtx4090")
+    spec = spec_for(machine, small, "model.context=2048", "batch_size=4096")
+    rows = memory.with_micro_batch(spec, machine).micro_batch_size
+    sizes = (dataclasses.replace(spec, micro_batch_size=n) for n in (rows, 2 * rows))
+    assert [memory.peak_bytes(size, 1) <= 0.9 * 24e9 for size in sizes] == [True, False]
+
+
+def test_on_mps_no_product_sums_over_32767_tokens(small):
+    spec = spec_for(described_machine("m3_max"), small, "model.context=1024", "batch_size=64")
+    assert divide_batch(spec, 64, 1) == (1, 31)

@@ -1,0 +1,125 @@
+"""That a run's score and its verdict can be trusted."""
+
+import json
+import math
+import os
+import statistics
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+from helpers import exit_code, outcome, prose, spawn, summary, written
+
+import ivme_train
+
+
+def test_the_standard_error_is_the_spread_over_texts_of_that_kind(cli, small, trained):
+    found = []
+    for seed in range(12):
+        written("val.txt", prose(600, seed=100 + seed))
+        found.append(ivme_train.train([*small, "data.val_path=val.txt", "steps=4"], quiet=True))
+    assert len({result["weights_sha256"] for result in found}) == 1
+    spread = statistics.stdev(result["val_bpb"] for result in found)
+    stated = statistics.fmean(result["val_bpb_stderr"] for result in found)
+    assert 0.6 < stated / spread < 1.7
+    assert found[-1]["val_bytes"] == len(Path("val.txt").read_bytes())
+
+
+def test_the_standard_error_follows_its_formula(cli, small):
+    text = "the cat sat on a mat and ran " * 40 + "zq" * 100  # ASCII, so tokens have whole bytes
+    shown = cli(*small, f"data.val_path={written('val.txt', text)}", "out=run").out
+    model, tokenizer = ivme_train.load("run")
+    end = tokenizer.token_to_id("<|endoftext|>")
+    ids = torch.tensor([end, *tokenizer.encode(text).ids, end])
+    windows = zip(ids[:-1].split(32), ids[1:].split(32), strict=True)
+    nats = torch.cat([F.cross_entropy(model(x[None])[0], y, reduction="none") for x, y in windows])
+    sizes = torch.tensor([len(tokenizer.decode([i])) for i in ids[1:].tolist()]).double()
+    block = torch.arange(len(nats)) * 50 // len(nats)
+    nats, sizes = (torch.bincount(block, part.detach().double()) for part in (nats, sizes))
+    residuals = nats - sizes * nats.sum() / sizes.sum()
+    expected = residuals.std() / math.sqrt(50) / sizes.mean() / math.log(2)
+    assert summary("run")["val_bpb_stderr"] == pytest.approx(expected.item(), rel=1e-4)
+    assert f"± {expected:.4f} bits per byte" in shown
+
+
+@pytest.mark.parametrize(
+    ("blown", "group", "key"),
+    [
+        (["lr=30"], ("attention", "mlp"), "lr (now 30)"),
+        (["optim.rowwise.lr=1e30"], ("ngrams",), "optim.rowwise.lr"),
+        (["optim.groups.norms.lr_scale=1e5"], ("norms",), "optim.groups.norms.lr_scale"),
+        (["optim.groups.mlp.lr_scale=1e30"], ("mlp",), "optim.groups.mlp.lr_scale"),
+    ],
+)
+def test_a_short_run_that_died_is_diverged_and_blames_its_group(cli, small, blown, group, key):
+    options = [*small, "recipe=fastest", "model.ngram_rows=997", "steps=10", "warmup=0"]
+    shown = cli(*options, *blown, "out=run", code=1)
+    assert summary("run")["diverged_group"] in group and key in shown.err
+    assert summary("run")["status"] == "diverged" and "Still improving" not in shown.text
+
+
+def test_a_run_that_learns_nothing_is_not_still_improving(cli, small):
+    assert "Still improving" not in cli(*small, "lr_scale=1e-9").out
+
+
+def test_a_fine_tune_gives_its_parents_score_and_says_if_it_is_worse(cli, tiny_text, trained):
+    options = [*tiny_text, "recipe=finetune", f"init_from={trained}", "steps=6", "warmup=0"]
+    good, bad = cli(*options, "out=good"), cli(*options, "lr=0.3", "adamw_lr=0.05", "out=bad")
+    for run in ("good", "bad"):
+        assert summary(run)["parent_val_bpb"] == pytest.approx(summary(trained)["val_bpb"])
+    assert "Before training" in good.out and "worse than its parent" not in good.err
+    assert "worse than its parent" in bad.err and "Still improving" not in bad.out
+    cli("resume", "good", "steps=8")
+    assert summary("good")["parent_val_bpb"] == summary("bad")["parent_val_bpb"]
+
+
+def test_a_fine_tune_takes_its_length_and_context_from_the_data(cli, small):
+    cli(*small, "model.context=1024", "batch_size=1", "steps=1", "warmup=0", "out=parent")
+    chats = ({"instruction": prose(10, seed), "output": "the cat"} for seed in range(60))
+    written("chats.jsonl", "\n".join(map(json.dumps, chats)))
+    command = ["recipe=finetune", "init_from=parent", "data.path=chats.jsonl", "compile=false"]
+    cli(*command, "batch_size=2", "out=run")
+    saved, tokens = yaml.safe_load(Path("run/config.yaml").read_text()), summary("run")["data"]
+    assert saved["seq_len"] == 256
+    assert saved["steps"] * 2 * 256 / tokens["train_tokens"] == pytest.approx(4, abs=0.3)
+    assert "done already" in cli(*command, "batch_size=2", "out=run").out
+
+
+@pytest.mark.parametrize("decay_weight", [1, 6])
+def test_the_cap_on_epochs_holds_for_each_source_and_after_resumes(cli, small, decay_weight):
+    written("large.txt", prose(4000)), written("little.txt", prose(600, seed=1))
+    options = [o for o in small if not o.startswith(("steps=", "data.path="))]
+    little = f"little:{{path:little.txt,weight:1,decay_weight:{decay_weight}}}"
+    options += [f"data.sources={{large:{{path:large.txt,weight:2}},{little}}}", "decay_frac=0.5"]
+    cli(*options, "minutes=60", "most_epochs=2", "out=run")
+    first = summary("run")
+    assert first["sources"]["little"]["epochs"] == pytest.approx(2, abs=0.2)
+    for minutes in (70, 80):
+        cli("resume", "run", f"minutes={minutes}")
+    assert summary("run")["steps"] == first["steps"]
+    cli("resume", "run", "minutes=80", "most_epochs=1")
+    assert summary("run")["sources"]["little"]["epochs"] == pytest.approx(1, abs=0.2)
+
+
+def close_the_standard_streams():
+    """As a shell's `<&- >&- 2>&-` leaves them, and with a library that prints from C."""
+    from ivme_train.runs.log import Log
+
+    real = Log.append
+
+    def append(log, record):
+        with log.path.open("ab"):
+            for descriptor in (1, 2):
+                os.write(descriptor, b"noise")
+        real(log, record)
+
+    Log.append, sys.stdin, sys.stdout, sys.stderr = append, None, None, None
+    os.closerange(0, 3)
+
+
+def test_closed_streams_cost_neither_the_run_nor_its_files(small, trained):
+    assert exit_code(spawn([*small, "out=run"], "log", close_the_standard_streams)) == 0
+    assert outcome("run") == outcome(trained)
