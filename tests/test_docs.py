@@ -1,18 +1,22 @@
 """Runs the `bash` and `python` blocks of the README and the docs, 50 times shorter."""
 
 import json
+import math
 import re
 import shlex
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 import yaml
-from helpers import ROOT, prose, read_json, summary, written
+from helpers import ROOT, config_of, prose, read_json, summary, written
 
 import ivme_train
 from ivme_train.cli.arguments import COMMANDS
 from ivme_train.composing.overrides import from_mapping
+from ivme_train.config.ignored import key_of
+from ivme_train.runs.folder import RunFolder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,6 +28,12 @@ def blocks(page, language):
 def shortened(word):
     if word.startswith("minutes="):
         return "epochs=2"
+    if word.startswith(("tokens=", "batch_size=", "watch.every=")):
+        return {"tokens": "tokens=2560", "batch_size": "batch_size=4"}.get(
+            key_of(word), "watch.every=10"
+        )
+    if word.startswith("model=ivme_v3"):  # whose tokenizer's setting is kept
+        return "tokenizer.digits=true"
     if not word.startswith(("steps=", "warmup=")):
         return word
     return re.sub(r"\d+", lambda number: str(max(1, int(number[0]) // 50)), word)
@@ -31,13 +41,33 @@ def shortened(word):
 
 def in_miniature(words, small):
     command = words[:1] if words and words[0] in COMMANDS else []
-    if command not in ([], ["tune"]):
+    if command not in ([], ["tune"], ["plan"], ["prepare"]):
         return words
-    line, dropped = " ".join(words), ()
-    dropped += ("model.",) * ("init_from=" in line or "model=auto" in line)
-    dropped += ("steps=", "warmup=") * ("epochs=" in line) + ("data.path=",) * ("sources" in line)
-    kept = [option for option in small if not option.startswith(dropped)]
-    return [*command, *kept, *words[len(command) :], *["--cost=1"] * bool(command)]
+    line, dropped, added = " ".join(words), [], []
+    if "init_from=" in line or "model=auto" in line:
+        dropped += ["model."]
+    if "epochs=" in line or "tokens=" in line:
+        dropped += ["steps=", "warmup="]
+    if "machine=" in line:
+        dropped += ["device=", "precision="]
+    if "tokenizer.name=" in line or re.search(r"data\.path=\S*(data|prepared)\b", line):
+        dropped += ["model.vocab_size="]
+    if "sources" in line or "data=ivme_v3" in line:
+        dropped += ["data.path="]
+    if "data=ivme_v3" in line:
+        for seed, name in enumerate(config_of("data=ivme_v3").data.sources):
+            added += [f"data.sources.{name}.path={written(f'{name}.txt', prose(900, seed))}"]
+    if command == ["tune"]:
+        added += ["--cost=1"]
+    kept = [option for option in small if not option.startswith(tuple(dropped))]
+    return [*command, *kept, *words[len(command) :], *added]
+
+
+def assert_has_the_typed_numbers(run, words):
+    saved = RunFolder(run).spec().flat
+    for key, _, value in (word.partition("=") for word in words):
+        if type(saved.get(key)) in (int, float) and not re.search(r"[a-df-z]", value):
+            assert saved[key] in map(float, value.split(",")), key
 
 
 def assert_did_its_job(words, shown, new_summaries):
@@ -46,30 +76,60 @@ def assert_did_its_job(words, shown, new_summaries):
 
     command = words[0] if words and words[0] in COMMANDS else "train"
     if "--cfg" in words:
-        assert yaml.safe_load(shown)["lr"] > 0
+        asked = config_of(*(word for word in words if "=" in word))
+        assert {key: yaml.safe_load(shown)[key] for key in ("lr", "decay_frac")} == {
+            "lr": asked.lr,
+            "decay_frac": asked.decay_frac,
+        }
     elif "dry_run=true" in words:
-        assert "parameters" in shown and not new_summaries
+        assert re.search(r"total +\d+ +[\d,]+", shown) and not new_summaries
     elif command in ("train", "tune"):
+        swept = [word.count(",") + 1 for word in words if re.fullmatch(r"[\w.]+=[\w.,-]+", word)]
+        assert len(new_summaries) == math.prod(swept) or command == "tune"
         assert {read_json(path)["status"] for path in new_summaries} == {"done"}
+        for path in new_summaries if command == "train" else ():
+            assert_has_the_typed_numbers(path.parent, words)
     elif command == "resume":
-        assert all(read_json(p)["status"] == "done" for p in Path(words[1]).rglob("summary.json"))
+        assert {read_json(p)["status"] for p in Path(words[1]).rglob("summary.json")} == {"done"}
         assert all(f"steps={summary(words[1])['steps']}" == w for w in words if "steps=" in w)
+    elif command == "plan":
+        assert "2,560 in 20 steps" in shown and "Cost" in shown and not new_summaries
     elif command == "sample":
-        assert shown.startswith(words[2])
+        assert shown.startswith(words[2]) and "<|" not in shown
     elif command == "chat":
         assert shown.endswith("\n") and "<|im_end|>" not in shown
     elif command == "eval":
-        assert read_json(shown)["val_bpb"] > 0
+        assert_scores_as_validation(words, shown)
     elif command == "score":
         lines = Path(after("--out")).read_text().splitlines()
         assert lines and all(0 < json.loads(line)["bpb"] < 8 for line in lines)
     elif command == "export":
-        out = Path(after("--out"))
-        assert (out / "model.safetensors" if after("--format") == "hf" else out).stat().st_size
+        assert_holds_the_weights(Path(after("--out")), words[1])
     elif command == "report":
-        assert "<table>" in Path(shown.split("Report: ")[1].strip()).read_text(encoding="utf-8")
+        page = Path(shown.split("Report: ")[1].strip()).read_text(encoding="utf-8")
+        scores = [read_json(path)["val_bpb"] for path in Path(words[1]).rglob("summary.json")]
+        assert any(f"{score:.4f}" in page for score in scores)
     else:
-        assert Path(shown.split("Cache: ")[1].strip(), "train.bin").stat().st_size
+        assert re.search(r"Tokens: [\d,]{3,} for training", shown)
+
+
+def assert_scores_as_validation(words, shown):
+    if "--data" in words:
+        assert 0 < read_json(shown)["val_bpb"] < 8
+    else:
+        assert read_json(shown)["val_bpb"] == pytest.approx(summary(words[1])["val_bpb"], rel=1e-4)
+
+
+def assert_holds_the_weights(out, run):
+    embedding = ivme_train.load(run)[0].embed.weight.detach()
+    if out.is_dir():
+        assert embedding.numpy().tobytes() in (out / "model.safetensors").read_bytes()
+        assert str(Path.cwd()) not in (out / "README.md").read_text(encoding="utf-8")
+    else:
+        (stored,) = (t for t in gguf.GGUFReader(out).tensors if t.name == "token_embd.weight")
+        assert (
+            abs(gguf.dequantize(stored.data, stored.tensor_type) - embedding.numpy()).max() < 0.01
+        )
 
 
 @pytest.mark.parametrize(

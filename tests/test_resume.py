@@ -291,8 +291,10 @@ def test_a_bad_step_is_skipped_whole(cli, small, monkeypatch):
 
 def test_steady_failure_is_divergence(cli, small, monkeypatch):
     poison(monkeypatch, range(5, 999, 2))
-    assert "'mlp'" in cli(*small, "steps=500", "out=run", code=1).err
-    assert summary("run")["status"] == "diverged" and summary("run")["steps"] < 100
+    cli(*small, "steps=500", "out=run", code=1)
+    # Each pair of steps from 5 on leaves half a strike, and the 39th bad step brings the 20th.
+    result = summary("run")
+    assert (result["status"], result["steps"], result["skipped_steps"]) == ("diverged", 81, 39)
 
 
 @pytest.mark.parametrize("rate", ["100", "1e30"])

@@ -144,7 +144,7 @@ def one_rank_of_eight(options):
 
     with simulated_gpu() as counts:
         run = resolve(config_of(*options), RunFolder(Path("none")), Sources(), Listener())
-        dist.init_process_group("simulated:fake", store=FakeStore(), rank=3, world_size=8)
+        dist.init_process_group("cpu:fake,simulated:fake", store=FakeStore(), rank=3, world_size=8)
         try:
             model = new_model(run.spec.model, 0).to(DEVICE)
             learner, before = Learner(model, run.spec, run.data(), World(3, 8), 1), counts.reads

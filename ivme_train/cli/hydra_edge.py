@@ -16,10 +16,7 @@ from hydra.core.utils import JobReturn
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
-from ivme_train.composing.composer import Composed as Composed
-from ivme_train.composing.composer import Composer as Composer
-from ivme_train.composing.composer import changed as changed
-from ivme_train.composing.composer import hydra_errors
+from ivme_train.composing.composer import Composed, hydra_errors
 from ivme_train.composing.overrides import (
     quoted,
 )

@@ -37,7 +37,7 @@ from ivme_train.planning.sources import Sources, settle_data
 from ivme_train.runs.checkpoint import Checkpoint, Inputs
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
-from ivme_train.runtime.machine import ANY_MACHINE, Machine
+from ivme_train.runtime.machine import Machine
 
 if TYPE_CHECKING:
     from ivme_train.interop.pretrained import Pretrained
@@ -91,15 +91,12 @@ def resolve(
     sources: Sources,
     listener: Listener,
     resuming: bool = False,
-    on_this_machine: bool = True,
     machine: Machine | None = None,
 ) -> Resolved:
     """Settles every open choice. What the folder's run has settled already stays as it is.
 
     Without a `machine`, it measures this one, and checks that the run can start here.
     """
-    if not on_this_machine:
-        machine = ANY_MACHINE
     saved, begun = folder.saved_spec(), next(folder.checkpoints(Listener()), None)
     config = _anchored(config.with_data_version(saved or config), folder)
     config = settle_data(config, saved, listener)
@@ -112,7 +109,9 @@ def resolve(
         with contextlib.suppress(InputError):  # a run that has begun needs its parent no more
             sources.parent(config.init_from, listener)
     if config.auto:
-        config = as_sized_before(config, saved) if saved else sized(config, sources, listener)
+        config = (
+            as_sized_before(config, saved) if saved else sized(config, sources, listener, machine)
+        )
     model, tokenizer = _model_and_tokenizer(config, folder, begun, sources, listener)
     if config.inherit_seq_len and not config.seq_len:
         config = Config.of(config, seq_len=_finetune_length(config, saved, sources, listener))

@@ -44,10 +44,10 @@ class Runtime:
     threads: int
 
 
-def own_gpu() -> int:
+def own_gpu() -> int | None:
     """Each rank keeps to one GPU, because using another would take memory there."""
     if process_count() == 1:
-        return int(torch.cuda.current_device())
+        return None  # the current one
     return int(os.environ.get("LOCAL_RANK", 0)) % max(1, int(torch.cuda.device_count()))
 
 
