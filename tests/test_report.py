@@ -154,6 +154,16 @@ def test_the_best_rate_is_shown_for_each_width(cli, trained, without_figures):
     assert "best rate" not in cli("report", *Path("runs").glob("16-*")).out
 
 
+def test_the_score_comes_before_most_of_many_settings(cli, trained, without_figures):
+    settings = {"lr": 0.1, "adamw_lr": 0.1, "warmup": 1, "decay_frac": 0.5, "grad_clip": 7.0}
+    cli("report", trained, variant(trained, "other", 0.5, **settings))
+    headings = re.findall("<th>(.*?)</th>", page())
+    assert headings.index("bits per byte") == 6 and set(settings) < set(headings)
+    assert (
+        re.findall("<td>(.*?)</td>", page())[len(headings) + headings.index("grad_clip")] == "7.0"
+    )
+
+
 def test_samples_stand_side_by_side(cli, trained, without_figures):
     for name, shift in {"worse": 0.5, "better": 0.0}.items():
         variant(trained, name, shift, lr=0.01 + shift)

@@ -109,7 +109,7 @@ def _legend(figure: Figure, curves: list[Curve]) -> None:
     if others := {curve.label for curve in curves if curve.colour == GREY}:
         names[GREY] = f"{len(others)} more"
     handles = [Line2D([], [], color=colour, linewidth=2) for colour in names]
-    columns = max(1, min(4, 130 // (max(map(len, names.values())) + 8)))
+    columns = max(1, min(4, 130 // (max(map(len, names.values()), default=0) + 8)))
     figure.legend(handles, list(names.values()), loc="outside lower center", ncols=columns)
 
 
@@ -181,6 +181,7 @@ def score_figure(
     panels: Sequence[tuple[str, str, Sequence[str]]],
 ) -> Figure:
     """A panel is given as its title, its unit, and the nested keys of its score in a record."""
+    curves = [c for c in curves if any(len(series(records(c), keys)[0]) for *_, keys in panels)]
     columns = len(panels) if len(panels) <= 4 else 3
     rows = -(-len(panels) // columns)
     figure = Figure((WIDTH, 0.6 + 2.8 * rows))

@@ -37,19 +37,21 @@ def figures(entries: list[Entry]) -> list[tuple[str, str, str]]:
 def _figures(entries: list[Entry]) -> Iterator[Titled]:
     if curves := read_curves(entries):
         caption = (
-            "Training loss is smoothed, and converted at the validation text's bytes per token. "
+            "Training loss is smoothed. In bits per byte, it takes the validation text's bytes "
+            "per token. "
             "The warm-up is dotted, the stable phase thin and the decay thick. "
             "A ring marks a branch."
         )
         if any(len(curve.entries) > 1 for curve in curves):
             caption += " For several seeds, the line is their mean and the band spans them all."
         yield "Loss", caption, loss_figure(curves)
-    records = (record for curve in curves for run in curve.validation for record in run)
+    sound = [curve for curve in curves if not curve.diverged]
+    records = (record for curve in sound for run in curve.validation for record in run)
     if names := dict.fromkeys(name for record in records for name in record.get("sources", ())):
         panels = [(name, "bits per byte", ("sources", name, "val_bpb")) for name in names]
-        figure = score_figure(curves, lambda curve: curve.validation, panels)
+        figure = score_figure(sound, lambda curve: curve.validation, panels)
         yield "Sources", "Each source's own validation text.", figure
-    yield from _benchmarks(curves)
+    yield from _benchmarks(sound)
     for board in boards(entries):
         yield from _grids(board)
     if curves:
@@ -84,13 +86,14 @@ def _benchmarks(curves: list[Curve]) -> Iterator[Titled]:
 
 def _grids(board: Board) -> Iterator[Titled]:
     rows, where = board.rows, f" ({board.title.lower()})" if board.title else ""
-    keys = [k for k in rows[0].values if k != "run" and len({r.values[k] for r in rows}) > 1]
+    ended = [row for row in rows if row.scores or row.diverged]
+    keys = [k for k in rows[0].values if k != "run" and len({r.values[k] for r in ended}) > 1]
     if rows[0].mean is None or not keys:
         return
     title = f"Loss against each swept value{where}"
-    if rows[0].entries[0].in_search and "steps" in keys:
+    if rows[0].entries[0].in_search and "steps" in keys and len(keys) > 1:
         caption = "One line for each length of trial, through the best that had each value."
-        yield title, caption, responses(rows, [k for k in keys if k != "steps"], "steps")
+        yield title, caption, responses(rows, [k for k in keys if k != "steps"][:6], "steps")
         return
     if found := scans(rows):
         caption = "A star marks the best rate at each width. Bars span the seeds."

@@ -28,7 +28,7 @@ def findings(rows: list[Row]) -> Iterator[str]:
     best, noise = rows[0].entries[0], seed_noise(rows)
     if rows[0].mean is None:
         return
-    if best.in_search:
+    if best.in_search and "run" not in rows[0].values:
         yield from _search_findings(rows)
         return
     yield from _close_ranks(rows, noise)

@@ -8,7 +8,7 @@ from pathlib import Path
 from ivme_train.errors import InputError
 from ivme_train.files import write_text
 from ivme_train.reporting.findings import findings
-from ivme_train.reporting.leaderboard import APART, Board, boards
+from ivme_train.reporting.leaderboard import APART, SHOWN_KEYS, Board, boards
 from ivme_train.reporting.markup import escaped, table
 from ivme_train.reporting.samples import samples_section
 from ivme_train.reporting.setup import common_setup, setup
@@ -59,19 +59,16 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
     refuse_foreign_file(path)
     from ivme_train.reporting.figures import figures  # matplotlib is slow to import
 
-    every, common = boards(entries), common_setup([setup(entry) for entry in entries])
+    every = boards(entries)
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escaped(title)}</title><style>{STYLE}</style></head><body><h1>{escaped(title)}</h1>",
         f'<p class="lead">{_lead(entries)}</p>',
-        "<dl>",
-        *(f"<dt>{name}</dt><dd>{escaped(value)}</dd>" for name, value in common.items()),
-        "</dl>",
     ]
     if len(every) > 1:
         parts.append(f'<p class="warning">{APART}</p>')
-    parts += [_board(board, common) for board in every]
+    parts += map(_board, every)
     for name, caption, svg in figures(entries):
         link = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
         parts.append(
@@ -87,16 +84,22 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
         ) from error
 
 
-def _board(board: Board, common: dict[str, str]) -> str:
-    left, right, cells = board.table(list(board.rows[0].values))
+def _board(board: Board) -> str:
     parts = [f"<h2>{escaped(board.title)}</h2>"] if board.title else []
-    # What differs goes after each run's score. The settings already tell the models apart.
     setups = [setup(row.entries[0]) for row in board.rows]
+    common = common_setup(setups)
+    facts = (f"<dt>{name}</dt><dd>{escaped(value)}</dd>" for name, value in common.items())
+    parts += ["<dl>", *facts, "</dl>"]
+
+    # The score must be in view, so all but the first few settings come after it.
+    keys = list(board.rows[0].values)
+    left, right, cells = board.table(keys[:SHOWN_KEYS])
     names = dict.fromkeys(name for own in setups for name in own)
     differing = [name for name in names if name not in (*common, "Model")]
-    for row, own in zip(cells, setups, strict=True):
-        row += [own.get(name, "-") for name in differing]
-    parts.append(table([*left, *right, *map(str.lower, differing)], cells))
+    for line, row, own in zip(cells, board.rows, setups, strict=True):
+        line += [str(row.values[key]) for key in keys[SHOWN_KEYS:]]
+        line += [own.get(name, "-") for name in differing]
+    parts.append(table([*left, *right, *keys[SHOWN_KEYS:], *map(str.lower, differing)], cells))
     if any(len(row.scores) > 1 for row in board.rows):
         parts.append("<small>A score is the mean ± the standard deviation over seeds.</small>")
     parts += [f'<p class="warning">{escaped(text)}</p>' for text in findings(board.rows)]
