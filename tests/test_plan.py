@@ -101,7 +101,7 @@ def spec_for(machine, small, *overrides):
 
 def test_the_micro_batch_is_the_largest_halving_that_fits(small):
     machine = described_machine("rtx4090")
-    spec = spec_for(machine, small, "model.context=2048", "batch_size=4096")
+    spec = spec_for(machine, small, "model.context=2048", "batch_size=16384")
     rows = memory.with_micro_batch(spec, machine).micro_batch_size
     sizes = (dataclasses.replace(spec, micro_batch_size=n) for n in (rows, 2 * rows))
     assert [memory.peak_bytes(size, 1) <= 0.9 * 24e9 for size in sizes] == [True, False]

@@ -67,7 +67,7 @@ def test_a_run_that_learns_nothing_is_not_still_improving(cli, small):
 
 def test_a_fine_tune_gives_its_parents_score_and_says_if_it_is_worse(cli, tiny_text, trained):
     options = [*tiny_text, "recipe=finetune", f"init_from={trained}", "steps=6", "warmup=0"]
-    good, bad = cli(*options, "out=good"), cli(*options, "lr=0.3", "adamw_lr=0.05", "out=bad")
+    good, bad = cli(*options, "out=good"), cli(*options, "lr=3", "adamw_lr=1e-6", "out=bad")
     for run in ("good", "bad"):
         assert summary(run)["parent_val_bpb"] == pytest.approx(summary(trained)["val_bpb"])
     assert "Before training" in good.out and "worse than its parent" not in good.err

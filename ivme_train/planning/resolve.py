@@ -116,6 +116,8 @@ def resolve(
     if config.inherit_seq_len and not config.seq_len:
         config = Config.of(config, seq_len=_finetune_length(config, saved, sources, listener))
     config = _with_model(config, model)
+    if is_here and not saved:  # a run that has begun keeps its micro-batch
+        config = _fitted_to_memory(config, machine)
 
     def facts() -> dict[str, Any]:
         return token_counts(sources.dataset(config, tokenizer, listener))
@@ -123,7 +125,6 @@ def resolve(
     settled = {"tokens": None, "epochs": None, "steps_from_data": False}
     spec = RunSpec.of(config, **_length(config, machine, saved, begun, facts), **settled)
     if is_here:
-        spec = _fitted_to_memory(spec, machine, is_new=not saved)
         check_optimizers(spec)
     parent_sha256 = begun.inputs.parent_sha256 if begun else None
     return Resolved(spec, machine, sources, listener, tokenizer, parent_sha256)
@@ -284,13 +285,15 @@ def _this_machine(config: Config, listener: Listener, saved: RunSpec | None) -> 
     return this_machine(config, listener, saved)
 
 
-def _fitted_to_memory(spec: RunSpec, machine: Machine, is_new: bool) -> RunSpec:
-    """A run that has begun keeps its micro-batch."""
+def _fitted_to_memory(config: Config, machine: Machine) -> Config:
+    """Memory does not depend on the length, so this comes before the text is tokenized."""
     from ivme_train.planning import memory
 
-    if not memory.fits(spec, machine):
-        raise InputError(memory.refusal(spec, machine))
-    return memory.with_micro_batch(spec, machine) if is_new and not spec.micro_batch_size else spec
+    one_step = RunSpec.of(config, steps=1, tokens=None, epochs=None, minutes=None, warmup=0)
+    if not memory.fits(one_step, machine):
+        raise InputError(memory.refusal(one_step, machine))
+    rows = config.micro_batch_size or memory.with_micro_batch(one_step, machine).micro_batch_size
+    return Config.of(config, micro_batch_size=rows)
 
 
 def check_optimizers(spec: RunSpec) -> None:

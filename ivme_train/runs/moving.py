@@ -21,9 +21,9 @@ def relocated(saved: C, folder: Path) -> C:
     def followed(path: str) -> str:
         if not os.path.isabs(path) or saved.out in (None, str(run)) or _is_there(path):
             return path
-        for spelled in (str, glob.escape):  # a pattern's folders are saved escaped
-            way = os.path.relpath(path, spelled(str(saved.out)))
-            if _is_there(moved := os.path.normpath(os.path.join(spelled(str(run)), way))):
+        for escape in (str, glob.escape):  # a pattern's folders are saved escaped
+            way = os.path.relpath(path, escape(str(saved.out)))
+            if _is_there(moved := os.path.normpath(os.path.join(escape(str(run)), way))):
                 return moved
         return path
 

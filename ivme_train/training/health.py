@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
+from ivme_train.data.dataset import Dataset
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.training.learner import Learner
 
@@ -37,10 +40,18 @@ def ended_badly(val_loss: float | None, progress: Progress, learner: Learner) ->
         return True
     vocab_size = learner.spec.model.vocab_size
     if max(_growth(progress, learner).values()) > BLOWN_UP:
-        return val_loss > 0.95 * math.log(vocab_size)  # it has learned nothing
+        return val_loss > _unigram_loss(learner.data)  # the head alone can learn that much
     repeats_text = max(learner.loader.mixture.epochs(progress.step).values()) > 1
     has_memorised = repeats_text and not progress.strikes
     return val_loss > 1.05 * _untrained_loss(progress, vocab_size) and not has_memorised
+
+
+def _unigram_loss(data: Dataset) -> float:
+    """Of a model that knows only how common each token is, from the start of each source."""
+    ids = np.concatenate([source.tokens("train")[: 2**20] for source in data.sources.values()])
+    counts = np.unique(ids[ids >= 0], return_counts=True)[1]
+    shares = counts / counts.sum()
+    return float(-(shares * np.log(shares)).sum())
 
 
 def _growth(progress: Progress, learner: Learner) -> dict[str, float]:
