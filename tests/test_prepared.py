@@ -70,6 +70,7 @@ def test_it_is_written_over_nothing_but_the_same_data(cli, mixed, trained, tiny_
     assert "other files" in cli("prepare", *mixed, "out=raw", code=2).err
     assert snapshot("data") == whole and sorted(os.listdir()) == ["data", "raw"]
     options = [*tiny_text, f"init_from={trained}", "data.path=data"]
+    assert "not text" in cli("prepare", "data.path=[data,raw]", code=2).err
     assert "another tokenizer" in cli("prepare", *options, code=2).err
 
 

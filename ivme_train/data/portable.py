@@ -1,8 +1,8 @@
 """A `Dataset` as one folder, which trains on another machine without the text or a network.
 
-prepared.json            the sources with their weights and facts, and every file's checksum
-tokenizer.json           with tokenizer_settings.json
-NAME.tokens/train.bin    a source's token files, as they are in the cache
+- ivme-prepared.json has the sources with their weights and facts, and every file's checksum.
+- tokenizer.json and tokenizer_settings.json are the tokenizer.
+- NAME.tokens/ has a source's token files, as they are in the cache.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from ivme_train.config.data import DataConfig, SourceConfig
 from ivme_train.data.cache import cache_path
 from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.read import hub
+from ivme_train.data.read.layout import MANIFEST
 from ivme_train.data.read.listing import LocalFile
 from ivme_train.data.tokenize.token_files import Tokens, write_checksums
 from ivme_train.data.tokenize.tokenizer import SETTINGS_FILES, Tokenizer, TokenizerSettings
@@ -38,14 +39,15 @@ from ivme_train.files import (
     write_json,
 )
 
-MANIFEST, SUFFIX, FORMAT_VERSION = "prepared.json", ".tokens", 1
+SUFFIX, FORMAT_VERSION = ".tokens", 1
 UNNAMED = "main"  # the source that data.path is
 COPIED_TOKENS = 2**23  # at a time
 
 
 def is_prepared(path: Path) -> bool:
     """True also for a folder that was copied only in part."""
-    return path.is_dir() and ((path / MANIFEST).exists() or any(path.glob(f"*{SUFFIX}/*.crc")))
+    signs = MANIFEST, f"*{SUFFIX}/*.crc", f"*{SUFFIX}/train.bin"
+    return path.is_dir() and any(any(path.glob(sign)) for sign in signs)
 
 
 def prepared_source(config: DataConfig) -> tuple[Prepared, str] | None:

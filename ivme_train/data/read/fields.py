@@ -46,13 +46,16 @@ def documents_in(
 def _documents(record: Any, field: str, config: DataConfig) -> list[str | Conversation]:
     if not isinstance(record, dict):
         return list(_follow(record, ""))
+    may_be_conversation = config.prefers_conversations and not _BEFORE_TEXT.isdisjoint(record)
+    if isinstance(text := record.get(field), str) and not may_be_conversation:
+        return [text]
     conversation = None
     if config.version < 3 and not _next_key(record, field):
         known = {key: record[key] for key in conversations.VERSION_2_FIELDS if key in record}
         conversation = conversations.conversation_in(known)
     elif not _next_key(record, field):
         conversation = conversations.conversation_in(record)
-    elif record.keys() & _BEFORE_TEXT and config.prefers_conversations:
+    elif may_be_conversation:
         with contextlib.suppress(BadConversation):  # then those fields only describe the text
             conversation = conversations.conversation_in(record)
     return list(_follow(record, field)) if conversation is None else [conversation]

@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from ivme_train.data.read.containers import data_suffix
 
+MANIFEST = "ivme-prepared.json"  # in a folder that `prepare out=` wrote
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 DATA_SUFFIXES |= {".zip", ".tar", ".tgz"}
 _SPLITS = {

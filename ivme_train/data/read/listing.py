@@ -123,6 +123,11 @@ def _expand(pattern: str, key: str, listing: Listing) -> list[LocalFile]:
         return [LocalFile(pattern, named_by_user=True)]
     if os.path.exists(pattern) and not os.path.isdir(pattern):
         raise InputError(f"{key}: {pattern} is a pipe or device. Save the text to a file first.")
+    if os.path.isfile(os.path.join(pattern, layout.MANIFEST)):
+        raise InputError(
+            f"{key}: {pattern} holds prepared tokens, not text. Name text here, or train on that "
+            "folder alone."
+        )
     if os.path.isdir(pattern):
         return list(_walk(Path(pattern), listing, set()))
     matches = glob.glob(pattern, recursive=True)
@@ -145,7 +150,7 @@ def _is_run(path: Path) -> bool:
     if all(held[:2]) or sum(held) >= 3:  # any one may have been lost
         return True
     ranked = (path / "leaderboard.csv").exists() and (path / "report.html").exists()
-    return ranked or any((path / name).is_file() for name in ("sweep.json", "prepared.json"))
+    return ranked or any((path / name).is_file() for name in ("sweep.json", layout.MANIFEST))
 
 
 def _walk(path: Path, listing: Listing, visited: set[Path]) -> Iterator[LocalFile]:

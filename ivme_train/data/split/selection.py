@@ -15,14 +15,15 @@ FEWEST_CANDIDATES = 1000  # so that some fit, even among huge conversations
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # as a fraction of 2**64
 
 
-def spans_of(piece: Piece, starts_document: bool, target: float) -> list[Piece]:
-    """Cuts a piece into spans so short that `target` bytes take about SPANS of them.
+def longest_uncut(target: float) -> float:
+    """The bytes of a document that stays whole. A short one does, if it fits in the target."""
+    return max(target / SPANS, min(WHOLE_DOCUMENT_BYTES, max(24, 1.25 * target)))
 
-    Conversations stay whole, and so do short documents if one fits in the target.
-    """
+
+def spans_of(piece: Piece, starts_document: bool, target: float) -> list[Piece]:
+    """Cuts a piece into spans so short that `target` bytes take about SPANS of them."""
     size = len(piece.text.encode())
-    is_short = size <= min(WHOLE_DOCUMENT_BYTES, max(24, 1.25 * target))
-    if piece.place or (is_short and starts_document and piece.ends_document):
+    if piece.place or (size <= longest_uncut(target) and starts_document and piece.ends_document):
         return [piece]
     length = max(1, int(target / SPANS * len(piece.text) / size))
     reach = int(min(24, target / 4))  # how far a span may go on to end with its word

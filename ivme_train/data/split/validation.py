@@ -14,7 +14,7 @@ from ivme_train.data.cache import cache_path
 from ivme_train.data.read import listing as sources
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Corpus, Piece
-from ivme_train.data.split.selection import SPANS, Candidates, spans_of
+from ivme_train.data.split.selection import Candidates, longest_uncut, spans_of
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, read_json, sealed, unsealed, write_json
@@ -63,8 +63,10 @@ class Reading:
             if held_out_share and config.version < 3:
                 if (fitting := self.survey.bytes * held_out_share) < PIECE_CHARS:
                     self.survey = self._survey(max(MIN_PIECE_CHARS, int(fitting)))
-            elif 0 < (target := self.target(self.survey.bytes)) < SPANS * PIECE_CHARS:
-                self.survey = self._survey(PIECE_CHARS, target)
+            elif held_out_share and not self.survey.conversations:
+                target = self.target(self.survey.bytes)
+                if longest_uncut(target) < min(self.survey.longest, PIECE_CHARS):
+                    self.survey = self._survey(PIECE_CHARS, target)
             write_json(remembered, sealed(dataclasses.asdict(self.survey)))
         if not self.survey.documents:
             skipped = "".join(f" {line}" for line in self.notes())
@@ -219,6 +221,9 @@ def _divided(pieces: Iterator[Piece], survey: Survey) -> Iterator[tuple[Piece, b
     """Neighbouring spans on the same side are joined again, so their cuts change no token."""
     held_out, numbers = set(survey.held_out), itertools.count()
     for piece, spans in _cut(pieces, survey.cut_for):
+        if len(spans) == 1:
+            yield piece, next(numbers) in held_out
+            continue
         for for_val, group in itertools.groupby(spans, lambda _: next(numbers) in held_out):
             run = list(group)
             text = "".join(span.text for span in run)
