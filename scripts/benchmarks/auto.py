@@ -8,8 +8,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from benchmarks.common import Row, run_command
-from ivme_train.planning.resolve import FEWEST_MINUTES_TO_COMPILE
 from ivme_train.planning.sizing import shape_of_width
+from ivme_train.planning.this_machine import FEWEST_MINUTES_TO_COMPILE
 from ivme_train.runs.folder import RunFolder
 
 

@@ -17,13 +17,14 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.events import Listener
 from ivme_train.interop.llama import llama_name, to_llama_config
-from ivme_train.model.loss import PADDING
-from ivme_train.model.transformer import empty_model
+from ivme_train.model.build import empty_model
+from ivme_train.objectives.protocol import PADDING
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.history import mixture_of, schedule_of
 from ivme_train.runtime.devices import applied
-from ivme_train.training.validation import ScoredWindows, bits_per_byte
+from ivme_train.training.held_out import ScoredWindows
+from ivme_train.training.validation import bits_per_byte
 
 
 def data_of(spec: RunSpec) -> Dataset:
@@ -54,7 +55,7 @@ def train_llama(spec: RunSpec, after_step: Pause) -> Any:
         adamw = torch.optim.AdamW(groups, **dataclasses.asdict(defaults), fused=True)
         rates = torch.optim.lr_scheduler.LambdaLR(adamw, schedule.multiplier)
         compiled = torch.compile(model, dynamic=False)
-        for step in range(1, spec.steps + 1):
+        for step in range(1, schedule.steps + 1):
             windows = torch.from_numpy(batches.rows(step, range(spec.batch_size))).to(device)
             ids, targets = windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
             with torch.autocast(spec.device, torch.bfloat16, enabled=spec.precision == "bf16"):

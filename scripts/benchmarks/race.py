@@ -4,6 +4,9 @@ Every side first trains to its end, to learn how many steps it needs. Then all t
 what a step costs, because a machine's speed drifts over whole runs. With out=FOLDER the trained
 models are kept, and a race on the same training text, in any precision, scores them again instead
 of training.
+
+The peer's rate is tuned for the text with peer.lr=A,B,C. peer.bpb=SCORE gives a score that was
+measured before, and spares training the peer.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ import numpy as np
 from safetensors.torch import load_model, save_model
 
 from benchmarks.common import Row, configured, run_command, without_out
+from benchmarks.counting import counting_seconds
 from benchmarks.peer import data_of, new_llama, score_llama, train_llama
 from benchmarks.turns import Entrant, take_turns, train_ours
 from ivme_train.config.identity import digest
@@ -32,41 +36,57 @@ from ivme_train.runs.trained import open_trained
 TUNED_ADAMW = ["model=tiny", "optim=adamw", "decay_frac=0.6", "warmup=100"]
 RESHAPED = [*TUNED_ADAMW, "model.layers=2", "batch_size=8"]  # the usual stack, in our shape
 # Each side's first length, as a multiple of the usual stack's steps, and the ratio to its next.
-RUNGS = {"reshaped": (2, 2), "fastest": (0.8, 1.3), "portable": (1.5, 1.3), "fast": (0.6, 1.3)}
+RUNGS = {
+    "quick": (0.7, 1.5),
+    "reshaped": (2, 2),
+    "fastest": (0.8, 1.3),
+    "portable": (1.5, 1.3),
+    "fast": (0.6, 1.3),
+}
 MOST_RUNGS = 6
 TURN, ROUNDS = 10, 8
 
 
 def measure(arguments: Namespace) -> list[Row]:
     overrides, out = without_out(arguments.overrides)
+    peer = dict(o.removeprefix("peer.").split("=", 1) for o in overrides if o.startswith("peer."))
+    overrides = [override for override in overrides if not override.startswith("peer.")]
     steps = arguments.size or 1500
     with tempfile.TemporaryDirectory() as scratch:
         kept, usual = Path(out or scratch).absolute(), [*TUNED_ADAMW, *overrides, f"steps={steps}"]
-        target = _peer_score(usual, kept)
+        rates = [[f"lr={rate}"] for rate in peer["lr"].split(",")] if "lr" in peer else [[]]
+        target = float(peer.get("bpb") or min(_peer_score([*usual, *lr], kept) for lr in rates))
         sides = {"usual": (Entrant(train_llama, configured(*usual), False), float(steps))}
-        for name in (arguments.models or "reshaped,fastest,portable").split(","):
+        for name in (arguments.models or "quick,fastest,portable").split(","):
             is_ours = name != "reshaped"
             own = [f"recipe={name}", "eval_every=null"] if is_ours else RESHAPED
             needed = _steps_to_reach(target, name, [*own, *overrides], steps, kept)
             spec = configured(*own, *overrides, f"steps={steps}")
             sides[name] = Entrant(train_ours if is_ours else train_llama, spec, is_ours), needed
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/kernels"  # all compile from nothing
-        timings = take_turns([entrant for entrant, _ in sides.values()], TURN, ROUNDS)
-    usual_seconds = steps * timings[0].step_seconds
-    return [
-        {
-            "side": name,
-            "precision": entrant.spec.precision,
-            "val_bpb": target,
-            "steps": round(needed),
-            "tokens": round(needed * entrant.spec.step_tokens),
-            "train_seconds": needed * timing.step_seconds,
-            "speedup": usual_seconds / (needed * timing.step_seconds),
-            "set_up_seconds": timing.set_up_seconds,
-            "peak_mb": timing.peak_mb,
-        }
-        for (name, (entrant, needed)), timing in zip(sides.items(), timings, strict=True)
-    ]
+        entrants = [entrant for entrant, _ in sides.values()]
+        cold, warm = take_turns(entrants, TURN, 1), take_turns(entrants, TURN, ROUNDS)
+    usual_seconds, rows = steps * warm[0].step_seconds, []
+    for (name, (entrant, needed)), first, timing in zip(sides.items(), cold, warm, strict=True):
+        stepping, counting = needed * timing.step_seconds, counting_seconds(entrant.spec)
+        rows.append(
+            {
+                "side": name,
+                "precision": entrant.spec.precision,
+                "val_bpb": target,
+                "steps": round(needed),
+                "tokens": round(needed * entrant.spec.step_tokens),
+                "counting_seconds": counting,
+                "train_seconds": stepping + counting,
+                "speedup": usual_seconds / (stepping + counting),
+                "set_up_seconds": first.set_up_seconds,
+                "warm_set_up_seconds": timing.set_up_seconds,  # which includes counting
+                "speedup_with_warm_set_up": (usual_seconds + warm[0].set_up_seconds)
+                / (stepping + timing.set_up_seconds),
+                "peak_mb": timing.peak_mb,
+            }
+        )
+    return rows
 
 
 def _kept_name(spec: RunSpec) -> str:

@@ -20,7 +20,8 @@ import torch
 from benchmarks.common import peak_megabytes
 from ivme_train.cli.main import OPENMP_SETTINGS
 from ivme_train.config.run import RunSpec
-from ivme_train.planning.engine import Options, execute
+from ivme_train.planning.engine import Options
+from ivme_train.planning.launch import launch
 from ivme_train.reporting.display import Display
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runtime.cores import fastest_dtype
@@ -53,7 +54,7 @@ def train_ours(spec: RunSpec, after_step: Pause) -> None:
         mock.patch("torch.cpu._is_avx512_bf16_supported", return_value=False).start()
         fastest_dtype.cache_clear()
     with tempfile.TemporaryDirectory() as folder:
-        execute(RunSpec.of(spec, out=folder), Timed(), Options())
+        launch(RunSpec.of(spec, out=folder), Timed(), Options())
 
 
 def take_turns(entrants: list[Entrant], turn: int, rounds: int) -> list[Timing]:
