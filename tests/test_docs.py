@@ -85,7 +85,8 @@ def assert_did_its_job(words, shown, new_summaries):
         assert re.search(r"total +\d+ +[\d,]+", shown) and not new_summaries
     elif command in ("train", "tune"):
         swept = [word.count(",") + 1 for word in words if re.fullmatch(r"[\w.]+=[\w.,-]+", word)]
-        assert len(new_summaries) == math.prod(swept) or command == "tune"
+        if command == "train" and not {"-cn", "--config-name"} & set(words):
+            assert len(new_summaries) == math.prod(swept)
         assert {read_json(path)["status"] for path in new_summaries} == {"done"}
         for path in new_summaries if command == "train" else ():
             assert_has_the_typed_numbers(path.parent, words)

@@ -1,16 +1,21 @@
 """Hardware that the tests do not have, as far as a CPU can stand in for it."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from helpers import config_of, outcome, read_json, records, written
 
+from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
 from ivme_train.inference import sampling
 from ivme_train.planning import this_machine
+from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime import devices, launch
+from ivme_train.text import command_line
+from ivme_train.training.gradients import Gradients
 
 
 def test_fp16_follows_fp32_and_its_scale_resumes(cli, small, trained, monkeypatch):
@@ -52,6 +57,52 @@ def test_each_gpu_gets_its_precision_or_a_warning(gpu):
         (gpu((7, 5), works=False), "driver 535"),
     ):
         assert runtime.device != "cuda" and cause in warning and "older CUDA" in warning
+
+
+def test_a_card_that_is_too_new_or_has_no_triton_is_named(gpu, monkeypatch):
+    assert "CUDA 12.8 or newer" in gpu((13, 0))[1]
+    gpu((6, 1))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    assert "Triton" in devices.missing_compiler.__wrapped__("cuda")
+
+
+def test_a_rank_asks_only_about_its_own_gpu(gpu, monkeypatch):
+    gpu((9, 0))
+    asked = []
+    for name, value in {"RANK": "3", "LOCAL_RANK": "3", "WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda n: asked.append(n) or (9, 0))
+    assert devices.gpu_problem() is None and asked == [3]
+
+
+def test_tf32_is_on_only_inside_a_run_that_asks_for_it(trained):
+    spec, matmul = RunFolder(trained).spec(), torch.backends.cuda.matmul
+    for asked in (True, False):
+        with devices.applied(RunSpec.of(spec, tf32=asked)):
+            assert matmul.allow_tf32 is asked
+        assert not matmul.allow_tf32
+
+
+def test_a_loss_scale_that_collapses_gets_a_warning(cli, small, monkeypatch):
+    real = Gradients.backward
+
+    def overflowing(self, objective, batch, scale):
+        loss = real(self, objective, batch, scale)
+        self.model.head.grad[0, 0] = torch.inf if scale > 1 else 0
+        return loss
+
+    monkeypatch.setattr(Gradients, "backward", overflowing)
+    assert cli(*small, "precision=fp16", "steps=4").err.count("fallen to 1") == 1
+
+
+@pytest.mark.parametrize(
+    ("word", "quoted"),
+    [(r"C:\runs\a", r"C:\runs\a"), ("my run", '"my run"'), ("$it's", "'$it''s'"), ("a&b", '"a&b"')],
+)
+def test_commands_are_quoted_for_windows(monkeypatch, word, quoted):
+    monkeypatch.setattr("ivme_train.text.sys", SimpleNamespace(platform="win32"))
+    assert command_line(word) == quoted
 
 
 def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, monkeypatch):

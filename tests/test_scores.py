@@ -67,13 +67,15 @@ def test_a_run_that_learns_nothing_is_not_still_improving(cli, small):
 
 def test_a_fine_tune_gives_its_parents_score_and_says_if_it_is_worse(cli, tiny_text, trained):
     options = [*tiny_text, "recipe=finetune", f"init_from={trained}", "steps=6", "warmup=0"]
-    good, bad = cli(*options, "out=good"), cli(*options, "lr=3", "adamw_lr=1e-6", "out=bad")
-    for run in ("good", "bad"):
-        assert summary(run)["parent_val_bpb"] == pytest.approx(summary(trained)["val_bpb"])
+    good = cli(*options, "out=good")
+    assert summary("good")["parent_val_bpb"] == pytest.approx(summary(trained)["val_bpb"])
     assert "Before training" in good.out and "worse than its parent" not in good.err
-    assert "worse than its parent" in bad.err and "Still improving" not in bad.out
     cli("resume", "good", "steps=8")
-    assert summary("good")["parent_val_bpb"] == summary("bad")["parent_val_bpb"]
+    assert summary("good")["parent_val_bpb"] == pytest.approx(summary(trained)["val_bpb"])
+    written("other.txt", "zq " * 999), written("val.txt", prose(300, seed=7))
+    bad = cli(*options, "data.path=other.txt", "data.val_path=val.txt", "out=bad")
+    assert summary("bad")["val_bpb"] > summary("bad")["parent_val_bpb"]
+    assert "worse than its parent" in bad.err and "Still improving" not in bad.out
 
 
 def test_a_fine_tune_takes_its_length_and_context_from_the_data(cli, small):

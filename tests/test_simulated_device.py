@@ -64,6 +64,8 @@ def test_a_recipe_follows_the_cpu_without_waiting_and_resumes_exactly(on_device,
     steps = on_device(counted, [*options, "save_every=4", "out=run"])
     assert losses("run") == pytest.approx(losses("cpu"), rel=2e-3)
     assert {step["host_reads"] for step in steps.values()} == {0}
+    if options[len(small) :][0] == "steps=8":  # ids, targets, their count and the rate
+        assert {steps[step]["copies_from_host"] for step in range(2, 9)} == {4}
     assert [steps[step]["new_shapes"] for step in range(5, 9)] == [0] * 4
 
     unbroken = outcome("run")

@@ -180,13 +180,16 @@ def applied(spec: RunSpec) -> Iterator[torch.device]:
     if spec.deterministic != deterministic:
         torch.use_deterministic_algorithms(spec.deterministic)
     _keep_freed_memory()
-    products = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if spec.tf32 else products
+    # The older flag also sets the newer one. The compiler reads both, and they must agree.
+    turns_tf32_on = spec.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    if turns_tf32_on:
+        torch.backends.cuda.matmul.allow_tf32 = True
     try:
         with using_threads(spec.threads):
             yield choose_device(spec.device)
     finally:
-        torch.backends.cuda.matmul.fp32_precision = products
+        if turns_tf32_on:
+            torch.backends.cuda.matmul.allow_tf32 = False
         if spec.deterministic != deterministic:
             torch.use_deterministic_algorithms(deterministic)
 

@@ -51,6 +51,11 @@ def explained(error: Exception, folder: RunFolder, training: RunSpec | None = No
     if isinstance(error, torch._dynamo.exc.TorchDynamoException):
         cause = str(error).strip().splitlines()[0]
         return IvmeError(f"Compiling failed ({cause}). {_way_back(folder)} compile=false")
+    if training and training.device == "cuda" and "captur" in text:
+        cause = str(error).strip().splitlines()[0]
+        return IvmeError(
+            f"Capturing the step failed ({cause}). {_way_back(folder)} cuda_graph=false"
+        )
     if isinstance(error, torch.distributed.DistError) or "gloo" in text:
         return IvmeError(f"Lost contact with another process. {_way_back(folder)}")
     return error

@@ -74,7 +74,8 @@ class Learner:
 
         if self._captured:
             return self._captured(update, batch, measure)
-        batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=tensor.is_pinned()))
+        is_pinned = self.device.type == "cuda"
+        batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=is_pinned))
         with self._random_numbers(step):
             metrics = update(batch)
             # Where reading is free, a step that overflowed fp16 is taken again at a lower scale.

@@ -18,11 +18,12 @@ def counted_steps(overrides: list[str]) -> dict[int, dict[str, int]]:
     real = Learner.step
 
     def step(learner: Learner, number: int, *arguments: Any) -> Any:
-        before = counts.launches, counts.reads, len(counts.shapes)
+        before = counts.launches, counts.reads, len(counts.shapes), counts.copies
         metrics = real(learner, number, *arguments)
         steps[number] = {
             "launches": counts.launches - before[0],
             "host_reads": counts.reads - before[1],
+            "copies_from_host": counts.copies - before[3],
             "new_shapes": len(counts.shapes) - before[2],
         }
         return metrics

@@ -35,6 +35,7 @@ READS = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select,
 class Counts:
     launches: int = 0
     reads: int = 0
+    copies: int = 0  # from the host, which a CUDA graph cannot hold
     shapes: set[Any] = field(default_factory=set)
 
 
@@ -76,6 +77,8 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     leaves_device = target is not None and target.type != DEVICE.type
     if leaves_device or op.overloadpacket in READS:
         counts.reads += 1
+    elif on_host and op.overloadpacket in COPIES:
+        counts.copies += 1
     elif not op.is_view and "empty" not in op.__name__:
         counts.launches += 1
         counts.shapes.add((op, *(t.shape for t in tensors)))
@@ -116,7 +119,7 @@ _kernels.impl(
 
 
 def _copy_from(source: Tensor, target: DeviceTensor, non_blocking: bool = False) -> Tensor:
-    counts.launches += 1
+    counts.copies += 1
     target.host.copy_(source)
     return target
 
