@@ -55,6 +55,14 @@ tokenizer:
   sample_bytes: 16_000_000 # most training text that the BPE learns from
   digits: false # true makes every digit a token of its own
 
+counts: # of the training text's n-grams, which recipe=quick teaches; see docs/performance.md
+  init: false # start the embedding and the head from bigram counts
+  induction_head: false # with init, also start with a head that copies from the window
+  neighbors: 0 # positions with the same context whose next tokens join each target; 0 is off
+  weight: 0.9 # their share of a target at the start
+  fade_tokens: 1_200_000 # of training, after which that share has halved
+  sample_tokens: 8_388_608 # most training tokens that are counted
+
 hydra:
   output_subdir: null # a run's folder holds its own config.yaml
   job:

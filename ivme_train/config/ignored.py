@@ -60,6 +60,16 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
         "model": (config.init_from, "init_from decides the model"),
         "tokenizer": (config.init_from, "init_from decides the tokenizer"),
         "watch.every": (not config.watch.is_on, "there are no watch.prompts or watch.tasks"),
+        "counts.init": (config.init_from, "init_from decides the first weights"),
+        "counts.induction_head": (
+            config.init_from or not config.counts.init,
+            "it is part of counts.init",
+        ),
+        "counts.weight": (not config.counts.neighbors, "counts.neighbors=0 has no soft targets"),
+        "counts.fade_tokens": (
+            not config.counts.neighbors,
+            "counts.neighbors=0 has no soft targets",
+        ),
         "most_epochs": (not config.minutes, "it limits only a length in minutes"),
         "eval_from": (not config.eval_every, "eval_every=null validates only at the end"),
         "data.val_fraction": (config.data.val_path, "data.val_path is the validation text"),

@@ -20,6 +20,7 @@ from ivme_train.config.checks import (
     Text,
     check,
 )
+from ivme_train.config.counts import CountsConfig
 from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.config.model import ModelConfig
 from ivme_train.config.optim import GroupRule, OptimConfig, ScheduleConfig
@@ -33,7 +34,7 @@ SIZED_KEYS = (
     *(f"model.{key}" for key in ("layers", "width", "heads", "ffn", "vocab_size", "context")),
     *("batch_size", "lr", "adamw_lr", "model.dropout", "data.shift_windows"),
     *("optim.muon.weight_decay", "optim.adamw.weight_decay", "model.ngrams", "softmax_samples"),
-    "most_epochs",
+    *("most_epochs", "counts.neighbors", "counts.fade_tokens"),
 )
 # Earlier releases stored this as the steps of a run in minutes, and sweeps name folders after it.
 OPEN_STEPS = 10**12
@@ -88,6 +89,7 @@ class Config(Section):
     data: DataConfig
     tokenizer: TokenizerConfig
     watch: Annotated[WatchConfig, Role.FREE] = field(default_factory=WatchConfig)
+    counts: CountsConfig = field(default_factory=CountsConfig)
 
     def __post_init__(self) -> None:
         if self.minutes and self.steps == OPEN_STEPS:
@@ -111,6 +113,13 @@ class Config(Section):
             )
         if self.optim.main == "muon" and self.adamw_lr is None:
             raise InputError("adamw_lr must be a number above 0 beside Muon, not null.")
+        if self.counts.neighbors and not self.softmax_samples:
+            raise InputError(
+                "counts.neighbors works with a sampled softmax. Set softmax_samples, such as to "
+                "256, or use counts.neighbors=0."
+            )
+        if self.counts.init and not self.init_from:
+            self.counts.check_init(self.model)
 
     @property
     def sequence_length(self) -> int:

@@ -15,9 +15,10 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.inference.watch import Watcher
-from ivme_train.model.build import empty_model, new_model, weights_of, with_new_tokens
+from ivme_train.model.build import empty_model, with_new_tokens
 from ivme_train.model.protocol import Model
 from ivme_train.optim.groups import split_parameters
+from ivme_train.planning.first_weights import first_weights
 from ivme_train.planning.lengths import most_steps, run_seconds, token_counts
 from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sources import Sources
@@ -163,7 +164,7 @@ def _loaded(run: Resolved, start: Start) -> Decision:
             Progress(),
         )
     else:
-        state = State(weights_of(new_model(run.spec.model, run.spec.seed)), {}, Progress())
+        state = State(first_weights(run.spec, run.data()), {}, Progress())
     state.progress.minutes = run.spec.minutes or state.progress.minutes
     spent = RunFolder.of(run.spec).wall_seconds()
     return Decision(run.spec, run.machine, start, run.inputs(), run.data().tokenizer, state, spent)

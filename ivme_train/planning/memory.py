@@ -94,6 +94,9 @@ def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
     # blocked attention of a compiled CPU model keeps the lower triangle of blocks.
     kept_pairs = {"mps": 1, "cpu": 5 / 8 if spec.compile else 0}.get(spec.device, 0)
     saved += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
+    if spec.counts.neighbors:  # each row has logits for its own candidates alone
+        candidates = spec.seq_len + (spec.softmax_samples or 0)
+        return tokens * saved + 4 * candidates * (4 * tokens + rows * forward.width)
     chunk = min(tokens, chunk_tokens(spec.model.vocab_size, spec.device == "cpu"))
     logit_bytes = 2 * dtype.itemsize if spec.compile else 5 * torch.float32.itemsize
     head = spec.model.vocab_size * (chunk * logit_bytes + 2 * 4 * forward.width)
