@@ -9,6 +9,7 @@ from ivme_train.events import Listener
 from ivme_train.model.size import body_matrices
 from ivme_train.planning.sizing import sized
 from ivme_train.planning.sources import Sources
+from ivme_train.planning.this_machine import this_machine
 from ivme_train.runtime.machine import Machine, described_machine
 
 RUNTIME = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
@@ -77,6 +78,32 @@ def test_a_gpu_gets_a_batch_that_fills_it_and_rates_to_match(choose):
     assert cpu.lr < gpu.lr <= 2 * cpu.lr and cpu.adamw_lr < gpu.adamw_lr
     assert on_gpu("minutes=10").step_tokens >= 65536
     assert 4e6 / on_gpu("tokens=4e6").step_tokens > 350  # a short run keeps its steps
+
+
+def test_quick_keeps_its_soft_targets_for_as_long_as_they_teach(choose):
+    short, repeated = (choose("recipe=quick", "minutes=10", megabytes=mb) for mb in (1e3, 0.1))
+    assert short.counts.neighbors == repeated.counts.neighbors > 0
+    assert short.counts.fade_tokens < repeated.counts.fade_tokens and repeated.softmax_samples
+    assert short.model.head_dim >= 64 and short.model.ffn == 2 * short.model.width
+    assert choose("recipe=quick", "tokens=2e8").counts.neighbors == 0
+    assert choose("recipe=quick", "tokens=2e8", "device=cuda", "counts.neighbors=4").softmax_samples
+
+
+@pytest.mark.parametrize(
+    ("overrides", "compiles"),
+    [
+        (["minutes=2"], False),
+        (["minutes=10"], True),
+        (["steps=9"], True),
+        (["recipe=quick", "minutes=10"], False),
+        (["recipe=quick", "steps=1000"], False),
+        (["recipe=quick", "tokens=1e8"], True),
+        (["recipe=quick", "compile=true"], True),
+    ],
+)
+def test_a_run_compiles_only_if_it_is_long_enough_to_gain(monkeypatch, overrides, compiles):
+    monkeypatch.setattr("ivme_train.runtime.devices.missing_compiler", lambda *_: None)
+    assert this_machine(config_of("device=cpu", *overrides), Listener()).compile == compiles
 
 
 def test_what_the_user_set_stays(choose):

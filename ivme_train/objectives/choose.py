@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import torch
+
 from ivme_train.config.run import RunSpec
+from ivme_train.data.batch.mixture import Mixture
+from ivme_train.data.batch.sample import training_sample
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.protocol import Model
 from ivme_train.objectives.cross_entropy import CrossEntropy
 from ivme_train.objectives.protocol import Objective
 from ivme_train.objectives.sampled_softmax import MaskedSampledSoftmax, SampledSoftmax
+from ivme_train.objectives.soft_targets import SoftTargets
 from ivme_train.runtime.compiler import Compile
 
 
 def choose_objective(spec: RunSpec, model: Model, data: Dataset, compile: Compile) -> Objective:
+    if spec.counts.neighbors:
+        mixture = Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch=None)
+        sample = torch.from_numpy(training_sample(mixture, spec.counts.sample_tokens))
+        return SoftTargets(sample.to(model.head.device), spec)
     if not spec.softmax_samples:
         return CrossEntropy(compile)
     sampling = spec.model.vocab_size, spec.softmax_samples, spec.seed

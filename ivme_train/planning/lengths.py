@@ -15,8 +15,9 @@ from ivme_train.runs.history import mean_shares, schedule_of
 from ivme_train.runs.log import validations_between
 from ivme_train.runtime.machine import Machine
 
-# Importing, the first step, the last validation and the exit, without and with compiling.
-SET_UP_SECONDS = {False: 6, True: 15}
+START_SECONDS = 5  # for importing and reading prepared data
+COMPILE_SECONDS = 25  # which is about 10 with a warm cache and 40 with a cold one
+COUNTING_SECONDS, EXIT_SECONDS = 2, 2
 CPU_OVERHEAD_FLOPS = 1e6  # as long as a token spends outside matrix products
 EAGER_SPEED = 0.8  # beside a compiled step
 SCORING_COST = 1 / 3  # of a token, beside training on it
@@ -33,32 +34,59 @@ def step_flops(config: Config) -> float:
     from ivme_train.model.size import flops_per_token
 
     tokens, scored = config.step_tokens, config.model.vocab_size
-    if config.softmax_samples and config.device not in ("cuda", "mps"):
+    if config.softmax_samples and config.counts.neighbors:
+        scored = min(scored, config.sequence_length + config.softmax_samples)
+    elif config.softmax_samples and config.device not in ("cuda", "mps"):
         distinct = round(2.5 * tokens**0.75)  # Heaps' law
         scored = min(scored, distinct + config.softmax_samples)
     return tokens * flops_per_token(config.model, config.sequence_length, True, scored)
+
+
+def muon_flops(config: Config) -> float:
+    """A Newton-Schulz step multiplies each matrix by about 2.5 square ones of the model's width."""
+    from ivme_train.model.size import body_matrices
+
+    steps = config.optim.muon.ns_steps if config.optim.uses("muon") else 0
+    return 5 * steps * config.model.width * body_matrices(config.model)
 
 
 def step_seconds(config: Config, machine: Machine, utilisation: float | None = None) -> float:
     """An estimate."""
     flops = step_flops(config)
     if machine.device == "cpu":
-        flops += CPU_OVERHEAD_FLOPS * config.step_tokens
+        flops += CPU_OVERHEAD_FLOPS * config.step_tokens + muon_flops(config)
     rate = 1e12 * machine.tflops * machine.devices * (utilisation or machine.usual_utilisation)
     return flops / rate / (1 if config.compile else EAGER_SPEED) + machine.step_overhead_ms / 1e3
 
 
 def run_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_a_step: float) -> float:
     """An estimate for these steps, with set-up and validation."""
+    validating = _validating_steps(spec, steps, val_tokens)
+    return START_SECONDS + _fixed_seconds(spec) + (len(steps) + validating) * seconds_a_step
+
+
+def _fixed_seconds(config: Config) -> float:
+    """What is still to come once the data is ready, however short the run is."""
+    compiling = COMPILE_SECONDS if config.compile else 0
+    return compiling + (COUNTING_SECONDS if config.counts.neighbors else 0) + EXIT_SECONDS
+
+
+def _validating_steps(spec: RunSpec, steps: range, val_tokens: int) -> float:
+    """The steps that could be trained in the time that validation takes."""
     validations = 1 + validations_between(steps.start, steps.stop, spec)
-    validating = validations * val_tokens * SCORING_COST / spec.step_tokens
-    return SET_UP_SECONDS[spec.compile] + (len(steps) + validating) * seconds_a_step
+    return validations * val_tokens * SCORING_COST / spec.step_tokens
 
 
 def expected_steps(
-    config: Config, facts: Callable[[], dict[str, Any]], machine: Machine | None = None
+    config: Config,
+    facts: Callable[[], dict[str, Any]],
+    machine: Machine | None = None,
+    spent: float = START_SECONDS,
 ) -> int:
-    """Exact, except for a length in minutes. `facts` are those of `token_counts`."""
+    """Exact, except for a length in minutes. `facts` are those of `token_counts`.
+
+    `spent` is the seconds that importing, downloading and tokenizing have taken.
+    """
     if config.steps:
         return config.steps
     if config.tokens:
@@ -70,8 +98,11 @@ def expected_steps(
         from ivme_train.planning.this_machine import this_machine
 
         machine = this_machine(config, Listener())
-    seconds = 60 * config.minutes - SET_UP_SECONDS[bool(config.compile)]
+    seconds = 60 * config.minutes - spent - _fixed_seconds(config)
     fitting = max(1, int(seconds / step_seconds(config, machine)))
+    if isinstance(config, RunSpec):  # only then is it settled when the run validates
+        validating = _validating_steps(config, range(fitting), facts().get("val_tokens", 0))
+        fitting = max(1, int(fitting * fitting / (fitting + validating)))
     return min(fitting, most_steps(config, facts()) or fitting)
 
 

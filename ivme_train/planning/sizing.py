@@ -24,6 +24,9 @@ FEWEST_GPU_STEPS = 500  # a shorter run gets a smaller batch instead
 MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 # The best tokens for each parameter of the body, at the reference and for large models.
 TOKENS_PER_PARAMETER, MOST_TOKENS_PER_PARAMETER, GROWTH = 8.0, 12.0, 0.1
+QUICK_TOKENS_PER_PARAMETER = 6.0  # soft targets teach more with each token
+# Soft targets are left out of a run that is this many times as long as counts.fade_tokens.
+MOST_FADES = 100
 MOST_EPOCHS = 20
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
 TABLE_EPOCHS = 2  # beyond which n-gram tables memorise the text
@@ -79,6 +82,12 @@ def shape_of_width(width: int, text_bytes: float) -> dict[str, int]:
     }
 
 
+def quick_shape(width: int) -> dict[str, int]:
+    """The induction head needs a wide head. A narrower MLP buys more tokens than it loses."""
+    heads = max(count for count in range(1, max(1, width // 64) + 1) if width % (2 * count) == 0)
+    return {"model.heads": heads, "model.ffn": 2 * width}
+
+
 def _texts(config: Config, sources: Sources, listener: Listener) -> list[Text]:
     """The sources that training draws from, in bytes. Shares are averaged over the whole run."""
     parts = config.data.parts()
@@ -90,7 +99,9 @@ def _texts(config: Config, sources: Sources, listener: Listener) -> list[Text]:
 def _shapes(config: Config, text_bytes: float, given_size: int | None) -> Iterator[Config]:
     """From the narrowest to the widest."""
     for width in WIDTHS if "model.width" in (config.auto or ()) else [config.model.width]:
-        shape = shape_of_width(width, text_bytes)
+        shape = shape_of_width(width, text_bytes) | (
+            quick_shape(width) if config.counts.init else {}
+        )
         shape["model.context"] = max(shape["model.context"], config.seq_len or 0)
         shape["model.layers"] = max(shape["model.layers"], len(config.model.pattern))
         try:
@@ -142,7 +153,8 @@ def _surplus(shaped: Config, tokens: float, texts: list[Text]) -> float:
     from ivme_train.model.size import body_matrices  # which imports torch
 
     tokens = sum(_fresh_tokens(tokens * text.share, text.size) for text in texts)
-    best = TOKENS_PER_PARAMETER * (tokens / REFERENCE_TOKENS) ** GROWTH
+    reference = QUICK_TOKENS_PER_PARAMETER if shaped.counts.init else TOKENS_PER_PARAMETER
+    best = reference * (tokens / REFERENCE_TOKENS) ** GROWTH
     return math.log(tokens / body_matrices(shaped.model) / min(best, MOST_TOKENS_PER_PARAMETER))
 
 
@@ -184,12 +196,29 @@ def _for_length(config: Config, tokens: float, texts: list[Text]) -> dict[str, A
         "optim.adamw.weight_decay": max(optim.adamw.weight_decay * decay, 0.4 * forgetting),
         "model.dropout": 0.13 * repeated,
     }
-    scores_most = config.model.vocab_size <= 1024 or config.device != "cpu"
-    return {key: value and float(f"{value:.2g}") for key, value in values.items()} | {
-        "data.shift_windows": max(each) > 1,
-        "model.ngrams": config.model.ngrams if epochs < TABLE_EPOCHS else 1,
+    return (
+        {key: value and float(f"{value:.2g}") for key, value in values.items()}
+        | {
+            "data.shift_windows": max(each) > 1,
+            "model.ngrams": config.model.ngrams if epochs < TABLE_EPOCHS else 1,
+            "most_epochs": MOST_EPOCHS if config.minutes else None,
+        }
+        | _objective(config, tokens, epochs)
+    )
+
+
+def _objective(config: Config, tokens: float, epochs: float) -> dict[str, Any]:
+    """Soft targets also smooth a text that is repeated, so there they fade more slowly."""
+    counts, vocab_size = config.counts, config.model.vocab_size
+    fade_tokens = round(counts.fade_tokens * max(1, epochs))
+    is_given = {"counts.neighbors", "softmax_samples"} - set(config.auto or ())
+    if counts.neighbors and (is_given or tokens < MOST_FADES * fade_tokens):
+        samples = max(config.softmax_samples or 0, vocab_size // 16)
+        return {"counts.fade_tokens": fade_tokens, "softmax_samples": samples}
+    scores_most = vocab_size <= 1024 or config.device != "cpu"
+    return {
+        "counts.neighbors": 0,
         "softmax_samples": None if scores_most else config.softmax_samples,
-        "most_epochs": MOST_EPOCHS if config.minutes else None,
     }
 
 

@@ -13,7 +13,7 @@ from ivme_train.data.cache import cache_path
 from ivme_train.events import Listener
 from ivme_train.files import read_json, sealed, unsealed, write_json
 from ivme_train.runtime.cores import using_threads
-from ivme_train.runtime.devices import DTYPES, Runtime, choose_runtime, hardware_name
+from ivme_train.runtime.devices import DTYPES, Runtime, choose_device, choose_runtime, hardware_name
 from ivme_train.runtime.launch import cgroup_values, local_process_count, process_count
 from ivme_train.runtime.machine import Machine
 
@@ -21,13 +21,15 @@ from ivme_train.runtime.machine import Machine
 UTILISATION = {"cpu": (0.4, 0.625), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
 STEP_OVERHEAD_MS = {"cpu": 0, "cuda": 1, "mps": 20}
 PROBE_SECONDS = 0.3
+# Compiling takes up to a minute, which a shorter run does not earn back.
 FEWEST_MINUTES_TO_COMPILE = 3
+# recipe=quick gains less by it on a CPU, and is meant to start at once.
+QUICK_MINUTES_TO_COMPILE, QUICK_TOKENS_TO_COMPILE = 15, 20_000_000
 
 
 def this_machine(config: Config, listener: Listener, saved: RunSpec | None = None) -> Machine:
     """What the config leaves open follows the saved run, as far as this host allows."""
-    is_brief = config.minutes and config.minutes < FEWEST_MINUTES_TO_COMPILE
-    if config.auto and is_brief and config.compile == "auto":
+    if config.compile == "auto" and not saved and _is_too_short_to_compile(config):
         config = Config.of(config, compile=False)
     runtime = choose_runtime(config, listener, saved)
     return Machine(
@@ -40,6 +42,15 @@ def this_machine(config: Config, listener: Listener, saved: RunSpec | None = Non
         step_overhead_ms=STEP_OVERHEAD_MS[runtime.device],
         **vars(runtime),
     )
+
+
+def _is_too_short_to_compile(config: Config) -> bool:
+    if not (config.counts.neighbors and choose_device(config.device).type == "cpu"):
+        return bool(config.minutes and config.minutes < FEWEST_MINUTES_TO_COMPILE)
+    if config.minutes:
+        return config.minutes < QUICK_MINUTES_TO_COMPILE
+    # The size of an epoch is not known yet, so that length is taken to be short.
+    return (config.tokens or (config.steps or 0) * config.step_tokens) < QUICK_TOKENS_TO_COMPILE
 
 
 def total_bytes(device: str) -> int:

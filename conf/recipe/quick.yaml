@@ -1,0 +1,28 @@
+# @package _global_
+# The soonest way to a loss, with a model that stock transformers and llama.cpp run: an LFM2.
+defaults:
+  - override /model: shallow
+  - override /optim: muon_small_batch
+  - override /schedule: wsd_long_decay
+
+lr: 0.011
+batch_size: 8
+softmax_samples: 256
+tf32: true
+
+tokenizer:
+  sample_bytes: 6_000_000
+
+counts:
+  init: true
+  induction_head: true
+  neighbors: 16
+
+model:
+  heads: 2
+  ffn: 256
+  rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs
+  pattern: ca
+  init_std: 0.008
+  qk_norm: true
+  tie_embeddings: false
