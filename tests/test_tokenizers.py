@@ -1,6 +1,7 @@
 """A given tokenizer is used as its maker meant, everywhere, or is refused."""
 
 import json
+import random
 import unicodedata
 from pathlib import Path
 
@@ -118,3 +119,14 @@ def test_a_trained_tokenizer_keeps_marks_with_their_letters_and_can_split_digits
     assert counts() == [1] * 6 + [3]  # a space, 198 and 4
     assert counts("tokenizer.digits=true") == [1] * 6 + [5]
     assert min(counts("data.version=2")[:6]) > 1
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("digits", [False, True])
+def test_llama_cpp_splits_words_as_a_trained_tokenizer_does(cli, small, digits):
+    parts = [*MARKED_WORDS, *"~<.'aZ  \n面の。", "'LL", "1984", "१२", "❤️", "\u200d"]
+    text = unicodedata.normalize("NFC", "".join(random.Random(0).choices(parts, k=2000)))
+    options = [f"data.path={written('a.txt', text)}", f"tokenizer.digits={digits}"]
+    cli(*small, *options, "model.vocab_size=900", "steps=4", "out=run")
+    cli("export", "run", "--format", "gguf", "--out", "model.gguf")
+    assert llama_cpp_ids(text) == ivme_train.load("run")[1].encode(text).ids
