@@ -183,6 +183,7 @@ def test_a_gguf_replaces_only_itself_and_its_untouched_companions(cli, trained):
     "options",
     [
         ["recipe=fastest", "data.path=[a/x.txt,b/x.txt]", "data.separator=\\n"],
+        ["recipe=quick", "data.path=a/x.txt"],
         ["optim=adamw", "schedule=cosine", "tokenizer.name=bytes", "data.path=a/x.txt"],
         [
             "data.sources={one:{path:a/x.txt,weight:3},two:{path:'<b>|`.txt',weight:1}}",

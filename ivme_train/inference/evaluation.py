@@ -192,13 +192,12 @@ def _score_source(
     blocks = held_out_batches(source, tokenizer.end_id, opened.window, 1, World(), device)
     block_nats, count, done = np.zeros(blocks.block_count), blocks.block_count, 0
     rows = _rows(source, tokenizer.end_id, opened.window, stride)
-    for number, (losses, _) in likelihoods(opened.model, rows):
+    for number, (losses, _) in likelihoods(opened.model, rows, advance=advance):
         if source.is_chat:
             block_nats[number * count // source.facts["val_documents"]] += losses.sum()
         else:
             np.add.at(block_nats, (done + np.arange(len(losses))) * count // len(tokens), losses)
         done += len(losses)
-        advance(len(losses))
     return Score(math.fsum(block_nats), block_nats, blocks.block_bytes(tokenizer))
 
 

@@ -6,7 +6,7 @@ bitwise complement, as in the token files of conversations.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -51,14 +51,17 @@ def windows(start: ArrayLike, parts: Iterable[ArrayLike], size: int, stride: int
 
 
 def likelihoods(
-    model: Model, rows: Iterable[tuple[Key, Row]], greedy: bool = False
+    model: Model,
+    rows: Iterable[tuple[Key, Row]],
+    greedy: bool = False,
+    advance: Callable[[int], None] = lambda tokens: None,
 ) -> Iterator[tuple[Key, Likelihood]]:
-    """In the order of `rows`, which may be a stream of any length."""
+    """In the order of `rows`, which may be a stream of any length. `advance` counts tokens."""
     waiting: list[tuple[Key, Row]] = []
     tokens = 0
 
     def flush() -> Iterator[tuple[Key, Likelihood]]:
-        results = _sorted_by_length(model, [row for _, row in waiting], greedy)
+        results = _sorted_by_length(model, [row for _, row in waiting], greedy, advance)
         yield from zip((key for key, _ in waiting), results, strict=True)
         waiting.clear()
 
@@ -71,7 +74,9 @@ def likelihoods(
     yield from flush()
 
 
-def _sorted_by_length(model: Model, rows: Sequence[Row], greedy: bool) -> list[Likelihood]:
+def _sorted_by_length(
+    model: Model, rows: Sequence[Row], greedy: bool, advance: Callable[[int], None]
+) -> list[Likelihood]:
     results = [Likelihood(np.zeros(0), True)] * len(rows)
     order = sorted((i for i, row in enumerate(rows) if len(row) > 1), key=lambda i: -len(rows[i]))
     start, room = 0, BATCH_TOKENS[model.head.device.type]
@@ -85,6 +90,7 @@ def _sorted_by_length(model: Model, rows: Sequence[Row], greedy: bool) -> list[L
             line[: len(rows[i])] = rows[i]
         for i, result in zip(batch, _batch(model, padded, greedy), strict=True):
             results[i] = result
+            advance(len(result.losses))
         start += len(batch)
     return results
 

@@ -29,6 +29,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 RECIPE_KEYS = (
     *("lr", "adamw_lr", "lr_scale", "steps", "warmup", "decay_frac", "batch_size", "seq_len"),
     *("grad_clip", "softmax_samples", "seed", "precision", "model", "optim", "schedule"),
+    "counts",
 )
 TEXT_KEYS = ("separator", "text_field")  # Their values may look like paths, and are not.
 

@@ -46,6 +46,7 @@ def _text_scores(results: Sequence[Scores]) -> Table:
     """Loss and perplexity are left out, because they do not compare across tokenizers."""
     table = plain_table(["model"], ["bits per byte", "std. error", "parameters", "window", "kB/s"])
     table.caption = f"On {results[0]['bytes']:,} bytes. Fewer bits are better."
+    table.caption_justify = "left"
     for result in results:
         table.add_row(
             literal(result["model"]),
@@ -53,7 +54,7 @@ def _text_scores(results: Sequence[Scores]) -> Table:
             number(result.get("val_bpb_stderr"), ".4f"),
             f"{result['parameters']:,}",
             f"{result['window']:,}",
-            f"{result['bytes_per_s'] / 1000:,.1f}",
+            f"{result['bytes_per_s'] / 1000:,.2f}",
         )
     return table
 
