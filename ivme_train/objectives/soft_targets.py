@@ -25,7 +25,13 @@ CONTEXT_TOKENS = 6
 MATCH_WORTH = (0.0, 1.0, 1.5, 2.25, 3.4, 3.4, 3.4)
 OWN_WORTH = 0.3  # beside the neighbors' mean, so that poor neighbors leave more to the true token
 PRIOR_MASS = 0.3  # of the unigram distribution in choosing candidates, beside a target's 1
+SPAN_TOKENS = 256
 RANDOM_NUMBERS = 2**16
+
+
+def span_tokens(seq_len: int) -> int:
+    """The positions that share a sampled softmax. Fewer have fewer distinct targets to score."""
+    return seq_len if seq_len % SPAN_TOKENS else SPAN_TOKENS
 
 
 class Contexts:
@@ -89,7 +95,15 @@ class SoftTargets:
     def loss(self, model: Model, hidden: Tensor, batch: Batch) -> Tensor:
         """Its gradient is that of the soft targets, and its value that of the true ones."""
         tokens, weights = self.targets(batch)
-        candidates, stands_for = self._candidates(tokens, weights, batch.targets["seeds"])
+        # From here on, a row is one span of a sequence.
+        span = span_tokens(hidden.size(1))
+        seeds = batch.targets["seeds"][:, None] + torch.arange(
+            0, hidden.size(1), span, device=hidden.device
+        )
+        hidden, tokens, weights = (
+            x.reshape(-1, span, x.size(-1)) for x in (hidden, tokens, weights)
+        )
+        candidates, stands_for = self._candidates(tokens, weights, seeds.flatten())
         places = self._places(candidates, tokens)
         # A token that was not sampled weighs nothing, and the sampled ones make up for it.
         weights = weights * F.pad(stands_for, (1, 0)).gather(1, places + 1).view(weights.shape)
@@ -98,8 +112,9 @@ class SoftTargets:
         if model.transform_logits:
             logits = model.transform_logits(logits)
         losses = -(logits + stands_for.log()[:, None]).log_softmax(-1).gather(-1, places)
-        soft, true = (losses * weights).sum(), losses[..., 0] * (batch.targets["ids"] != PADDING)
-        return soft + (true.sum() - soft).detach()
+        is_scored = batch.targets["ids"].reshape(-1, span) != PADDING
+        soft, true = (losses * weights).sum(), torch.where(is_scored, losses[..., 0], 0).sum()
+        return soft + (true - soft).detach()
 
     def targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Tokens and their weights, [B, T, 1 + M]. The true token is first."""

@@ -32,10 +32,11 @@ FINISH_SHARE = 0.25  # of the steps so far, which makes decay_frac 0.2
 def step_flops(config: Config) -> float:
     """Of the forward and backward passes, as they are really computed."""
     from ivme_train.model.size import flops_per_token
+    from ivme_train.objectives.soft_targets import span_tokens
 
     tokens, scored = config.step_tokens, config.model.vocab_size
     if config.softmax_samples and config.counts.neighbors:
-        scored = min(scored, config.sequence_length + config.softmax_samples)
+        scored = min(scored, span_tokens(config.sequence_length) + config.softmax_samples)
     elif config.softmax_samples and config.device not in ("cuda", "mps"):
         distinct = round(2.5 * tokens**0.75)  # Heaps' law
         scored = min(scored, distinct + config.softmax_samples)
