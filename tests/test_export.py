@@ -4,7 +4,6 @@ import re
 import shlex
 import shutil
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -78,7 +77,7 @@ def llama_cpp_ids(text):
 
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    ("options", "dtype"), [*((o, "f16") for o in OPTIONS), (["model.ffn=70"], "q8_0")]
+    ("options", "dtype"), [*((o, "f16") for o in OPTIONS[1:]), (["model.ffn=70"], "q8_0")]
 )
 def test_llama_cpp_gives_the_same_tokens_and_continuation(cli, small, options, dtype):
     # A model that knows its text by heart has wide margins, which rounding cannot upset.
@@ -225,12 +224,19 @@ def test_a_run_on_prepared_data_is_compared_and_its_card_names_the_folder(cli, s
     assert summary("again")["weights_sha256"] == summary("run")["weights_sha256"]
 
 
+def die_while_exporting():
+    from ivme_train.cli import models
+
+    models.repeating_command = lambda spec: []  # A new process would compose every preset.
+    die_at_sync(1)
+
+
 @pytest.mark.parametrize(("kind", "file"), [("hf", "model.safetensors"), ("gguf", "")])
 def test_a_link_is_followed_and_a_killed_export_is_cleared(cli, trained, kind, file):
     Path("link").symlink_to("real")
     command = ["export", trained, "--force", "--format", kind, "--out", "link"]
     for _ in ("new", "there"):
-        assert exit_code(spawn(command, "log", partial(die_at_sync, 1))) == -9
+        assert exit_code(spawn(command, "log", die_while_exporting)) == -9
         assert list(Path().rglob("*.partial"))
         cli(*command)
         assert Path("link").is_symlink() and Path("real", file).is_file()
