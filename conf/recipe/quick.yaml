@@ -6,7 +6,7 @@ defaults:
   - override /schedule: wsd_long_decay
 
 lr: 0.011
-batch_size: 8
+batch_size: 4
 softmax_samples: 256
 tf32: true
 
@@ -22,6 +22,7 @@ model:
   heads: 2
   ffn: 256
   rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs
+  context: 512 # which gives the induction head more to copy from
   pattern: ca
   init_std: 0.008
   qk_norm: true

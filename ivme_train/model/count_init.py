@@ -13,7 +13,7 @@ Shapes: V vocabulary, C width, D head dimension, R the bigram model's channels, 
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,7 @@ COPY_LOGIT = 3.0  # that a copied token gains
 SHARPNESS = 1.15  # the first gain of the queries and the keys
 
 Weights = dict[str, Tensor]
+Product = Callable[[Tensor], Tensor]  # of some matrix with the one that is passed in
 
 
 def start_from_counts(
@@ -44,7 +45,7 @@ def start_from_counts(
     # The code must fit in the half of a head that RoPE turns most slowly, which is whole pairs.
     size = 2 * int(min(CODE_SHARE * config.width, config.head_dim / 2) / 2) if copies else 0
     rank = config.width - 2 * size
-    embedding, head = (table.cpu() for table in bigram_tables(tokens, counts, rank, generator))
+    embedding, head = bigram_tables(tokens, counts, rank, generator)
     # The final norm lengthens a row that is zero in the other channels, so the head shrinks.
     weights["lm_head.weight"] = F.pad(head * (rank / config.width) ** 0.5, (0, 2 * size))
     weights["embed.weight"] = F.pad(EMBEDDING_SCALE * embedding, (0, 2 * size))
@@ -63,7 +64,10 @@ def bigram_tables(
     expected = (counts[first] + PSEUDO_COUNTS) * unigram[second]
     importance = unigram**FREQUENCY_POWER
     values = torch.log1p(seen / (SMOOTHING * expected)) * importance[first] * importance[second]
-    factors = _low_rank(torch.stack([first, second]), values, size, width - 1, generator)
+    matrix = _sparse_matrix(first, second, values, size)
+    transposed = _sparse_matrix(second, first, values, size)
+    factors = _low_rank(matrix, transposed, size, width - 1, generator)
+    unigram, importance = unigram.cpu(), importance.cpu()
     left, right = (factor / importance[:, None] for factor in factors)
     # The final norm gives every row of the embedding one length, so the head takes over its scale.
     right = (right - unigram @ right) * (unigram @ left.square().mean(1)).sqrt()
@@ -74,19 +78,24 @@ def bigram_tables(
     return embedding, torch.cat([bias[:, None] / constant, right], dim=1)
 
 
+def _sparse_matrix(rows: Tensor, columns: Tensor, values: Tensor, size: int) -> Product:
+    """Multiplies on the entries' device, with a kernel that every device has."""
+    rows, order = rows.sort(stable=True)
+    starts = torch.searchsorted(rows, torch.arange(size, device=rows.device))
+    columns, values = columns[order], values[order]
+    return lambda dense: F.embedding_bag(
+        columns, dense.to(values.device).contiguous(), starts, mode="sum", per_sample_weights=values
+    ).cpu()
+
+
 def _low_rank(
-    places: Tensor, values: Tensor, size: int, rank: int, generator: torch.Generator
+    matrix: Product, transposed: Product, size: int, rank: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Two [size, rank] factors of a sparse matrix, by randomized SVD (arXiv:0909.4061)."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that CSR is in beta
-        matrix, transposed = (
-            torch.sparse_coo_tensor(own, values, (size, size)).coalesce().to_sparse_csr()
-            for own in (places, places.flip(0))
-        )
-    product = torch.randn(size, rank + SPARE_RANK, generator=generator).to(values.device)
+    """Two [size, rank] factors of a square matrix, by randomized SVD (arXiv:0909.4061)."""
+    product = torch.randn(size, rank + SPARE_RANK, generator=generator)
     for _ in range(1 + POWER_ITERATIONS):
-        basis = torch.linalg.qr(matrix @ product).Q
-        product = transposed @ basis
+        basis = torch.linalg.qr(matrix(product)).Q
+        product = transposed(basis)
     right, singular, rotation = torch.linalg.svd(product, full_matrices=False)
     factors = (side * singular.sqrt() for side in (basis @ rotation.T, right))
     left, right = (F.pad(side, (0, rank - side.size(1))) for side in factors)

@@ -19,7 +19,6 @@ def first_weights(spec: RunSpec, data: Dataset) -> dict[str, Tensor]:
     if counts.init:
         sample = torch.from_numpy(training_sample(mixture_of(spec, data), counts.sample_tokens))
         with applied(spec) as device:
-            # MPS has neither sparse products nor the factorisations.
-            tokens = torch.maximum(sample, ~sample).to("cpu" if device.type == "mps" else device)
+            tokens = torch.maximum(sample, ~sample).to(device)
             start_from_counts(weights, spec.model, tokens, counts.induction_head, spec.seed)
     return weights

@@ -78,14 +78,23 @@ def shape_of_width(width: int, text_bytes: float) -> dict[str, int]:
         "model.vocab_size": max(
             512, _power_of_two(min(32 * max(width, 128), 0.9 * math.sqrt(text_bytes)))
         ),
-        "model.context": min(max(256, _power_of_two(width)), _power_of_two(text_bytes / 128 + 8)),
+        "model.context": _context(max(256, width), text_bytes),
     }
 
 
-def quick_shape(width: int) -> dict[str, int]:
-    """The induction head needs a wide head. A narrower MLP buys more tokens than it loses."""
+def quick_shape(width: int, text_bytes: float) -> dict[str, int]:
+    """The induction head needs a wide head, and gains by a longer context."""
     heads = max(count for count in range(1, max(1, width // 64) + 1) if width % (2 * count) == 0)
-    return {"model.heads": heads, "model.ffn": 2 * width}
+    return {
+        "model.heads": heads,
+        "model.ffn": 2 * width,
+        "model.context": _context(max(512, width), text_bytes),
+    }
+
+
+def _context(tokens: int, text_bytes: float) -> int:
+    """A small text must still make a few dozen windows."""
+    return _power_of_two(min(tokens, text_bytes / 128 + 8))
 
 
 def _texts(config: Config, sources: Sources, listener: Listener) -> list[Text]:
@@ -100,7 +109,7 @@ def _shapes(config: Config, text_bytes: float, given_size: int | None) -> Iterat
     """From the narrowest to the widest."""
     for width in WIDTHS if "model.width" in (config.auto or ()) else [config.model.width]:
         shape = shape_of_width(width, text_bytes) | (
-            quick_shape(width) if config.counts.init else {}
+            quick_shape(width, text_bytes) if config.counts.init else {}
         )
         shape["model.context"] = max(shape["model.context"], config.seq_len or 0)
         shape["model.layers"] = max(shape["model.layers"], len(config.model.pattern))
