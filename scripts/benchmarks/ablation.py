@@ -1,4 +1,4 @@
-"""recipe=fastest with each part taken back, on equal tokens, and the arithmetic of a step."""
+"""A recipe with each part taken back, on equal tokens. --models is quick or fastest."""
 
 from __future__ import annotations
 
@@ -7,7 +7,15 @@ from argparse import Namespace
 from benchmarks.common import Row, configured, trained, without_out
 from ivme_train.planning.lengths import step_flops
 
-TAKEN_BACK = {
+QUICK = {
+    "nothing": [],
+    "the seed": ["seed=1"],
+    "induction head": ["counts.induction_head=false"],
+    "first weights": ["counts.init=false"],
+    "soft targets": ["counts.neighbors=0"],
+    "context": ["model.context=256", "batch_size=8"],
+}
+FASTEST = {
     "nothing": [],
     "the seed": ["seed=1"],
     "tables": ["model.ngrams=1"],
@@ -21,9 +29,9 @@ TAKEN_BACK = {
 
 def measure(arguments: Namespace) -> list[Row]:
     overrides, kept = without_out(arguments.overrides)
-    rows = []
-    for name, changes in TAKEN_BACK.items():
-        settings = ["recipe=fastest", f"steps={arguments.size or 300}", *overrides, *changes]
+    recipe, rows = arguments.models or "fastest", []
+    for name, changes in (QUICK if recipe == "quick" else FASTEST).items():
+        settings = [f"recipe={recipe}", f"steps={arguments.size or 300}", *overrides, *changes]
         flops, score = step_flops(configured(*settings)), trained(settings, kept)["val_bpb"]
         rows.append({"taken back": name, "val_bpb": score, "gflop_a_step": flops / 1e9})
     return rows

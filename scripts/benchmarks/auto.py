@@ -9,7 +9,6 @@ from pathlib import Path
 
 from benchmarks.common import Row, run_command
 from ivme_train.planning.sizing import shape_of_width
-from ivme_train.planning.this_machine import FEWEST_MINUTES_TO_COMPILE
 from ivme_train.runs.folder import RunFolder
 
 
@@ -17,19 +16,19 @@ def _settings(name: str) -> list[str]:
     if name.isdecimal():
         shape = shape_of_width(int(name), 1e9).items()
         return ["recipe=portable", *(f"{key}={value}" for key, value in shape)]
-    return {"auto": ["model=auto"], "auto+fastest": ["model=auto", "recipe=fastest"]}.get(
-        name, [f"model={name}", "recipe=fast"]
-    )
+    if name.startswith("auto"):  # such as auto+quick
+        return ["model=auto", *(f"recipe={recipe}" for recipe in name.split("+")[1:])]
+    return [f"model={name}", "recipe=fast"]
 
 
 def measure(arguments: Namespace) -> list[Row]:
     minutes = float(next((o[8:] for o in arguments.overrides if o.startswith("minutes=")), 1))
-    # The hand-made sizes are spared compiling where model=auto is.
-    common = [f"minutes={minutes}", *["compile=false"] * (minutes < FEWEST_MINUTES_TO_COMPILE)]
     rows = []
-    for name in (arguments.models or "auto,64,96,128,192,256,tiny").split(","):
+    for name in (arguments.models or "auto+quick,auto,64,96,128,192,256,tiny").split(","):
         with tempfile.TemporaryDirectory() as out:
-            took = run_command(*_settings(name), *common, *arguments.overrides, f"out={out}")
+            took = run_command(
+                *_settings(name), f"minutes={minutes}", *arguments.overrides, f"out={out}"
+            )
             summary, spec = RunFolder(Path(out)).summary(), RunFolder(Path(out)).spec()
         rows.append(
             {

@@ -18,9 +18,10 @@ from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors.torch import load_model, save_model
 
-from benchmarks.common import Row, configured, run_command, without_out
+from benchmarks.common import Row, configured, run_command, seconds, without_out
 from benchmarks.counting import counting_seconds
 from benchmarks.peer import data_of, new_llama, score_llama, train_llama
 from benchmarks.turns import Entrant, take_turns, train_ours
@@ -30,8 +31,11 @@ from ivme_train.errors import IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import checksum
 from ivme_train.inference.evaluation import score_data
+from ivme_train.planning.lengths import muon_flops, step_flops
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.trained import open_trained
+from ivme_train.runtime.cores import map_on_cores
+from ivme_train.runtime.devices import DTYPES, applied
 
 TUNED_ADAMW = ["model=tiny", "optim=adamw", "decay_frac=0.6", "warmup=100"]
 RESHAPED = [*TUNED_ADAMW, "model.layers=2", "batch_size=8"]  # the usual stack, in our shape
@@ -44,7 +48,7 @@ RUNGS = {
     "fast": (0.6, 1.3),
 }
 MOST_RUNGS = 6
-TURN, ROUNDS = 10, 8
+TURN, ROUNDS, REPEATS = 10, 8, 50
 
 
 def measure(arguments: Namespace) -> list[Row]:
@@ -83,10 +87,35 @@ def measure(arguments: Namespace) -> list[Row]:
                 "warm_set_up_seconds": timing.set_up_seconds,  # which includes counting
                 "speedup_with_warm_set_up": (usual_seconds + warm[0].set_up_seconds)
                 / (stepping + timing.set_up_seconds),
+                "share_of_matmul_rate": matmul_seconds(entrant.spec) / timing.step_seconds,
                 "peak_mb": timing.peak_mb,
             }
         )
     return rows
+
+
+def matmul_seconds(spec: RunSpec) -> float:
+    """A step's FLOPs at the rate of a bare product in its MLP's shape, on every thread."""
+    parts, model = spec.threads if spec.device == "cpu" else 1, spec.model
+    with applied(spec) as device:
+        rows, weight = (
+            torch.randn(size, model.width, device=device, dtype=DTYPES[spec.precision])
+            for size in (spec.step_tokens // parts, 2 * model.ffn)
+        )
+
+        def multiply(_: int) -> None:
+            for _ in range(REPEATS):
+                torch.mm(rows, weight.T)
+
+        best = min(
+            seconds(lambda: map_on_cores(multiply, range(parts), parts), spec.device)
+            for _ in range(5)
+        )
+    return (
+        (step_flops(spec) + muon_flops(spec))
+        * best
+        / (2 * REPEATS * spec.step_tokens * weight.numel())
+    )
 
 
 def _kept_name(spec: RunSpec) -> str:

@@ -1,4 +1,4 @@
-"""Which width does best in a given time. planning/sizing.py and runtime/pace.py are fitted to this.
+"""Which width does best in a given time. planning/sizing.py is fitted to this.
 
 The time is the process's own, on one thread, so other programs may run meanwhile.
 """
