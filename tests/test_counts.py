@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_distributed import on_ranks
 
+from ivme_train.config.run import Config
 from ivme_train.data.batch.sample import SPAN_TOKENS, training_sample
 from ivme_train.data.tokenize.chats import FILLER
 from ivme_train.model.build import model_from_weights, new_model, weights_of
@@ -65,10 +66,10 @@ def softly():
     hidden = torch.randn(3, 32, 16, generator=generator).requires_grad_()
     windows = text[:99].view(3, 33)
     targets = windows[:, 1:].masked_fill(torch.arange(32) > 28, PADDING)
-    model = SimpleNamespace(head=head, transform_logits=None)
+    model, config = SimpleNamespace(head=head, transform_logits=None), config_of(*QUICK)
 
-    def softly(samples):
-        objective = SoftTargets(text, config_of(*QUICK, f"softmax_samples={samples}"))
+    def softly(samples, seed=0):
+        objective = SoftTargets(text, Config.of(config, softmax_samples=samples, seed=seed))
 
         def at(step, rows=slice(None)):
             batch = Batch({"ids": windows[:, :-1]}, {"ids": targets}, {})
@@ -92,15 +93,30 @@ def test_the_gradient_is_that_of_the_soft_targets_and_the_value_that_of_the_true
     torch.testing.assert_close(gradients, exact, atol=1e-5, rtol=1e-4)
     true = F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum")
     assert loss.item() == pytest.approx(true.item(), rel=1e-5)
-    assert softly(320)(10**8)[2][1][..., 1:].sum(-1).max() < 0.01  # the neighbors fade
+    after_an_epoch = softly(320)(1 + 20_100 // 128)[2][1]
+    assert after_an_epoch[..., 1:].sum() / weights[..., 1:].sum() == pytest.approx(0.5, abs=0.01)
 
 
 def test_sampled_gradients_average_to_the_exact_one_however_the_batch_is_divided(softly):
     sampled, exact = softly[0](96), softly[0](320)(1)[1][1]
-    gradients = torch.stack([sampled(step)[1][1] for step in range(1, 101)])
+    gradients = torch.stack([softly[0](96, seed)(1)[1][1] for seed in range(40)])
     assert (gradients.mean(0) - exact).norm() < 0.1 * exact.norm() < (gradients[0] - exact).norm()
     parts = sampled(1, slice(0, 1))[1][1] + sampled(1, slice(1, 3))[1][1]
     torch.testing.assert_close(parts, gradients[0])
+
+
+def test_a_long_sequence_samples_each_span_and_still_estimates_the_true_loss():
+    text, generator = markov_text(20_000, 640)[0], torch.Generator().manual_seed(1)
+    hidden, head = (
+        torch.randn(2, 512, 8, generator=generator),
+        0.3 * torch.randn(640, 8, generator=generator),
+    )
+    objective = SoftTargets(text, config_of("recipe=quick", "model.vocab_size=640"))
+    batch = Batch({"ids": text[:1024].view(2, -1)}, {"ids": text[1:1025].view(2, -1)}, {})
+    model = SimpleNamespace(head=head, transform_logits=None)
+    exact = F.cross_entropy(hidden.flatten(0, 1) @ head.T, text[1:1025], reduction="sum")
+    loss = objective.loss(model, hidden, objective.prepare(batch, 1))
+    assert loss.item() == pytest.approx(exact.item(), rel=0.005)
 
 
 def started(text, *overrides):

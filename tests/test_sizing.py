@@ -83,7 +83,7 @@ def test_a_gpu_gets_a_batch_that_fills_it_and_rates_to_match(choose):
 def test_quick_keeps_its_soft_targets_for_as_long_as_they_teach(choose):
     short, repeated = (choose("recipe=quick", "minutes=10", megabytes=mb) for mb in (1e3, 0.1))
     assert short.counts.neighbors == repeated.counts.neighbors > 0
-    assert short.counts.fade_tokens < repeated.counts.fade_tokens and repeated.softmax_samples
+    assert repeated.model.vocab_size <= 1024 and repeated.softmax_samples
     assert short.model.head_dim >= 64 and short.model.ffn == 2 * short.model.width
     assert choose("recipe=quick", "tokens=2e8").counts.neighbors == 0
     assert choose("recipe=quick", "tokens=2e8", "device=cuda", "counts.neighbors=4").softmax_samples

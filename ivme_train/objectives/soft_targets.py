@@ -75,6 +75,8 @@ class SoftTargets:
         """`sample` is of the training tokens, on the device that trains."""
         config, vocab_size = spec.counts, spec.model.vocab_size
         self._contexts, self._spec = Contexts(sample, vocab_size), spec
+        # After an epoch, the model has read every neighbor for itself.
+        self._fade_tokens = min(config.fade_tokens, len(sample))
         side = torch.arange(1, config.neighbors // 2 + 1, device=sample.device)
         self._offsets = torch.cat([-side, side])
         self._worth = torch.tensor(MATCH_WORTH, device=sample.device) / config.neighbors
@@ -87,8 +89,8 @@ class SoftTargets:
         # A row's seed follows from its own tokens, so dividing the batch changes nothing.
         salt = zlib.crc32(b"%d %d" % (self._spec.seed, step))
         seeds = [zlib.crc32(row.tobytes(), salt) for row in batch.inputs["ids"].numpy()]
-        config, tokens_so_far = self._spec.counts, (step - 1) * self._spec.step_tokens
-        weight = torch.tensor(config.weight / (1 + tokens_so_far / config.fade_tokens))
+        tokens_so_far = (step - 1) * self._spec.step_tokens
+        weight = torch.tensor(self._spec.counts.weight / (1 + tokens_so_far / self._fade_tokens))
         targets = batch.targets | {"seeds": torch.tensor(seeds)}
         return Batch(batch.inputs, targets, batch.shared | {"neighbor_weight": weight})
 

@@ -24,7 +24,8 @@ FEWEST_GPU_STEPS = 500  # a shorter run gets a smaller batch instead
 MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 # The best tokens for each parameter of the body, at the reference and for large models.
 TOKENS_PER_PARAMETER, MOST_TOKENS_PER_PARAMETER, GROWTH = 8.0, 12.0, 0.1
-QUICK_TOKENS_PER_PARAMETER = 6.0  # soft targets teach more with each token
+# A model that starts from counts needs fewer, until a long run has worn that lead away.
+QUICK_TOKENS_PER_PARAMETER, QUICK_GROWTH = 4.0, 0.25
 # Soft targets are left out of a run that is this many times as long as counts.fade_tokens.
 MOST_FADES = 100
 MOST_EPOCHS = 20
@@ -162,8 +163,9 @@ def _surplus(shaped: Config, tokens: float, texts: list[Text]) -> float:
     from ivme_train.model.size import body_matrices  # which imports torch
 
     tokens = sum(_fresh_tokens(tokens * text.share, text.size) for text in texts)
-    reference = QUICK_TOKENS_PER_PARAMETER if shaped.counts.init else TOKENS_PER_PARAMETER
-    best = reference * (tokens / REFERENCE_TOKENS) ** GROWTH
+    best = TOKENS_PER_PARAMETER * (tokens / REFERENCE_TOKENS) ** GROWTH
+    if shaped.counts.init:
+        best = QUICK_TOKENS_PER_PARAMETER * (tokens / REFERENCE_TOKENS) ** QUICK_GROWTH
     return math.log(tokens / body_matrices(shaped.model) / min(best, MOST_TOKENS_PER_PARAMETER))
 
 
@@ -212,18 +214,16 @@ def _for_length(config: Config, tokens: float, texts: list[Text]) -> dict[str, A
             "model.ngrams": config.model.ngrams if epochs < TABLE_EPOCHS else 1,
             "most_epochs": MOST_EPOCHS if config.minutes else None,
         }
-        | _objective(config, tokens, epochs)
+        | _objective(config, tokens)
     )
 
 
-def _objective(config: Config, tokens: float, epochs: float) -> dict[str, Any]:
-    """Soft targets also smooth a text that is repeated, so there they fade more slowly."""
+def _objective(config: Config, tokens: float) -> dict[str, Any]:
+    """Soft targets need a sampled softmax, which grows with the vocabulary."""
     counts, vocab_size = config.counts, config.model.vocab_size
-    fade_tokens = round(counts.fade_tokens * max(1, epochs))
     is_given = {"counts.neighbors", "softmax_samples"} - set(config.auto or ())
-    if counts.neighbors and (is_given or tokens < MOST_FADES * fade_tokens):
-        samples = max(config.softmax_samples or 0, vocab_size // 16)
-        return {"counts.fade_tokens": fade_tokens, "softmax_samples": samples}
+    if counts.neighbors and (is_given or tokens < MOST_FADES * counts.fade_tokens):
+        return {"softmax_samples": max(config.softmax_samples or 0, vocab_size // 16)}
     scores_most = vocab_size <= 1024 or config.device != "cpu"
     return {
         "counts.neighbors": 0,
