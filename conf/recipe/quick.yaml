@@ -1,7 +1,7 @@
 # @package _global_
 # The soonest way to a loss, with a model that stock transformers and llama.cpp run: an LFM2.
 defaults:
-  - override /model: shallow
+  - override /model: quick
   - override /optim: muon_small_batch
   - override /schedule: wsd_long_decay
 
@@ -11,7 +11,7 @@ softmax_samples: 256
 tf32: true
 
 tokenizer:
-  sample_bytes: 6_000_000
+  sample_bytes: 6_000_000 # enough for a small vocabulary, and the first step comes sooner
 
 counts:
   init: true
@@ -19,10 +19,7 @@ counts:
   neighbors: 16
 
 model:
-  heads: 2
-  ffn: 256
   rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs
-  context: 512 # which gives the induction head more to copy from
   pattern: ca
   init_std: 0.008
   qk_norm: true

@@ -99,13 +99,12 @@ class SoftTargets:
         tokens, weights = self.targets(batch)
         # From here on, a row is one span of a sequence.
         span = span_tokens(hidden.size(1))
-        seeds = batch.targets["seeds"][:, None] + torch.arange(
-            0, hidden.size(1), span, device=hidden.device
-        )
+        starts = torch.arange(0, hidden.size(1), span, device=hidden.device)
+        seeds = (batch.targets["seeds"][:, None] + starts).flatten()
         hidden, tokens, weights = (
-            x.reshape(-1, span, x.size(-1)) for x in (hidden, tokens, weights)
+            x.reshape(len(seeds), span, -1) for x in (hidden, tokens, weights)
         )
-        candidates, stands_for = self._candidates(tokens, weights, seeds.flatten())
+        candidates, stands_for = self._candidates(tokens, weights, seeds)
         places = self._places(candidates, tokens)
         # A token that was not sampled weighs nothing, and the sampled ones make up for it.
         weights = weights * F.pad(stands_for, (1, 0)).gather(1, places + 1).view(weights.shape)
@@ -127,9 +126,8 @@ class SoftTargets:
         total = worth.sum(-1, keepdim=True) + OWN_WORTH
         shares = worth * (batch.shared["neighbor_weight"] / total)
         weights = torch.cat([1 - shares.sum(-1, keepdim=True), shares], dim=-1)
-        return torch.cat([true.clamp(min=0), tokens], dim=-1), torch.where(
-            true == PADDING, 0, weights
-        )
+        tokens = torch.cat([true.clamp(min=0), tokens], dim=-1)
+        return tokens, torch.where(true == PADDING, 0, weights)
 
     def _candidates(self, tokens: Tensor, weights: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens that each row's softmax scores, and how many each stands for, both [B, K].

@@ -83,7 +83,7 @@ def shape_of_width(width: int, text_bytes: float) -> dict[str, int]:
     }
 
 
-def quick_shape(width: int, text_bytes: float) -> dict[str, int]:
+def _quick_shape(width: int, text_bytes: float) -> dict[str, int]:
     """The induction head needs a wide head, and gains by a longer context."""
     heads = max(count for count in range(1, max(1, width // 64) + 1) if width % (2 * count) == 0)
     return {
@@ -109,9 +109,9 @@ def _texts(config: Config, sources: Sources, listener: Listener) -> list[Text]:
 def _shapes(config: Config, text_bytes: float, given_size: int | None) -> Iterator[Config]:
     """From the narrowest to the widest."""
     for width in WIDTHS if "model.width" in (config.auto or ()) else [config.model.width]:
-        shape = shape_of_width(width, text_bytes) | (
-            quick_shape(width, text_bytes) if config.counts.init else {}
-        )
+        shape = shape_of_width(width, text_bytes)
+        if config.counts.init:
+            shape |= _quick_shape(width, text_bytes)
         shape["model.context"] = max(shape["model.context"], config.seq_len or 0)
         shape["model.layers"] = max(shape["model.layers"], len(config.model.pattern))
         try:
@@ -173,9 +173,8 @@ def _batch(config: Config, tokens: float, devices: int) -> int:
     """In tokens. A GPU takes about as long for a small batch as for one that fills it."""
     if config.device == "cpu":
         return _best_batch(tokens)
-    return max(
-        _best_batch(tokens), _power_of_two(min(devices * GPU_BATCH, tokens / FEWEST_GPU_STEPS))
-    )
+    filling = _power_of_two(min(devices * GPU_BATCH, tokens / FEWEST_GPU_STEPS))
+    return max(_best_batch(tokens), filling)
 
 
 def _best_batch(tokens: float) -> int:
@@ -207,15 +206,13 @@ def _for_length(config: Config, tokens: float, texts: list[Text]) -> dict[str, A
         "optim.adamw.weight_decay": max(optim.adamw.weight_decay * decay, 0.4 * forgetting),
         "model.dropout": 0.13 * repeated,
     }
-    return (
-        {key: value and float(f"{value:.2g}") for key, value in values.items()}
-        | {
-            "data.shift_windows": max(each) > 1,
-            "model.ngrams": config.model.ngrams if epochs < TABLE_EPOCHS else 1,
-            "most_epochs": MOST_EPOCHS if config.minutes else None,
-        }
-        | _objective(config, tokens)
-    )
+    return {
+        **{key: value and float(f"{value:.2g}") for key, value in values.items()},
+        **_objective(config, tokens),
+        "data.shift_windows": max(each) > 1,
+        "model.ngrams": config.model.ngrams if epochs < TABLE_EPOCHS else 1,
+        "most_epochs": MOST_EPOCHS if config.minutes else None,
+    }
 
 
 def _objective(config: Config, tokens: float) -> dict[str, Any]:

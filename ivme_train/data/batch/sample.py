@@ -22,8 +22,7 @@ def training_sample(mixture: Mixture, most_tokens: int) -> NDArray[np.int32]:
         for name, share in mixture.stable.shares.items()
         for span in _even_spans(mixture.batches[name].tokens, int(share * most_tokens))
     ]
-    sample = np.concatenate(spans)
-    return sample[sample != FILLER]
+    return np.concatenate([span[span != FILLER] for span in spans])
 
 
 def _even_spans(tokens: Tokens, most: int) -> list[NDArray[np.int32]]:

@@ -1,0 +1,6 @@
+# The shape of recipe=quick, for a few minutes on a CPU.
+defaults: [shallow, _self_]
+
+heads: 2 # wide ones, because the induction head matches on half of a head
+ffn: 256
+context: 512 # which gives it more to copy from
