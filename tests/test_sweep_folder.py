@@ -29,7 +29,7 @@ def sweep(cli, small):
 
 
 def after_the_first_job(monkeypatch, change):
-    real, changes = task.execute, [change]
+    real, changes = task.launch, [change]
 
     def execute(*arguments):
         summary = real(*arguments)
@@ -37,7 +37,7 @@ def after_the_first_job(monkeypatch, change):
             changes.pop()()
         return summary
 
-    monkeypatch.setattr(task, "execute", execute)
+    monkeypatch.setattr(task, "launch", execute)
 
 
 def test_new_values_join_the_old_ones(cli, small, sweep):

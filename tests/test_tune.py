@@ -224,7 +224,7 @@ def test_a_winner_that_was_extended_before_it_ended_is_labelled_as_it_is(cli, wi
 
 def ending_badly(monkeypatch, is_bad):
     """As a run ends whose model has died. Its last score may still look good."""
-    real = task.execute
+    real = task.launch
 
     def execute(config, *rest):
         result = real(config, *rest)
@@ -233,7 +233,7 @@ def ending_badly(monkeypatch, is_bad):
             RunFolder(Path(config.out)).write_summary(result)
         return result
 
-    monkeypatch.setattr(task, "execute", execute)
+    monkeypatch.setattr(task, "launch", execute)
 
 
 def test_a_diverged_winner_is_a_failure(cli, winner, monkeypatch):
@@ -259,14 +259,14 @@ def test_changed_text_is_refused_though_most_checkpoints_are_gone(cli, small, mo
     for seed, name in enumerate(["a.txt", "b.txt"]):
         Path(name).write_text(prose(400, seed), encoding="utf-8")
     mixture = "+data.sources={a:{path:a.txt,weight:1},b:{path:b.txt,weight:1}}"
-    real = task.execute
+    real = task.launch
 
     def execute(config, *rest):
         if "winner" in config.out:
             raise OSError("No space left on device")
         return real(config, *rest)
 
-    monkeypatch.setattr(task, "execute", execute)
+    monkeypatch.setattr(task, "launch", execute)
     cli("tune", *small[:-1], mixture, "steps=4", "--over=lr", "--cost=3", "out=search", code=1)
     assert len(list(Path("search").glob("*/checkpoints/*"))) == 1
     Path("b.txt").write_text(prose(400, seed=7), encoding="utf-8")

@@ -34,7 +34,7 @@ SIZED_KEYS = (
     *(f"model.{key}" for key in ("layers", "width", "heads", "ffn", "vocab_size", "context")),
     *("batch_size", "lr", "adamw_lr", "model.dropout", "data.shift_windows"),
     *("optim.muon.weight_decay", "optim.adamw.weight_decay", "model.ngrams", "softmax_samples"),
-    *("most_epochs", "counts.neighbors", "counts.fade_tokens"),
+    *("most_epochs", "counts.neighbors"),
 )
 # Earlier releases stored this as the steps of a run in minutes, and sweeps name folders after it.
 OPEN_STEPS = 10**12

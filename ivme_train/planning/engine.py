@@ -74,7 +74,7 @@ def execute(decision: Decision, world: World, listener: RunListener, options: Op
     _announce(start, spec, world, listener)
     with explaining(RunFolder.of(spec)):
         world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer, listener))
-    info = _info(run, start)
+    info = _info(run, start, run.expected_steps(time.monotonic() - options.started))
     clock = Clock(options.started, decision.spent_seconds, info)
     return train(info, decision.state, inputs, world, listener, clock, options.controls, watch)
 
@@ -87,7 +87,7 @@ def preview(run: Resolved, options: Options) -> RunInfo:
     elif RunFolder.of(run.spec).exists():
         repeated = _repeated_steps(run.spec, start)
         run.listener.notice(f"The run would go on from step {start.step:,}.{repeated}")
-    return _info(run, start)
+    return _info(run, start, run.expected_steps())
 
 
 def _watcher(run: Resolved) -> Callable[[Model], Record] | None:
@@ -98,8 +98,8 @@ def _watcher(run: Resolved) -> Callable[[Model], Record] | None:
     return lambda model: watcher(model, data.tokenizer, run.spec.seq_len, data.has_chats)
 
 
-def _info(run: Resolved, start: Start) -> RunInfo:
-    spec, data, steps = run.spec, run.data(), run.expected_steps()
+def _info(run: Resolved, start: Start, steps: int) -> RunInfo:
+    spec, data = run.spec, run.data()
     left = range(start.step, steps)
     return RunInfo(
         spec=spec,

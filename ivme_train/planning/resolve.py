@@ -25,6 +25,7 @@ from ivme_train.events import Listener
 from ivme_train.files import user_path
 from ivme_train.optim.schedule import Schedule
 from ivme_train.planning.lengths import (
+    START_SECONDS,
     epoch_steps,
     expected_steps,
     first_validation,
@@ -69,8 +70,9 @@ class Resolved:
                 raise InputError(with_own_keys(message, name))
         return data
 
-    def expected_steps(self) -> int:
-        return expected_steps(self.spec, lambda: token_counts(self.data()), self.machine)
+    def expected_steps(self, spent: float = START_SECONDS) -> int:
+        """`spent` is the seconds that the command has taken so far."""
+        return expected_steps(self.spec, lambda: token_counts(self.data()), self.machine, spent)
 
     def step_seconds(self) -> float:
         """An estimate."""

@@ -25,7 +25,7 @@ BENCHMARKS = {
     "step": "whole training steps and memory, beside a compiled transformers Llama",
     "overhead": "the cost of starting, logging, saving and sharing a core, and memory over time",
     "quality": "validation loss for tokens and seconds: AdamW, muon_hybrid and recipe=fast",
-    "data": "preparation, beside the tokenizers library alone",
+    "data": "preparation, beside datatrove",
     "score": "ivme-train score beside a plain transformers loop, and its memory",
     "sweep": "a sweep with shared trunks, beside Hydra's stock sweeper",
     "report": "a report on many long runs",

@@ -99,7 +99,7 @@ def _ours(settings: list[str], steps: int) -> Row:
     calls = [event.name for event in events if event.name.startswith("cu")]
     return _result(timer) | {
         "launches": sum("Launch" in name or "Memcpy" in name for name in calls),
-        "kernels": sum(event.device_type == torch.autograd.DeviceType.CUDA for event in events),
+        "kernels": sum(event.device_type.name == "CUDA" for event in events),
     }
 
 
