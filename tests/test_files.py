@@ -72,6 +72,7 @@ FORMS = {
     "titled.csv": lambda: ['# Exported, "today"\nReport,,\n,,\n' + table()],
     "joined.csv": lambda: [table().replace("\n9,", "\n  \nid,text\n9,")],
     "spaced.csv": lambda: [re.sub(r"(?m)^(id|\d+),", r"\1, ", table())],
+    "backslashed.csv": lambda: [table().replace('""Quoted""', r"\"Quoted\"")],
     "commas.tsv": lambda: [table()],
     "nul.jsonl": lambda: [jsonl() + "\0" * 4000],
 }

@@ -13,8 +13,8 @@ HELP = """\
 Pretrain a small transformer with Muon and a warmup-stable-decay schedule.
 
 examples:
-  ivme-train model=auto data.path=my_text/ minutes=10    the best model in that time
-  ivme-train recipe=fastest steps=1000                   on built-in text
+  ivme-train model=auto recipe=quick data.path=my_text/ minutes=10
+  ivme-train recipe=quick steps=1000                     on built-in text
   ivme-train -m lr=0.01,0.02 decay_frac=0.1,0.2          a sweep, ranked at the end
   ivme-train resume RUN steps=2000                       train a finished run for longer
 
@@ -22,7 +22,7 @@ everyday overrides, with their defaults:
   data.path=PATH      file, folder or glob: text, JSON(L), CSV, Parquet or archives
   data.val_path=PATH  validation text (default: 2% of data.path)
   model=NAME          auto, tiny (1.4M parameters), p1 (3M), base (24M), ivme_v3 (25M), xl (126M)
-  recipe=NAME         fastest, or portable if llama.cpp must run the model
+  recipe=NAME         quick for short runs, or finetune with init_from=MODEL
   optim=NAME          muon_hybrid (default), muon_tuned, adamw
   lr=0.02             peak rate of the main optimizer
   adamw_lr=3e-4       peak rate of the embedding and the norms in a hybrid

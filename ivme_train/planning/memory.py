@@ -13,9 +13,11 @@ from ivme_train.runtime.machine import Machine
 from ivme_train.training.gradients import divide_batch
 
 USABLE_SHARE = 0.9  # the rest is for the allocator's waste
-# Python with torch and its compiler, or a GPU's context and libraries.
-PROCESS_BYTES = 550e6
+PROCESS_BYTES = 450e6  # Python with torch, or a GPU's context and libraries
+COMPILER_BYTES = 150e6
 COMPILED_SHARE = 0.6  # of eager mode's activations, because fused operations are recomputed
+CPU_HEAP_FACTOR = 1.5  # malloc leaves gaps between the activations that it keeps
+EAGER_LOGIT_COPIES = 7  # in fp32, that the loss of one chunk makes
 
 
 def fits(spec: RunSpec, machine: Machine) -> bool:
@@ -59,10 +61,12 @@ def _what_would_fit(spec: RunSpec, processes: int, room: float) -> str:
 def peak_bytes(spec: RunSpec, processes: int) -> int:
     """Of one process on its device."""
     replicas, rows = divide_batch(spec, -(-spec.batch_size // processes), processes)
-    in_a_step = replicas * _micro_batch_bytes(spec, rows) + _update_bytes(spec)
-    return round(
-        PROCESS_BYTES + checkpoint_bytes(spec) + _gradient_bytes(spec, replicas) + in_a_step
-    )
+    state = checkpoint_bytes(spec) + _gradient_bytes(spec, replicas)
+    process, copies = PROCESS_BYTES, _update_bytes(spec)
+    if spec.device == "cpu":  # which also holds the compiler, and a checkpoint while it is written
+        process += COMPILER_BYTES if spec.compile else 0
+        copies = max(copies, 2 * checkpoint_bytes(spec))
+    return round(process + state + copies + replicas * _micro_batch_bytes(spec, rows))
 
 
 def checkpoint_bytes(spec: RunSpec) -> int:
@@ -94,10 +98,11 @@ def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
     # blocked attention of a compiled CPU model keeps the lower triangle of blocks.
     kept_pairs = {"mps": 1, "cpu": 5 / 8 if spec.compile else 0}.get(spec.device, 0)
     saved += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
+    saved *= CPU_HEAP_FACTOR if spec.device == "cpu" else 1
     if spec.counts.neighbors:  # each row has logits for its own candidates alone
         candidates = spec.seq_len + (spec.softmax_samples or 0)
         return tokens * saved + 4 * candidates * (4 * tokens + rows * forward.width)
     chunk = min(tokens, chunk_tokens(spec.model.vocab_size, spec.device == "cpu"))
-    logit_bytes = 2 * dtype.itemsize if spec.compile else 5 * torch.float32.itemsize
+    logit_bytes = 2 * dtype.itemsize if spec.compile else EAGER_LOGIT_COPIES * torch.float32.itemsize
     head = spec.model.vocab_size * (chunk * logit_bytes + 2 * 4 * forward.width)
     return tokens * saved + head

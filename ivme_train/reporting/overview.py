@@ -57,7 +57,7 @@ def show_cost(terminal: Terminal, run: RunInfo) -> None:
         terminal.warning(
             f"The model is starved: {size:,} parameters are too many for "
             f"{min(tokens, run.data.facts['train_tokens']):,} different tokens. A smaller one "
-            "learns more in the same time: lower model.width or model.layers, or add text."
+            "learns more in the same time: lower model.width or model.layers."
         )
 
 

@@ -122,9 +122,8 @@ class TextFile:
             return ((number, without_filled_nulls(row)) for number, row in rows)
         if self.format in ("csv", "tsv"):
             headings = {field, *TURNS[:2], *(PROMPT if self.config.version > 2 else PROMPT[:1])}
-            return table_rows(
-                self._lines, headings.__contains__, "," if self.format == "csv" else "\t"
-            )
+            delimiters = ",;\t|" if self.format == "csv" else "\t,;"
+            return table_rows(self._lines, delimiters, headings.__contains__, self.config.version)
         reader = records.json_lines if self.format == "jsonl" else records.json_values
         return reader(self._lines, field)
 
