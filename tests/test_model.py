@@ -15,6 +15,7 @@ from ivme_train.errors import InputError
 from ivme_train.interop.llama import llama_name, stock_weights, to_llama_config
 from ivme_train.interop.modeling_source import NAME, modeling_source
 from ivme_train.model.attention import BlockedAttention
+from ivme_train.model.build import empty_model
 from ivme_train.model.cache import Cache
 from ivme_train.model.dropout import drop, dropout_keys
 from ivme_train.model.size import flops_per_token, parameter_count
@@ -116,6 +117,11 @@ def test_flops_are_those_of_the_palm_paper():
     config = config_of("model=xl").model
     gains = 25 * 768
     assert flops_per_token(config, 512) == 6 * (125_553_408 - gains) + 12 * 12 * 768 * 512
+
+
+def test_a_deep_model_is_counted_from_two_shallow_ones():
+    config = config_of("model.layers=35", "model.pattern=mca").model
+    assert parameter_count(config) == sum(p.numel() for p in empty_model(config).parameters())
 
 
 def test_input_beyond_the_context_gets_a_warning():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,8 @@ from ivme_train.runtime.seeding import seeded
 
 # No model has a dimension of this size, so attention's [T, T] weights are known by their shape.
 TRACED_TOKENS = 7
+MOST_TRACED_LAYERS = 32
+Counts = TypeVar("Counts", "Parameters", "ForwardPass")
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,12 @@ class Parameters:
     total: int
     tables: int  # of n-grams
     body: int  # the matrices other than tables, embeddings and the head
-    largest: int  # tensor
 
 
 @functools.lru_cache(maxsize=256)
 def parameters(config: ModelConfig) -> Parameters:
+    if _is_deep(config):
+        return _extrapolated(parameters, config)
     model = empty_model(config)
 
     def weights_in(kind: type[nn.Embedding | nn.EmbeddingBag]) -> set[Tensor]:
@@ -36,9 +41,8 @@ def parameters(config: ModelConfig) -> Parameters:
     tables = weights_in(nn.EmbeddingBag)
     matrices: set[Tensor] = {weight for weight in model.parameters() if weight.ndim == 2}
     body = matrices - tables - weights_in(nn.Embedding) - {model.head}
-    sizes = [weight.numel() for weight in model.parameters()]
     return Parameters(
-        sum(sizes), sum(map(Tensor.numel, tables)), sum(map(Tensor.numel, body)), max(sizes)
+        *(sum(map(Tensor.numel, part)) for part in (model.parameters(), tables, body))
     )
 
 
@@ -67,6 +71,8 @@ class ForwardPass:
 
 @functools.lru_cache(maxsize=256)
 def forward_pass(config: ModelConfig, dtype: torch.dtype = torch.float32) -> ForwardPass:
+    if _is_deep(config):
+        return _extrapolated(lambda shallow: forward_pass(shallow, dtype), config)
     try:
         return _traced(empty_model(config), dtype)
     except (RuntimeError, NotImplementedError):
@@ -106,6 +112,19 @@ def _traced(model: Model, dtype: torch.dtype) -> ForwardPass:
 
 def _is_per_token(tensor: Tensor) -> bool:
     return tensor.shape.count(TRACED_TOKENS) == 1
+
+
+def _is_deep(config: ModelConfig) -> bool:
+    return config.layers > max(MOST_TRACED_LAYERS, 3 * len(config.pattern)) and not config._target_
+
+
+def _extrapolated(count: Callable[[ModelConfig], Counts], config: ModelConfig) -> Counts:
+    """Layers repeat, so two shallow models give the counts of one too deep to build quickly."""
+    period = len(config.pattern)
+    repeats, rest = divmod(config.layers, period)
+    one, two = (count(replace(config, layers=rest + n * period)) for n in (1, 2))
+    pairs = zip(astuple(one), astuple(two), strict=True)
+    return type(one)(*(first + (repeats - 1) * (second - first) for first, second in pairs))
 
 
 def flops_per_token(

@@ -27,12 +27,20 @@ def fits(spec: RunSpec, machine: Machine) -> bool:
 
 
 def refusal(spec: RunSpec, machine: Machine) -> str:
-    least = peak_bytes(RunSpec.of(spec, micro_batch_size=1), machine.devices)
-    return (
-        f"This run needs about {least / 1e9:,.1f} GB of memory even for one sequence at a time, "
-        f"and there are {machine.memory_gb:,.1f} GB ({machine.device}). "
-        + _what_would_fit(spec, machine.devices, USABLE_SHARE * 1e9 * machine.memory_gb)
+    """Why a run does not fit even at one sequence at a time, and what would."""
+    alone, room = RunSpec.of(spec, micro_batch_size=1), USABLE_SHARE * 1e9 * machine.memory_gb
+    needed = peak_bytes(alone, machine.devices) // 10**9
+    finding = (
+        f"A model of {parameters(spec.model).total:,} parameters needs over {needed:,} GB to "
+        f"train on one sequence, and there are {machine.memory_gb:,.0f} GB ({machine.device})."
     )
+    seq_len = spec.seq_len
+    while (seq_len := seq_len // 2) >= 16:
+        if peak_bytes(RunSpec.of(alone, seq_len=seq_len), machine.devices) <= room:
+            return f"{finding} seq_len={seq_len} would fit."
+    if spec.init_from:
+        return f"{finding} Start from a smaller model."
+    return f"{finding} Lower model.width, model.layers or model.vocab_size."
 
 
 def with_micro_batch(spec: RunSpec, machine: Machine) -> RunSpec:
@@ -44,18 +52,6 @@ def with_micro_batch(spec: RunSpec, machine: Machine) -> RunSpec:
     while rows > 1 and peak_bytes(RunSpec.of(spec, micro_batch_size=rows), machine.devices) > room:
         rows = -(-rows // 2)
     return spec if rows == whole else RunSpec.of(spec, micro_batch_size=rows)
-
-
-def _what_would_fit(spec: RunSpec, processes: int, room: float) -> str:
-    seq_len = spec.seq_len
-    while (seq_len := seq_len // 2) >= 16:
-        if peak_bytes(RunSpec.of(spec, micro_batch_size=1, seq_len=seq_len), processes) <= room:
-            return f"seq_len={seq_len} would fit."
-    smaller = "Lower model.width, model.layers or model.vocab_size."
-    count = parameters(spec.model).total
-    return f"Its {count:,} parameters are too many. " + (
-        "Start from a smaller model." if spec.init_from else smaller
-    )
 
 
 def peak_bytes(spec: RunSpec, processes: int) -> int:
@@ -103,6 +99,8 @@ def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
         candidates = spec.seq_len + (spec.softmax_samples or 0)
         return tokens * saved + 4 * candidates * (4 * tokens + rows * forward.width)
     chunk = min(tokens, chunk_tokens(spec.model.vocab_size, spec.device == "cpu"))
-    logit_bytes = 2 * dtype.itemsize if spec.compile else EAGER_LOGIT_COPIES * torch.float32.itemsize
+    logit_bytes = (
+        2 * dtype.itemsize if spec.compile else EAGER_LOGIT_COPIES * torch.float32.itemsize
+    )
     head = spec.model.vocab_size * (chunk * logit_bytes + 2 * 4 * forward.width)
     return tokens * saved + head
