@@ -9,6 +9,7 @@ from helpers import ROOT
 
 def test_the_wheel_holds_every_module_and_config():
     wanted = {p.relative_to(ROOT).as_posix() for p in (ROOT / "ivme_train").rglob("*.py")}
+    wanted |= {"ivme_train/runtime/machines.yaml"}
     wanted |= {
         f"ivme_train/{p.relative_to(ROOT).as_posix()}" for p in (ROOT / "conf").rglob("*.yaml")
     }
