@@ -48,7 +48,7 @@ RUNGS = {
     "fast": (0.6, 1.3),
 }
 MOST_RUNGS = 6
-TURN, ROUNDS, REPEATS = 10, 8, 50
+TURN, ROUNDS, REPEATS = 10, 6, 50
 
 
 def measure(arguments: Namespace) -> list[Row]:
