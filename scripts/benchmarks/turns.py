@@ -89,6 +89,8 @@ class _Side:
 
     def stop(self) -> None:
         self._pipe.send(True)
+        self.process.join(3)
+        self.process.kill()  # in case it hangs as it exits
         self.process.join()
 
     def take_turn(self) -> tuple[float, int]:
