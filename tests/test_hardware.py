@@ -11,7 +11,7 @@ from helpers import config_of, outcome, read_json, records, written
 from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
 from ivme_train.inference import sampling
-from ivme_train.planning import this_machine
+from ivme_train.planning import memory, this_machine
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime import devices, launch
 from ivme_train.text import command_line
@@ -105,9 +105,11 @@ def test_commands_are_quoted_for_windows(monkeypatch, word, quoted):
     assert command_line(word) == quoted
 
 
-def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, monkeypatch):
+def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, trained, monkeypatch):
+    three_rows = memory.peak_bytes(RunSpec.of(RunFolder(trained).spec(), batch_size=3), 1)
+    free = (three_rows - memory.PROCESS_BYTES) / memory.USABLE_SHARE
     with monkeypatch.context() as patch:
-        patch.setattr(this_machine, "available_bytes", lambda _: 1.9e6)
+        patch.setattr(this_machine, "available_bytes", lambda _: free)
         cli(*small, "steps=4", "out=run")
     assert "bit-exact" not in cli("resume", "run", "steps=6").err
     assert yaml.safe_load(Path("run/config.yaml").read_text())["micro_batch_size"] == 2
