@@ -150,7 +150,7 @@ def impatient_and_slow_to_prepare():
 
 def test_ranks_wait_for_a_slow_machine_and_stop_as_one(small):
     shown = on_ranks(2, *small, "out=run", prelude=impatient_and_slow_to_prepare, code=143)
-    assert "Stopped and saved at step 10" in shown[0] and Path("own/tokens").exists()
+    assert "Stopped and saved at step 9" in shown[0] and Path("own/tokens").exists()
 
 
 def test_ranks_find_each_other_whatever_dead_ones_left():

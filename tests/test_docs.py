@@ -70,6 +70,14 @@ def assert_has_the_typed_numbers(run, words):
             assert saved[key] in map(float, value.split(",")), key
 
 
+def job_count(words):
+    values = [word.partition("=")[2] for word in words]
+    ranges = (re.fullmatch(r"range\((\d+)\)", value) for value in values)
+    return math.prod(
+        int(r[1]) if r else v.count(",") + 1 for r, v in zip(ranges, values, strict=True)
+    )
+
+
 def assert_did_its_job(words, shown, new_summaries):
     def after(flag):
         return words[words.index(flag) + 1]
@@ -84,9 +92,8 @@ def assert_did_its_job(words, shown, new_summaries):
     elif "dry_run=true" in words:
         assert re.search(r"total +\d+ +[\d,]+", shown) and not new_summaries
     elif command in ("train", "tune"):
-        swept = [word.count(",") + 1 for word in words if re.fullmatch(r"[\w.]+=[\w.,-]+", word)]
-        if command == "train" and not {"-cn", "--config-name"} & set(words):
-            assert len(new_summaries) == math.prod(swept)
+        if command == "train":
+            assert len(new_summaries) == (job_count(words) if "-m" in words else 1)
         assert {read_json(path)["status"] for path in new_summaries} == {"done"}
         for path in new_summaries if command == "train" else ():
             assert_has_the_typed_numbers(path.parent, words)

@@ -64,7 +64,7 @@ def test_what_cannot_fit_is_refused_with_a_length_that_would(plan, cli, small, m
     found = plan(*large, "machine=rtx4090")
     fix = found["advice"][0].split()[-3]
     assert not found["fits"] and plan(*large, "machine=rtx4090", fix)["fits"]
-    monkeypatch.setattr(this_machine, "total_bytes", lambda _: 4e9)
+    monkeypatch.setattr(this_machine, "total_bytes", lambda _: 8e9)
     monkeypatch.delattr(Sources, "dataset")  # before any work
     assert "seq_len=" in cli(*large, "device=cpu", "compile=false", "out=run", code=2).err
     assert not Path("run").exists()

@@ -65,7 +65,9 @@ def test_a_run_that_learns_nothing_is_not_still_improving(cli, small):
     assert "Still improving" not in cli(*small, "lr_scale=1e-9").out
 
 
-def test_a_fine_tune_gives_its_parents_score_and_says_if_it_is_worse(cli, tiny_text, trained):
+def test_a_fine_tune_gives_its_parents_score_and_says_if_it_is_worse(
+    cli, small, tiny_text, trained
+):
     options = [*tiny_text, "recipe=finetune", f"init_from={trained}", "steps=6", "warmup=0"]
     good = cli(*options, "out=good")
     assert summary("good")["parent_val_bpb"] == pytest.approx(summary(trained)["val_bpb"])
@@ -73,7 +75,9 @@ def test_a_fine_tune_gives_its_parents_score_and_says_if_it_is_worse(cli, tiny_t
     cli("resume", "good", "steps=8")
     assert summary("good")["parent_val_bpb"] == pytest.approx(summary(trained)["val_bpb"])
     written("other.txt", "zq " * 999), written("val.txt", prose(300, seed=7))
-    bad = cli(*options, "data.path=other.txt", "data.val_path=val.txt", "out=bad")
+    cli(*small, "adamw_lr=0.02", "out=fluent")  # which has something to forget
+    other = ["init_from=fluent", "data.path=other.txt", "data.val_path=val.txt", "adamw_lr=0.03"]
+    bad = cli(*options, *other, "out=bad")
     assert summary("bad")["val_bpb"] > summary("bad")["parent_val_bpb"]
     assert "worse than its parent" in bad.err and "Still improving" not in bad.out
 
