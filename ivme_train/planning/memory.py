@@ -62,7 +62,10 @@ def peak_bytes(spec: RunSpec, processes: int) -> int:
     if spec.device == "cpu":  # which also holds the compiler, and a checkpoint while it is written
         process += COMPILER_BYTES if spec.compile else 0
         copies = max(copies, 2 * checkpoint_bytes(spec))
-    return round(process + state + copies + replicas * _micro_batch_bytes(spec, rows))
+    activations = replicas * _micro_batch_bytes(spec, rows)
+    if spec.device == "cpu" and replicas == 1:  # one thread reuses the memory that it has freed
+        return round(process + state + max(copies, activations))
+    return round(process + state + copies + activations)
 
 
 def checkpoint_bytes(spec: RunSpec) -> int:
