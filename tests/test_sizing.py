@@ -10,7 +10,7 @@ from ivme_train.model.size import body_matrices
 from ivme_train.planning.sizing import sized
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.this_machine import this_machine
-from ivme_train.runtime.machine import Machine, described_machine
+from ivme_train.runtime.machine import ANY_MACHINE, Machine, described_machine
 
 RUNTIME = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
 
@@ -56,7 +56,10 @@ def test_a_mixture_is_sized_for_the_text_that_its_weights_draw(choose, monkeypat
     def mixed(small, large):
         sources = f"data.sources={{a:{{path:small,{small}}},b:{{path:large,{large}}}}}"
         return sized(
-            config_of("model=auto", *RUNTIME, "tokens=2e7", sources), Sources(), Listener()
+            config_of("model=auto", *RUNTIME, "tokens=2e7", sources),
+            Sources(),
+            Listener(),
+            ANY_MACHINE,
         )
 
     alone = choose("tokens=2e7", megabytes=1)

@@ -94,11 +94,7 @@ def expected_steps(
         return -(-config.tokens // config.step_tokens)
     if config.epochs:
         return epoch_steps(config, config.epochs, facts()["train_tokens"])
-    assert config.minutes
-    if machine is None:
-        from ivme_train.planning.this_machine import this_machine
-
-        machine = this_machine(config, Listener())
+    assert config.minutes and machine  # no other length depends on the machine
     seconds = 60 * config.minutes - spent - _fixed_seconds(config)
     fitting = max(1, int(seconds / step_seconds(config, machine)))
     if isinstance(config, RunSpec):  # only then is it settled when the run validates

@@ -46,9 +46,7 @@ class Plan(NamedTuple):
     texts: list[Text]  # in its own tokens
 
 
-def sized(
-    config: Config, sources: Sources, listener: Listener, machine: Machine | None = None
-) -> Config:
+def sized(config: Config, sources: Sources, listener: Listener, machine: Machine) -> Config:
     if config.init_from:
         raise InputError("model=auto has no effect: init_from decides the model. Remove it.")
     texts = _texts(config, sources, listener)
@@ -121,7 +119,7 @@ def _shapes(config: Config, text_bytes: float, given_size: int | None) -> Iterat
         yield shaped.changed({"model.vocab_size": given_size}) if given_size else shaped
 
 
-def _planned(shaped: Config, texts: list[Text], machine: Machine | None) -> Plan:
+def _planned(shaped: Config, texts: list[Text], machine: Machine) -> Plan:
     token_bytes = bytes_per_token(shaped.model.vocab_size)
     texts = [Text(text.size / token_bytes, text.share) for text in texts]
     facts = {"train_tokens": sum(text.size for text in texts)}
@@ -132,7 +130,7 @@ def _planned(shaped: Config, texts: list[Text], machine: Machine | None) -> Plan
         steps = expected_steps(shaped, facts.copy, machine)
         tokens = min(steps * shaped.step_tokens, MOST_EPOCHS * epoch_tokens)
         if not shaped.steps:
-            batch = _batch(shaped, tokens, machine.devices if machine else 1)
+            batch = _batch(shaped, tokens, machine.devices)
             shaped = _with_open(shaped, {"batch_size": batch // shaped.sequence_length or 1})
     return Plan(shaped, tokens, texts)
 

@@ -72,7 +72,7 @@ class Sources:
         self, config: Config, tokenizer: Tokenizer | None, listener: Listener, reading: bool = False
     ) -> Dataset:
         """`reading` says that the tokens are about to be read, so their files must be intact."""
-        sizes = config.model.vocab_size, config.seq_len or config.model.context
+        sizes = config.model.vocab_size, config.sequence_length
         key = _as_read(config.data), config.tokenizer, sizes
         known = self._datasets.get((key, tokenizer))
         if known and (not reading or known.is_intact()):
@@ -112,7 +112,7 @@ def _with_download_limits(config: Config, saved: Config | None) -> DataConfig:
     """A run keeps the limits that it began with, so a longer one goes on with the same text."""
     data, tokens = config.data, config.tokens
     if data.sources and config.steps and not config.minutes:
-        tokens = config.steps * config.batch_size * (config.seq_len or config.model.context)
+        tokens = config.steps * config.step_tokens
     earlier, limits = saved.data.parts() if saved else {}, {}
     for name, part in data.parts().items():
         if is_on_hub(part) and not part.max_bytes and part.format != "tokens":
