@@ -1,17 +1,16 @@
 import gc
 import os
-import pickle
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import preload  # noqa: F401
 import pytest
 from helpers import SMALL, prose
-from hydra._internal.core_plugins import importlib_resources_config_source as packaged
 from hypothesis import settings
 
 from ivme_train.cli.main import main
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -21,23 +20,11 @@ settings.load_profile("seeded")
 def environment(tmp_path_factory):
     os.environ["IVME_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
+    # Python 3.11 does not pass sys.path on to the fork server, which must find preload.py.
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)
     os.environ["COLUMNS"] = "80"
     for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         os.environ.pop(name, None)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def built_in_yaml_is_parsed_once():
-    """Parsing it again for each command would be a tenth of the tests' time."""
-    source, parsed = packaged.ImportlibResourcesConfigSource, {}
-    real = source.load_config
-
-    def load_config(self, config_path):
-        if (key := (self.provider, self.path, config_path)) not in parsed:
-            parsed[key] = pickle.dumps(real(self, config_path))
-        return pickle.loads(parsed[key])
-
-    source.load_config = load_config
 
 
 @pytest.fixture(autouse=True)
@@ -74,8 +61,8 @@ def run(trained):
 
 @pytest.fixture
 def steps_taken(monkeypatch):
-    real, taken = Learner.step, []
-    monkeypatch.setattr(Learner, "step", lambda self, *a: taken.append(1) or real(self, *a))
+    real, taken = Trainer.step, []
+    monkeypatch.setattr(Trainer, "step", lambda self, *a: taken.append(1) or real(self, *a))
     return taken
 
 
@@ -97,6 +84,11 @@ def cli(capsys):
         return SimpleNamespace(out=out, err=err, text=out + err)
 
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """A long test that began last would leave the other workers idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_collection_finish():

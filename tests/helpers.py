@@ -142,9 +142,7 @@ def logged_lines(run):
 
 # Real processes, forked from a server that has paid for importing torch once.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    ["hypothesis", "ivme_train.cli.sweeps", "ivme_train.cli.training", "pytest", "torch._dynamo"]
-)
+processes.set_forkserver_preload(["hypothesis", "preload", "pytest"])
 
 
 def spawn(arguments, output, prelude=None, **environment):
@@ -175,16 +173,16 @@ def _child(arguments, environment, output, prelude):
 
 
 def signal_during_step(step, *numbers):
-    from ivme_train.training.learner import Learner
+    from ivme_train.training.trainer import Trainer
 
-    real = Learner.step
+    real = Trainer.step
 
     def signalled(self, at, *arguments):
         for number in numbers if at == step else ():
             signal.raise_signal(number)
         return real(self, at, *arguments)
 
-    Learner.step = signalled
+    Trainer.step = signalled
 
 
 def die_at_sync(count):

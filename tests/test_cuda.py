@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import EVERY_LEVER, ROOT, outcome, records, summary
 
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 RECIPES = sorted({path.stem for path in (ROOT / "conf/recipe").glob("*.yaml")} - {"finetune"})
@@ -39,15 +39,15 @@ def test_a_captured_step_equals_a_launched_one(cli, small, options):
 
 @pytest.mark.parametrize("captured", ["true", "false"])
 def test_a_steady_step_never_waits(cli, small, monkeypatch, captured):
-    real = Learner.step
+    real = Trainer.step
 
-    def step(learner, number, *arguments):
+    def step(trainer, number, *arguments):
         torch.cuda.set_sync_debug_mode("error" if number > 5 else "default")
         try:
-            return real(learner, number, *arguments)
+            return real(trainer, number, *arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Trainer, "step", step)
     cli(*small, *EVERY_LEVER, "device=cuda", "log_every=5", f"cuda_graph={captured}", "out=run")
     assert summary("run")["status"] == "done"

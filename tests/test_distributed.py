@@ -29,7 +29,7 @@ from helpers import (
 from ivme_train.model.build import empty_model
 from ivme_train.optim.muon import cost
 from ivme_train.runtime.world import _attempt
-from ivme_train.training.exchange import divide_by_cost
+from ivme_train.training.distributed import divide_by_cost
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 

@@ -110,7 +110,7 @@ MIXED = f"data.sources={{web:{{path:'{WEB}',weight:3}},own:{{path:own.txt,weight
 
 def write_estimate():
     estimate = estimate_sources(config_of(MIXED, "data.max_bytes=1000").data, 4000)["web"]
-    Path("estimate").write_text(f"{estimate.download_bytes} {estimate.is_guess} {estimate.share}")
+    Path("estimate").write_text(f"{estimate.download_bytes} {estimate.is_guess}")
 
 
 def test_downloads_are_sized_by_tokens_times_weight(prepare):
@@ -118,7 +118,7 @@ def test_downloads_are_sized_by_tokens_times_weight(prepare):
     shown, asked = prepare(MIXED, "tokens=4000", "seq_len=8", prelude=write_estimate)
     assert "until 15,000 bytes" in " ".join(shown.split())  # which takes two of the three files
     assert {name[:3] for name in asked if ".parquet" in name} == {"000", "001"}
-    assert Path("estimate").read_text() == f"{len(parquet())} False 0.75"
+    assert Path("estimate").read_text() == f"{len(parquet())} False"
 
 
 def test_a_hub_that_cannot_be_reached_gives_a_guess_from_the_weights(monkeypatch):

@@ -28,7 +28,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.training.clock import fixed_if_due
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 
 def saved(run):
@@ -43,13 +43,13 @@ def endless(small):
 @pytest.fixture
 def a_second_a_step(monkeypatch):
     """Time passes only in steps, so that what a run chooses does not depend on the machine."""
-    real, now = Learner.step, [0.0]
+    real, now = Trainer.step, [0.0]
 
     def step(*arguments):
         now[0] += 1
         return real(*arguments)
 
-    monkeypatch.setattr(Learner, "step", step)
+    monkeypatch.setattr(Trainer, "step", step)
     for module in ("lengths", "resolve"):
         monkeypatch.setattr(f"ivme_train.planning.{module}.step_seconds", lambda *_: 1.0)
     monkeypatch.setattr("ivme_train.planning.this_machine.matmul_rate", lambda *_: 1e11)
@@ -85,7 +85,7 @@ def test_minutes_end_on_time_as_the_run_of_those_steps(cli, endless, a_second_a_
 
 def test_minutes_count_over_all_resumes(cli, endless, a_second_a_step, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", Learner.step)
+        patch.setattr(Trainer, "step", Trainer.step)
         signal_during_step(10, signal.SIGINT)
         cli(*endless, "minutes=0.5", "out=run", code=130)
     before = snapshot("run")

@@ -20,7 +20,6 @@ from ivme_train.model.cache import Cache
 from ivme_train.model.dropout import drop, dropout_keys
 from ivme_train.model.size import flops_per_token, parameter_count
 from ivme_train.model.stock import stock_class
-from ivme_train.objectives import cross_entropy
 from ivme_train.objectives.cross_entropy import CrossEntropy
 from ivme_train.objectives.protocol import PADDING, Batch
 from ivme_train.objectives.sampled_softmax import (
@@ -70,7 +69,7 @@ def test_preset_sizes(preset, size):
 def test_logits_loss_and_gradients_match_transformers(options, monkeypatch):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    monkeypatch.setattr(cross_entropy, "CPU_CHUNK_TOKENS", 16)
+    monkeypatch.setattr("ivme_train.objectives.chunks.CPU_CHUNK_TOKENS", 16)
     ours = loud_model(*options)
     theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_llama_config(ours.config)))
     theirs.load_state_dict({llama_name(k): v for k, v in ours.state_dict().items()}, strict=False)

@@ -15,7 +15,7 @@ from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.machine import described_machine
-from ivme_train.training.gradients import divide_batch
+from ivme_train.training.replicas import divide_batch
 
 
 @pytest.fixture

@@ -93,4 +93,3 @@ def test_the_published_mixture_runs_on_local_stand_ins(cli, small):
     assert rows == pytest.approx([46.67, 27.78, 8.89, 7.78, 5.56, 3.32], abs=1.5)
     estimate = estimate_sources(config_of("data=ivme_v3", *paths).data, 1e9)["dclm"]
     assert (estimate.text_bytes, estimate.download_bytes) == (os.path.getsize("dclm.txt"), 0)
-    assert estimate.share == pytest.approx(0.2778)

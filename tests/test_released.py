@@ -11,7 +11,7 @@ from helpers import config_of, read_json, records, summary
 
 import ivme_train
 from ivme_train.cli.arguments import parse
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PUBLIC = read_json(FIXTURES / "public-names.json")
@@ -80,7 +80,7 @@ def released_sweep():
 
 def test_rerunning_a_released_sweep_trains_nothing(cli, released_sweep, monkeypatch):
     before, common = released_sweep
-    monkeypatch.delattr(Learner, "step")
+    monkeypatch.delattr(Trainer, "step")
     cli("-m", *common, "lr=0.01,0.02", "decay_frac=0.2,0.5", "out=sweep")
     after = read_json(Path("sweep/sweep.json"))["jobs"]
     assert [{key: job[key] for key in before[0]} for job in after] == before

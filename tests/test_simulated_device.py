@@ -142,15 +142,15 @@ def one_rank_of_eight(options):
 
     from ivme_train.model.build import new_model
     from ivme_train.runtime.world import World
-    from ivme_train.training.learner import Learner
+    from ivme_train.training.trainer import Trainer
 
     with simulated_gpu() as counts:
         run = resolve(config_of(*options), RunFolder(Path("none")), Sources(), Listener())
         dist.init_process_group("cpu:fake,simulated:fake", store=FakeStore(), rank=3, world_size=8)
         try:
             model = new_model(run.spec.model, 0).to(DEVICE)
-            learner, before = Learner(model, run.spec, run.data(), World(3, 8), 1), counts.reads
-            values = [learner.step(step, 1.0, step == 2).values for step in (1, 2)]
+            trainer, before = Trainer(model, run.spec, run.data(), World(3, 8), 1), counts.reads
+            values = [trainer.step(step, 1.0, step == 2).values for step in (1, 2)]
             return counts.reads - before, torch.cat(values).isfinite().all().item()
         finally:
             dist.destroy_process_group()

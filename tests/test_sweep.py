@@ -34,7 +34,7 @@ from ivme_train.planning.task import own_slot
 from ivme_train.planning.trunks import plan
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import rank
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 
 @settings(max_examples=300)
@@ -154,8 +154,8 @@ def test_divergence_is_a_result_and_failure_is_not(cli, small, monkeypatch):
     shown = cli("-m", *small, "adamw_lr=1e4,0.001", "steps=40,50", "out=sweep").out
     assert [job["status"] for job in index()["jobs"]] == ["diverged", "done"] * 2
     assert shown.index("diverged") < shown.index("done")
-    real = Learner.step
-    monkeypatch.setattr(Learner, "step", lambda s, *a: 1 / 0 if s.spec.seed == 1 else real(s, *a))
+    real = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda s, *a: 1 / 0 if s.spec.seed == 1 else real(s, *a))
     cli("-m", *small, "seed=1,2", "out=other", code=1)
     assert [job["status"] for job in index("other")["jobs"]] == ["failed", "done"]
 
@@ -205,6 +205,7 @@ def test_the_stock_sweeper(cli, small):
     assert index("İ ${a}, b")["steps_computed"] == 40
 
 
+@pytest.mark.slow
 def test_joblib_divides_the_threads_and_stops_as_one(cli, small, monkeypatch):
     options = [o for o in small if o != "threads=1"]
     command = [sys.executable, "-m", "ivme_train", "-m", *options]
@@ -268,7 +269,7 @@ def test_parallel_jobs_hold_different_slots(tmp_path):
 def test_a_finished_jobs_weights_are_freed_before_the_next_job(cli, small, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TTY_INTERACTIVE", "1")
-    weights, held, start = [], [], Learner.__init__
+    weights, held, start = [], [], Trainer.__init__
 
     def watched(self, model, *rest):
         held.append(sum(weight() is not None for weight in weights))
@@ -276,7 +277,7 @@ def test_a_finished_jobs_weights_are_freed_before_the_next_job(cli, small, monke
         start(self, model, *rest)
 
     torch.optim.SGD([torch.zeros(1)])  # its first use imports modules, which keep their callers
-    monkeypatch.setattr(Learner, "__init__", watched)
+    monkeypatch.setattr(Trainer, "__init__", watched)
     gc.disable()
     try:
         cli("-m", *small, "lr=0.01,0.02")

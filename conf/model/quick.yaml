@@ -3,4 +3,5 @@ defaults: [shallow, _self_]
 
 heads: 2 # wide ones, because the induction head matches on half of a head
 ffn: 256
+vocab_size: 16384 # whole words, whose spelling the network then need not learn
 context: 512 # which gives it more to copy from

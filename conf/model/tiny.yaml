@@ -20,6 +20,7 @@ mixing: 0 # positions that are mixed after each pre-norm (Canon layers); 0 is of
 ngrams: 1 # the longest n-gram that has a table; 1 is no tables
 ngram_rows: 65536 # in each table
 dropout: 0.0 # share of the embedding and of each layer's output that training drops
+blocked_attention: false # on a CPU, attention as blocks of plain products; a compiled run always has it
 logit_softcap: null # keeps the logits within this bound, by a tanh
 _target_: null # your own subclass of ivme_train.Model, in place of the İvme transformer
 arguments: {} # further ones for its constructor

@@ -5,13 +5,19 @@ defaults:
   - override /optim: muon_small_batch
   - override /schedule: wsd_long_decay
 
-lr: 0.011
+lr: 0.009
+adamw_lr: 0.005
+decay_frac: 0.9
 batch_size: 4
-softmax_samples: 256
+softmax_samples: 768
 tf32: true
 
 tokenizer:
-  sample_bytes: 6_000_000 # enough for a small vocabulary, and the first step comes sooner
+  sample_bytes: 6_000_000 # so that the first step comes sooner
+
+optim:
+  groups:
+    norms: { lr_scale: 4.0 }
 
 counts:
   init: true
@@ -21,6 +27,7 @@ counts:
 model:
   rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs
   pattern: ca
+  blocked_attention: true
   init_std: 0.008
   qk_norm: true
   tie_embeddings: false

@@ -17,8 +17,9 @@ from ivme_train.config.ignored import ignored_overrides, key_of
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.planning.jobs import Request
+from ivme_train.planning.search_plan import Search, saved_search
 from ivme_train.planning.sweep import Outcome, run_sweep
-from ivme_train.planning.tune import TRIALS_AT_ONCE, Asked, Search, saved_search, tune
+from ivme_train.planning.tune import TRIALS_AT_ONCE, Asked, tune
 from ivme_train.reporting.searches import SearchTerminal
 from ivme_train.reporting.sweeps import SweepTerminal
 from ivme_train.reporting.trackers import check_trackers

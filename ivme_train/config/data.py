@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -112,6 +113,15 @@ class DataConfig(Section):
             for name, s in sorted(self.sources.items())
         }
         return {n: w for n, w in weights.items() if w != 0} if weights else {"": None}
+
+    def shares(self, decaying: bool, sizes: Mapping[str, float]) -> dict[str, Fraction]:
+        """Of the training tokens. The sources without a weight divide a weight of 1 by `sizes`."""
+        pooled = {n: Fraction(sizes[n]) for n, w in self.weights(False).items() if w is None}
+        exact = {
+            name: pooled[name] / sum(pooled.values()) if weight is None else Fraction(str(weight))
+            for name, weight in self.weights(decaying).items()
+        }
+        return {name: weight / sum(exact.values()) for name, weight in exact.items()}
 
     def with_paths(self, change: Callable[[str], str]) -> DataConfig:
         def changed(text: DataConfig | SourceConfig) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class ModelConfig(Section):
     rope_scaling: Annotated[tuple[Positive, Positive, Positive, Count], "four numbers"] | None = (
         None
     )
-
+    blocked_attention: Flag = False
     logit_softcap: Positive | None = None
     _target_: Text | None = None
     arguments: Arguments = field(default_factory=dict, hash=False)

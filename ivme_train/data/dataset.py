@@ -67,6 +67,11 @@ class Dataset:
         }
 
     @property
+    def train_tokens(self) -> dict[str, int]:
+        """Of each source."""
+        return {name: source.facts["train_tokens"] for name, source in self.sources.items()}
+
+    @property
     def has_chats(self) -> bool:
         return any(source.is_chat for source in self.sources.values())
 

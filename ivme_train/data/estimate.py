@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import threading
 import time
@@ -28,7 +27,6 @@ EXPANSION |= {".bz2": 3.4, ".xz": 3.4, ".bin": 2, ".npy": 2, ".ds": 2}
 
 @dataclass(frozen=True)
 class SourceEstimate:
-    share: float  # of the tokens before the decay
     text_bytes: int
     download_bytes: int
     is_guess: bool = False  # the Hub did not answer, so both sizes come from the weight
@@ -69,23 +67,12 @@ def estimate_sources(config: DataConfig, tokens: float) -> dict[str, SourceEstim
     known, estimates = local | found, {}
     for name, part in parts.items():
         if name in known:
-            estimates[name] = SourceEstimate(0, *known[name])
+            estimates[name] = SourceEstimate(*known[name])
         else:
             size = part.max_bytes or bytes_needed(config, name, tokens)
             expansion = _expansion((part.path or [""])[0])
-            estimates[name] = SourceEstimate(0, size, round(size / expansion), is_guess=True)
-    return _with_shares(estimates, config.weights(decaying=False))
-
-
-def _with_shares(
-    estimates: dict[str, SourceEstimate], weights: dict[str, float | None]
-) -> dict[str, SourceEstimate]:
-    pooled = {name: estimates[name].text_bytes + 1 for name, w in weights.items() if w is None}
-    exact = {name: w or pooled[name] / sum(pooled.values()) for name, w in weights.items()}
-    return {
-        name: dataclasses.replace(estimate, share=exact.get(name, 0) / sum(exact.values()))
-        for name, estimate in estimates.items()
-    }
+            estimates[name] = SourceEstimate(size, round(size / expansion), is_guess=True)
+    return estimates
 
 
 def _expansion(name: str) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,13 +10,12 @@ from typing import Any
 
 import filelock
 
-from ivme_train.config.data import DataConfig, TokenizerConfig
+from ivme_train.config.data import TokenizerConfig
 from ivme_train.data.cache import cache_folder, cache_path
 from ivme_train.data.dataset import Dataset, Source
-from ivme_train.data.portable import prepared_source
-from ivme_train.data.read import shards
-from ivme_train.data.split.selection import token_span_edges
-from ivme_train.data.split.validation import SplitText, listings
+from ivme_train.data.ready_tokens import from_shards
+from ivme_train.data.split.validation import SplitText
+from ivme_train.data.texts import Texts, in_source
 from ivme_train.data.tokenize.chats import write_chats
 from ivme_train.data.tokenize.encode import write_tokens
 from ivme_train.data.tokenize.loading import (
@@ -32,7 +30,6 @@ from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import (
     atomic,
-    checksum,
     discard,
     read_json,
     remove_partials,
@@ -40,65 +37,6 @@ from ivme_train.files import (
     unsealed,
     write_json,
 )
-
-BYTES_A_TOKEN = 4  # roughly, for limits in bytes on ready-made tokens
-
-
-class Texts:
-    """The sources of a config. Each is surveyed when it is first needed."""
-
-    def __init__(self, config: DataConfig, listener: Listener) -> None:
-        self.config, self.parts, self._listener = config, config.parts(), listener
-        self.prepared = {n: found for n, p in self.parts.items() if (found := prepared_source(p))}
-        self._named = {
-            p for c in self.parts.values() for p in (*(c.path or ()), *(c.val_path or ()))
-        }
-
-    @functools.cached_property
-    def split(self) -> dict[str, SplitText]:
-        """Of the sources that are not tokens already."""
-        texts = {}
-        for name, part in sorted(self.parts.items()):
-            with _in_source(name):
-                if part.format != "tokens" and name not in self.prepared:
-                    texts[name] = SplitText(part, self._listener, self._named)
-        return texts
-
-    @property
-    def has_chats(self) -> bool:
-        is_prepared_chat = ("val_stored" in facts for facts in self._prepared_facts())
-        return any(text.is_chat for text in self.split.values()) or any(is_prepared_chat)
-
-    @property
-    def bytes(self) -> int:
-        """Of the training text."""
-        ready = self.parts.keys() - self.split.keys() - self.prepared.keys()
-        size = sum(path.stat().st_size for name in ready for path in self.shard_files(name)[0])
-        size = size * BYTES_A_TOKEN // 2 + sum(facts["bytes"] for facts in self._prepared_facts())
-        return size + sum(text.readings[0].survey.bytes for text in self.split.values())
-
-    @property
-    def longest_bytes(self) -> int:
-        """Tokens count as one long document."""
-        if len(self.split) < len(self.parts):
-            return self.bytes
-        surveys = (reading.survey for text in self.split.values() for reading in text.readings)
-        return max(survey.longest or survey.bytes for survey in surveys)
-
-    def _prepared_facts(self) -> list[dict[str, Any]]:
-        return [folder.entry(name)["facts"] for folder, name in self.prepared.values()]
-
-    def shard_files(self, name: str) -> list[list[Path]]:
-        """For training, and for validation."""
-        if not self.parts[name].path:
-            raise InputError("data.format=tokens needs data.path. Name the .bin files.")
-        both = []
-        for listing in listings(self.parts[name], self._listener, self._named):
-            files = listing.files if listing else []
-            kept = (f for f in files if f.named_by_user or f.name.lower().endswith(shards.SUFFIXES))
-            paths = (file.fetch() for file in kept)
-            both.append([*{p.with_suffix(".bin") if p.suffix == ".idx" else p: 0 for p in paths}])
-        return both
 
 
 def prepare(
@@ -124,14 +62,14 @@ def prepare(
         if texts.has_chats and tokenizer.settings.chat_template and texts.config.version > 2:
             tokenizer = for_chat_training(tokenizer)
         for name, part in texts.parts.items():
-            with _in_source(name):
+            with in_source(name):
                 if name in texts.prepared:
                     folder, own_name = texts.prepared[name]
                     sources[name] = folder.source(own_name, tokenizer, seq_len, listener)
                 elif name in texts.split:
                     sources[name] = _from_text(texts.split[name], tokenizer, seq_len, listener)
                 else:
-                    sources[name] = _from_shards(texts.shard_files(name), part, tokenizer)
+                    sources[name] = from_shards(texts.shard_files(name), part, tokenizer)
     except OSError as error:
         raise IvmeError(
             f"Cannot write the token cache in {cache_folder()}: {error.strerror}. "
@@ -141,22 +79,6 @@ def prepare(
         note = f"The text is too small to fill the vocabulary: {unused:,} entries are unused."
         sources[name].notes.append(note)
     return Dataset(tokenizer, sources)
-
-
-@contextlib.contextmanager
-def _in_source(name: str) -> Iterator[None]:
-    """So that advice names the source's own keys."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(with_own_keys(str(error), name)) from error
-
-
-def with_own_keys(message: str, source: str) -> str:
-    for key in ("path", "val_path", "format", "text_field", "encoding", "separator", "max_bytes"):
-        if source:
-            message = message.replace(f"data.{key}", f"data.sources.{source}.{key}")
-    return message
 
 
 @contextlib.contextmanager
@@ -242,45 +164,3 @@ def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Li
     if not facts["val_tokens"]:
         raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")
     return source(facts)
-
-
-def _from_shards(files: list[list[Path]], config: DataConfig, tokenizer: Tokenizer) -> Source:
-    try:
-        train, val = (
-            shards.ShardTokens(
-                [shards.open_shard(path, config.token_bits, tokenizer.size) for path in paths],
-                tokenizer.size,
-            )
-            for paths in files
-        )
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    end = min(len(train), (config.max_bytes or 2**63) // BYTES_A_TOKEN)
-    if end < 2 or (config.val_path and not len(val)):
-        raise InputError(
-            "data.path or data.val_path has no .bin, .npy or .ds files with tokens in them."
-        )
-    edges = [0, end]  # between the runs of training and validation tokens, which alternate
-    if not len(val):
-        count = max(1, int(min(end * config.val_fraction, config.val_max_bytes / BYTES_A_TOKEN)))
-        edges[1:1] = token_span_edges(end, count) if config.version > 2 else [end - count, end]
-        val = train.spans(edges[1:-1])
-    train = train.spans(edges)
-    fingerprints = train.fingerprint(), val.fingerprint()
-    measured = cache_path("shards", fingerprints[1], tokenizer.sha256)
-    if not (known := unsealed(read_json(measured))):
-        blocks = (val[at : at + 2**20].tolist() for at in range(0, len(val), 2**20))
-        size = sum(len(tokenizer.backend.decode(ids).encode()) for ids in blocks)
-        write_json(measured, sealed(known := {"val_bytes": max(1, size)}))
-    facts = known | {
-        "documents": len({shard.path for shard in train.shards}),
-        "bytes": round(known["val_bytes"] * (1 + len(train) / len(val))),
-        "train_tokens": len(train),
-        "val_tokens": len(val),
-        "val_documents": len({shard.path for shard in val.shards}),
-        "val_duplicates": 0,
-        "fingerprint": checksum(fingerprints),
-        "val_digest": fingerprints[1],
-    }
-    note = "Ready-made tokens: each file counts as a document, and the bytes are estimated."
-    return Source(files[0][0].parent, "", facts, [note], [], {"train": train, "val": val})

@@ -16,10 +16,11 @@ import numpy as np
 from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset, Source
-from ivme_train.data.prepare import Texts, prepare
+from ivme_train.data.prepare import prepare
 from ivme_train.data.read.corpus import Corpus, Piece
 from ivme_train.data.read.listing import list_files
 from ivme_train.data.split.validation import Reading
+from ivme_train.data.texts import Texts
 from ivme_train.data.tokenize.chats import BOUNDARY, write_chats
 from ivme_train.data.tokenize.encode import write_tokens
 from ivme_train.data.tokenize.tokenizer import Tokenizer

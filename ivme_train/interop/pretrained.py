@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ivme_train.config.model import ModelConfig
+from ivme_train.data.read.hub import model_file
 from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
@@ -161,19 +162,7 @@ def _fetch(name: str, file: str) -> Path:
         return user_path(name) / file
     if Path(name).is_absolute():
         raise InputError(f"init_from={name} is not a folder. Check the path, or put it back.")
-    return _download(name, file)
-
-
-def _download(name: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file))
-    except Exception as error:
-        raise InputError(
-            f"init_from={name} is not a folder, and its {file} could not be fetched from "
-            f"Hugging Face: {error}"
-        ) from error
+    return model_file(name, file, f"init_from={name} is not a folder")
 
 
 def _weight_files(name: str) -> list[Path]:

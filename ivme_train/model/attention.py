@@ -15,13 +15,15 @@ QUERY_BLOCKS = 4
 MAX_BLOCKED_TIME = 2048
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None) -> Tensor:
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, blocked: bool
+) -> Tensor:
     """The queries are the last positions of the keys, which may include cached ones."""
     queries, keys = q.size(2), k.size(2)
     if queries < keys or positions is not None:
         mask = _visible(queries, keys, q.device, positions)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
-    if q.is_cpu and keys <= MAX_BLOCKED_TIME and torch.compiler.is_compiling():
+    if q.is_cpu and keys <= MAX_BLOCKED_TIME and (blocked or torch.compiler.is_compiling()):
         out: Tensor = BlockedAttention.apply(*(x.flatten(0, 1) for x in (q, k, v)))
         return out.view(q.shape)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)

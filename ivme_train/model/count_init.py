@@ -27,7 +27,7 @@ FREQUENCY_POWER = 0.25  # how much more closely the SVD fits common tokens
 POWER_ITERATIONS, SPARE_RANK = 2, 16
 CONSTANT = 0.3  # the length of the embedding's constant channel, beside that of the others
 # The embedding's size. Much less, and the first updates of the blocks would drown it.
-EMBEDDING_SCALE = 0.4
+EMBEDDING_SCALE = 0.15
 CODE_SHARE = 3 / 16  # of the width
 COPY_LOGIT = 3.0  # that a copied token gains
 SHARPNESS = 1.15  # the first gain of the queries and the keys

@@ -10,7 +10,7 @@ from ivme_train.config.model import ModelConfig
 # What all three classes express. Any other option, a future one included, must be off.
 _EXPRESSED = {"layers", "width", "heads", "kv_heads", "ffn", "vocab_size", "context", "qk_norm"}
 _EXPRESSED |= {"rope_theta", "norm_eps", "tie_embeddings"}
-_NO_PART_IN_INFERENCE = {"init_std", "dropout", "ngram_rows", "arguments"}
+_NO_EFFECT_ON_LOGITS = {"init_std", "dropout", "ngram_rows", "arguments", "blocked_attention"}
 
 
 def beyond_stock(config: ModelConfig) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def beyond_stock(config: ModelConfig) -> dict[str, Any]:
     return {
         f"model.{name}": getattr(config, name)
         for name, value in off.items()
-        if name not in _EXPRESSED | _NO_PART_IN_INFERENCE and getattr(config, name) != value
+        if name not in _EXPRESSED | _NO_EFFECT_ON_LOGITS and getattr(config, name) != value
     }
 
 

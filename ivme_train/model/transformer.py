@@ -135,7 +135,11 @@ class Block(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_dim, self.xsa = config.head_dim, config.xsa
+        self.head_dim, self.xsa, self.blocked = (
+            config.head_dim,
+            config.xsa,
+            config.blocked_attention,
+        )
         self.heads_per_key = config.heads // config.key_value_heads
         self.q = linear(config.width, config.heads * config.head_dim)
         self.k = linear(config.width, config.key_value_heads * config.head_dim)
@@ -158,7 +162,7 @@ class Attention(nn.Module):
             k, v = cache.extend(self.k, k), cache.extend(self.v, v)
         if self.heads_per_key > 1:
             k, v = (part.repeat_interleave(self.heads_per_key, dim=1) for part in (k, v))
-        y = causal_attention(q, k, v, positions)
+        y = causal_attention(q, k, v, positions, self.blocked)
         if self.xsa:  # arXiv:2603.09078: remove what the token's own value already says
             own = F.normalize(v[:, :, -x.size(1) :].to(rope.dtype), dim=-1)
             y = (y - (y * own).sum(-1, keepdim=True) * own).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Next-token cross-entropy in chunks, so that the full [tokens, V] logits never exist.
+"""Next-token cross-entropy, with its gradient written out.
 
 The gradient of the loss by the logits is the softmax less 1 at the target. That is known as soon as
 a chunk's logits are, so the forward pass computes the gradients too, and keeps no logits.
@@ -8,18 +8,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ivme_train.model.protocol import Model
+from ivme_train.objectives.chunks import chunked_loss, chunks_of
 from ivme_train.objectives.protocol import PADDING, Batch
 from ivme_train.runtime.compiler import Compile, eager
 from ivme_train.runtime.devices import MPS_LONGEST_SUM
-
-CPU_CHUNK_TOKENS = 512  # whose logits stay in the cache
-GPU_CHUNK_LOGITS = 2**28
 
 
 class CrossEntropy:
@@ -42,7 +39,7 @@ class CrossEntropy:
         totals, losses = zip(
             *(
                 self._chunk_loss(part, head, None, own, transform=model.transform_logits)
-                for part, own in _chunks(head, hidden, targets)
+                for part, own in chunks_of(head, hidden, targets)
             ),
             strict=True,
         )
@@ -82,40 +79,3 @@ def chunk_loss(
         parts = zip(d_logits.split(MPS_LONGEST_SUM, 1), head.split(MPS_LONGEST_SUM), strict=True)
         return losses.sum(), torch.stack([left @ right for left, right in parts]).sum(0)
     return losses.sum(), d_logits @ head
-
-
-def chunk_tokens(vocab_size: int, on_cpu: bool) -> int:
-    """A power of two, so that the chunks of a usual batch all have one shape."""
-    if on_cpu:
-        return CPU_CHUNK_TOKENS
-    return 1 << (max(1, GPU_CHUNK_LOGITS // vocab_size).bit_length() - 1)
-
-
-def _chunks(head: Tensor, hidden: Tensor, *targets: Tensor) -> list[tuple[Tensor, ...]]:
-    size = chunk_tokens(len(head), head.is_cpu)
-    # A view of the batch would make the compiler specialise on where it lies, so these are copies.
-    flat = [hidden.detach().flatten(0, 1), *(part.flatten(0, 1).clone() for part in targets)]
-    return list(zip(*(part.split(size) for part in flat), strict=True))
-
-
-def chunked_loss(run_chunk: Any, hidden: Tensor, head: Tensor, *targets: Tensor) -> Tensor:
-    """Sums `run_chunk(hidden, head, d_head, *targets)`, which works as `chunk_loss` does."""
-    loss: Tensor = _ChunkedLoss.apply(run_chunk, hidden, head, targets)
-    return loss
-
-
-class _ChunkedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run_chunk: Any, hidden: Tensor, head: Tensor, targets: Any) -> Tensor:
-        d_head = torch.zeros_like(head)
-        head = head.detach().to(hidden.dtype)
-        chunks = _chunks(head, hidden, *targets)
-        results = [run_chunk(part, head, d_head, *own) for part, *own in chunks]
-        losses, d_hidden = zip(*results, strict=True)
-        ctx.save_for_backward(torch.cat(d_hidden).view(hidden.shape), d_head)
-        return torch.stack(losses).sum()
-
-    @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        d_hidden, d_head = ctx.saved_tensors
-        return None, d_hidden * d_loss, d_head * d_loss, None

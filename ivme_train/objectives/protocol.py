@@ -26,6 +26,9 @@ class Batch:
         targets = {name: tensor[rows] for name, tensor in self.targets.items()}
         return replace(self, inputs=inputs, targets=targets)
 
+    def split(self, rows: int) -> list[Batch]:
+        return [self.rows(slice(at, at + rows)) for at in range(0, len(self.inputs["ids"]), rows)]
+
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         parts = self.inputs, self.targets, self.shared
         return Batch(*({name: change(tensor) for name, tensor in part.items()} for part in parts))

@@ -18,7 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.cross_entropy import chunk_loss, chunked_loss
+from ivme_train.objectives.chunks import chunked_loss
+from ivme_train.objectives.cross_entropy import chunk_loss
 from ivme_train.objectives.protocol import PADDING, Batch
 from ivme_train.runtime.compiler import Compile, eager
 

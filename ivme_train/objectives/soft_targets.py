@@ -10,6 +10,7 @@ Shapes: B sequences, T positions, M neighbors, K candidates, C width, V vocabula
 
 from __future__ import annotations
 
+import functools
 import zlib
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
+from ivme_train.objectives.chunks import with_gradients
 from ivme_train.objectives.protocol import PADDING, Batch
 
 CONTEXT_TOKENS = 6
@@ -96,26 +98,21 @@ class SoftTargets:
 
     def loss(self, model: Model, hidden: Tensor, batch: Batch) -> Tensor:
         """Its gradient is that of the soft targets, and its value that of the true ones."""
-        tokens, weights = self.targets(batch)
         # From here on, a row is one span of a sequence.
         span = span_tokens(hidden.size(1))
         starts = torch.arange(0, hidden.size(1), span, device=hidden.device)
         seeds = (batch.targets["seeds"][:, None] + starts).flatten()
-        hidden, tokens, weights = (
-            x.reshape(len(seeds), span, -1) for x in (hidden, tokens, weights)
+        hidden, tokens, weights, true = (
+            x.reshape(len(seeds), span, -1)
+            for x in (hidden, *self.targets(batch), batch.targets["ids"])
         )
         candidates, stands_for = self._candidates(tokens, weights, seeds)
         places = self._places(candidates, tokens)
         # A token that was not sampled weighs nothing, and the sampled ones make up for it.
         weights = weights * F.pad(stands_for, (1, 0)).gather(1, places + 1).view(weights.shape)
         places = places.clamp(min=0).view(weights.shape)
-        logits = hidden @ F.embedding(candidates, model.head).to(hidden.dtype).mT  # [B, T, K]
-        if model.transform_logits:
-            logits = model.transform_logits(logits)
-        losses = -(logits + stands_for.log()[:, None]).log_softmax(-1).gather(-1, places)
-        is_scored = batch.targets["ids"].reshape(-1, span) != PADDING
-        soft, true = (losses * weights).sum(), torch.where(is_scored, losses[..., 0], 0).sum()
-        return soft + (true - soft).detach()
+        run = functools.partial(_loss, model, stands_for.log(), places, weights, true != PADDING)
+        return with_gradients(run, hidden, F.embedding(candidates, model.head))
 
     def targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Tokens and their weights, [B, T, 1 + M]. The true token is first."""
@@ -156,3 +153,28 @@ class SoftTargets:
         """[B, count] numbers in [0, 1), which follow from each row's seed alone."""
         places = seeds[:, None] + torch.arange(count, device=seeds.device)
         return self._uniform.take(places & (RANDOM_NUMBERS - 1))
+
+
+def _loss(
+    model: Model,
+    offsets: Tensor,
+    places: Tensor,
+    weights: Tensor,
+    is_scored: Tensor,
+    hidden: Tensor,
+    head: Tensor,
+    d_head: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """`head` has each row's candidates, [B, K, C]. The gradient is the softmax less the targets."""
+    logits = (hidden @ head.mT).float()  # [B, T, K]
+    if model.transform_logits:
+        logits, back_through_transform = torch.func.vjp(model.transform_logits, logits)[:2]
+        logits = logits.clone()  # the transform's backward pass may need them unchanged
+    probabilities = logits.add_(offsets[:, None]).softmax(-1)
+    losses = -probabilities.gather(-1, places[..., :1]).clamp(min=1e-37).log()
+    d_logits = probabilities.mul_(weights.sum(-1, keepdim=True)).scatter_add_(-1, places, -weights)
+    if model.transform_logits:
+        (d_logits,) = back_through_transform(d_logits)
+    d_logits = d_logits.to(head.dtype)
+    d_head += d_logits.mT @ hidden
+    return torch.where(is_scored, losses, 0).sum(), d_logits @ head

@@ -81,7 +81,14 @@ class HybridOptimizer:
             rates = {name: rate * float(multiplier) for name, rate in self._peak_rates.items()}
             custom.step(rates, step)
 
-    def tensors(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    def muon_tensors(self) -> dict[str, Tensor]:
+        return self._tensors(self.muon)
+
+    def other_tensors(self) -> dict[str, Tensor]:
+        custom = {name: tensor for own in self.custom for name, tensor in own.tensors().items()}
+        return self._tensors(self.adamw) | self._tensors(self.rowwise) | custom
+
+    def _tensors(self, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
         """One optimizer's state as "parameter/entry". The schedule sets the rates."""
         return {
             f"{self._names[parameter]}/{entry}": value

@@ -1,12 +1,7 @@
-"""Muon: momentum, orthogonalised.
-
-A weight matrix's gradient is dominated by a few directions. Setting all singular values of the
-update to about 1 lets the weak directions learn as fast as the strong ones.
-"""
+"""Muon as a torch optimizer: its settings, its state, and the matrices that step together."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,13 +13,12 @@ from torch.optim.optimizer import ParamsT
 from ivme_train.config.checks import NonNegative, check, field_types
 from ivme_train.config.optim import MuonConfig, UpdateScale
 from ivme_train.errors import InputError
-from ivme_train.optim.newton_schulz import orthogonality_error, zeropower_via_newtonschulz5
+from ivme_train.optim.muon_update import muon_update
 from ivme_train.runtime.cores import map_on_cores
 
 # Same-shaped matrices are stacked to save calls. On a CPU that pays only within a core's cache.
 CPU_STACK_ELEMENTS = 2**18
 GPU_STACK_ELEMENTS = 2**26
-ROW_MOMENTUM = 0.95
 
 Stack = tuple[dict[str, Any], list[Tensor]]
 
@@ -96,64 +90,18 @@ class Muon(torch.optim.Optimizer):
         errors = self.measured_errors if errors is None else errors
         with torch.enable_grad():
             loss = closure() if closure else None
+        skip = None if self.found_inf is None else self.found_inf > 0
+
+        def update(stack: Stack) -> None:
+            group, weights = stack
+            muon_update(weights, [self.state[weight] for weight in weights], group, skip, errors)
+
         with torch.no_grad():
             stacks = sorted(self._stacks(), key=lambda stack: -cost(stack[1][0]) * len(stack[1]))
             threads = torch.get_num_threads()
             in_parallel = len(stacks) >= threads and all(stack[1][0].is_cpu for stack in stacks)
-            map_on_cores(
-                lambda stack: self._update(*stack, errors), stacks, threads if in_parallel else 1
-            )
+            map_on_cores(update, stacks, threads if in_parallel else 1)
         return loss
-
-    def _update(
-        self, group: dict[str, Any], weights: list[Tensor], errors: dict[Tensor, Tensor] | None
-    ) -> None:
-        grads = [weight.grad for weight in weights if weight.grad is not None]
-        momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        lr, decay = group["lr"], group["momentum"]
-        if self.found_inf is not None:  # with no gradient, decay or rate, nothing changes
-            skip = self.found_inf > 0
-            grads = list(torch.where(skip, 0, torch.stack(grads)).unbind())
-            lr, decay = torch.where(skip, 0, lr), torch.where(skip, 1, decay)
-        torch._foreach_mul_(momenta, decay)
-        torch._foreach_add_(momenta, grads)
-        directions = (
-            torch._foreach_add(grads, momenta, alpha=group["momentum"])
-            if group["nesterov"]
-            else momenta
-        )
-        rows, cols = weights[0].shape
-        update = zeropower_via_newtonschulz5(
-            torch.stack(list(directions)) if len(weights) > 1 else directions[0],
-            group["ns_steps"],
-            dtype=group["dtype"] and getattr(torch, group["dtype"]),
-        )
-        if errors is not None:
-            errors.update(zip(weights, orthogonality_error(update).reshape(-1), strict=True))
-        if group["scale"] == "shape":
-            scale = math.sqrt(max(1, rows / cols))
-        else:
-            scale = 0.2 * math.sqrt(max(rows, cols))
-        if group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-        updates = update.to(weights[0].dtype).reshape(-1, rows, cols)
-        if group["normalize_rows"]:
-            self._normalize_rows(updates, weights)
-        if isinstance(lr, Tensor):
-            torch._foreach_sub_(weights, (updates * (lr * scale)).unbind())
-        else:
-            torch._foreach_add_(weights, updates.unbind(), alpha=-lr * scale)
-
-    def _normalize_rows(self, updates: Tensor, weights: list[Tensor]) -> None:
-        """Divides each row by its running size, and keeps each matrix's norm."""
-        squares = torch.linalg.vector_norm(updates, dim=-1, keepdim=True).square()
-        running = [self.state[weight]["row_squares"] for weight in weights]
-        if self.found_inf is not None:
-            squares = torch.where(self.found_inf > 0, torch.stack(running), squares)
-        torch._foreach_lerp_(running, squares.unbind(), 1 - ROW_MOMENTUM)
-        factors = (torch.stack(running).float() + 1e-20).rsqrt()
-        before, after = (part.sum(1, keepdim=True) for part in (squares, squares * factors**2))
-        updates *= factors * (before / (after + 1e-20)).sqrt()
 
     def _stacks(self) -> Iterator[Stack]:
         for group in self.param_groups:

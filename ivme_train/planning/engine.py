@@ -18,8 +18,9 @@ from ivme_train.inference.watch import Watcher
 from ivme_train.model.build import empty_model, with_new_tokens
 from ivme_train.model.protocol import Model
 from ivme_train.optim.groups import split_parameters
+from ivme_train.planning.cost import run_seconds
 from ivme_train.planning.first_weights import first_weights
-from ivme_train.planning.lengths import most_steps, run_seconds, token_counts
+from ivme_train.planning.lengths import most_steps
 from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.begin import begin, repair
@@ -110,7 +111,7 @@ def _info(run: Resolved, start: Start, steps: int) -> RunInfo:
         expected_steps=steps,
         step_seconds=run.step_seconds(),
         run_seconds=run_seconds(spec, left, data.facts["val_tokens"], run.step_seconds()),
-        most_steps=most_steps(spec, token_counts(data)),
+        most_steps=most_steps(spec, data),
     )
 
 

@@ -15,7 +15,8 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.events import Listener
 from ivme_train.model.size import flops_per_token, parameter_count
 from ivme_train.planning import memory
-from ivme_train.planning.lengths import bytes_per_token, run_seconds, step_seconds
+from ivme_train.planning.cost import run_seconds, step_seconds
+from ivme_train.planning.lengths import bytes_per_token
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.claim import output_path
@@ -69,7 +70,7 @@ def estimate(
         spec = memory.with_micro_batch(spec, machine)
     steps, fits = run.expected_steps(), memory.fits(spec, machine)
     tokens, texts = steps * spec.step_tokens, sources.estimates(spec.data)
-    sizes = {name: source.facts["train_tokens"] for name, source in data.sources.items()}
+    sizes = data.train_tokens
 
     def hours(utilisation: float) -> float:
         seconds_a_step = step_seconds(spec, machine, utilisation)

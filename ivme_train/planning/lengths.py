@@ -10,97 +10,41 @@ from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
+from ivme_train.optim.schedule import Schedule
+from ivme_train.planning import cost
+from ivme_train.runs.checkpoint import Checkpoint
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import mean_shares, schedule_of
-from ivme_train.runs.log import validations_between
 from ivme_train.runtime.machine import Machine
 
-START_SECONDS = 5  # for importing and reading prepared data
-COMPILE_SECONDS = 25  # which is about 10 with a warm cache and 40 with a cold one
-COUNTING_SECONDS, EXIT_SECONDS = 2, 2
-CPU_OVERHEAD_FLOPS = 1e6  # as long as a token spends outside matrix products
-EAGER_SPEED = 0.8  # beside a compiled step
-SCORING_COST = 1 / 3  # of a token, beside training on it
 # Validating costs at most this share of the training since the last validation.
 MOST_VALIDATION = 0.25
 FEWEST_STEPS_TO_VALIDATE = 4
 # Up to about four epochs, repeated text is nearly as good as new (arXiv:2305.16264).
 MANY_EPOCHS = 4
 FINISH_SHARE = 0.25  # of the steps so far, which makes decay_frac 0.2
+FINETUNE_EPOCHS, FEWEST_FINETUNE_STEPS = 4, 10  # more epochs would overfit a small set
 
 
-def step_flops(config: Config) -> float:
-    """Of the forward and backward passes, as they are really computed."""
-    from ivme_train.model.size import flops_per_token
-    from ivme_train.objectives.soft_targets import span_tokens
-
-    tokens, scored = config.step_tokens, config.model.vocab_size
-    if config.softmax_samples and config.counts.neighbors:
-        scored = min(scored, span_tokens(config.sequence_length) + config.softmax_samples)
-    elif config.softmax_samples and config.device not in ("cuda", "mps"):
-        distinct = round(2.5 * tokens**0.75)  # Heaps' law
-        scored = min(scored, distinct + config.softmax_samples)
-    return tokens * flops_per_token(config.model, config.sequence_length, True, scored)
-
-
-def muon_flops(config: Config) -> float:
-    """A Newton-Schulz step multiplies each matrix by about 2.5 square ones of the model's width."""
-    from ivme_train.model.size import body_matrices
-
-    steps = config.optim.muon.ns_steps if config.optim.uses("muon") else 0
-    return 5 * steps * config.model.width * body_matrices(config.model)
-
-
-def step_seconds(config: Config, machine: Machine, utilisation: float | None = None) -> float:
-    """An estimate."""
-    flops = step_flops(config)
-    if machine.device == "cpu":
-        flops += CPU_OVERHEAD_FLOPS * config.step_tokens + muon_flops(config)
-    rate = 1e12 * machine.tflops * machine.devices * (utilisation or machine.usual_utilisation)
-    return flops / rate / (1 if config.compile else EAGER_SPEED) + machine.step_overhead_ms / 1e3
-
-
-def run_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_a_step: float) -> float:
-    """An estimate for these steps, with set-up and validation."""
-    validating = _validating_steps(spec, steps, val_tokens)
-    return START_SECONDS + _fixed_seconds(spec) + (len(steps) + validating) * seconds_a_step
-
-
-def _fixed_seconds(config: Config) -> float:
-    """What is still to come once the data is ready, however short the run is."""
-    compiling = COMPILE_SECONDS if config.compile else 0
-    return compiling + (COUNTING_SECONDS if config.counts.neighbors else 0) + EXIT_SECONDS
-
-
-def _validating_steps(spec: RunSpec, steps: range, val_tokens: int) -> float:
-    """The steps that could be trained in the time that validation takes."""
-    validations = 1 + validations_between(steps.start, steps.stop, spec)
-    return validations * val_tokens * SCORING_COST / spec.step_tokens
-
-
-def expected_steps(
-    config: Config,
-    facts: Callable[[], dict[str, Any]],
-    machine: Machine | None = None,
-    spent: float = START_SECONDS,
-) -> int:
-    """Exact, except for a length in minutes. `facts` are those of `token_counts`.
-
-    `spent` is the seconds that importing, downloading and tokenizing have taken.
-    """
-    if config.steps:
-        return config.steps
+def exact_steps(config: Config, train_tokens: Callable[[], float]) -> int:
+    """For any length but minutes. Only one in epochs waits for the text to be tokenized."""
     if config.tokens:
         return -(-config.tokens // config.step_tokens)
-    if config.epochs:
-        return epoch_steps(config, config.epochs, facts()["train_tokens"])
-    assert config.minutes and machine  # no other length depends on the machine
-    seconds = 60 * config.minutes - spent - _fixed_seconds(config)
-    fitting = max(1, int(seconds / step_seconds(config, machine)))
-    if isinstance(config, RunSpec):  # only then is it settled when the run validates
-        validating = _validating_steps(config, range(fitting), facts().get("val_tokens", 0))
-        fitting = max(1, int(fitting * fitting / (fitting + validating)))
-    return min(fitting, most_steps(config, facts()) or fitting)
+    return config.steps or epoch_steps(config, config.epochs or 0, train_tokens())
+
+
+def steps_in_minutes(config: Config, machine: Machine, spent: float = cost.START_SECONDS) -> int:
+    """An estimate that leaves out validation. `spent` is the seconds that set-up has taken."""
+    seconds = 60 * (config.minutes or 0) - spent - cost.fixed_seconds(config)
+    return max(1, int(seconds / cost.step_seconds(config, machine)))
+
+
+def expected_steps(spec: RunSpec, data: Dataset, machine: Machine, spent: float) -> int:
+    """Of a run in minutes, with its validations and its limit on epochs."""
+    steps = steps_in_minutes(spec, machine, spent)
+    validating = cost.validating_steps(spec, range(steps), data.facts["val_tokens"])
+    steps = max(1, int(steps * steps / (steps + validating)))
+    return min(steps, most_steps(spec, data) or steps)
 
 
 def bytes_per_token(vocab_size: int) -> float:
@@ -108,31 +52,80 @@ def bytes_per_token(vocab_size: int) -> float:
     return min(4.4, max(1, 0.6 * math.log2(vocab_size) - 3.6))
 
 
-def token_counts(data: Dataset) -> dict[str, Any]:
-    """All that planning needs to know of the data."""
-    each = {name: source.facts["train_tokens"] for name, source in data.sources.items()}
-    return data.facts | {"source_tokens": each}
-
-
 def epoch_steps(config: Config, epochs: float, train_tokens: float) -> int:
     windows = (train_tokens - 1) // config.sequence_length
     return max(1, math.ceil(epochs * windows / config.batch_size))
 
 
-def most_steps(config: Config, facts: dict[str, Any]) -> int | None:
+def most_steps(config: Config, data: Dataset) -> int | None:
     """The steps after which the source that is repeated most has had `most_epochs`."""
     if not config.most_epochs:
         return None
-    if not (sizes := facts.get("source_tokens")):
-        return epoch_steps(config, config.most_epochs, facts["train_tokens"])
+    sizes = data.train_tokens
     shares = mean_shares(config, sizes).items()
     return min(epoch_steps(config, config.most_epochs / s, sizes[name]) for name, s in shares if s)
 
 
-def first_validation(val_tokens: int, step_tokens: int) -> int:
+def settled_length(
+    config: Config,
+    machine: Machine,
+    saved: RunSpec | None,
+    begun: Checkpoint | None,
+    data: Callable[[], Dataset],
+) -> dict[str, Any]:
+    """A spec's steps, and what follows from them or from the text's size."""
+    warmup = config.warmup
+    if config.minutes:
+        steps = _steps_fixed_earlier(config, saved, begun, data()) if saved and begun else None
+        expected = steps_in_minutes(config, machine)
+        expected = min(expected, most_steps(config, data()) or expected)
+        if warmup is None and saved:
+            warmup = saved.warmup
+    else:
+        steps = expected = _steps(config, saved, lambda: data().facts["train_tokens"])
+    if warmup is None:
+        warmup = min(config.schedule.default_warmup, expected // 5)
+    eval_from = config.eval_from
+    if eval_from == "auto":
+        eval_from = saved.eval_from if saved else _first_validation(config, data())
+    minutes = None if steps else config.minutes
+    chosen = {"steps": steps, "minutes": minutes, "warmup": warmup, "eval_from": eval_from}
+    return chosen | {"tokens": None, "epochs": None, "steps_from_data": False}
+
+
+def _steps(config: Config, saved: RunSpec | None, train_tokens: Callable[[], float]) -> int:
+    """A fine-tune's default is only the most that it takes."""
+    steps = exact_steps(config, train_tokens)
+    if config.steps_from_data and saved:
+        return saved.steps or steps
+    if config.steps_from_data and config.data.version >= 3:  # older sweeps keep their length
+        needed = epoch_steps(config, FINETUNE_EPOCHS, train_tokens())
+        return min(steps, max(needed, FEWEST_FINETUNE_STEPS, config.warmup or 0))
+    return steps
+
+
+def _steps_fixed_earlier(
+    config: Config, saved: RunSpec, begun: Checkpoint, data: Dataset
+) -> int | None:
+    """None while a run in minutes has yet to fix them."""
+    same_limits = (
+        begun.progress.minutes == config.minutes and saved.most_epochs == config.most_epochs
+    )
+    if saved.steps and same_limits:
+        return saved.steps
+    if most := most_steps(config, data):
+        # One more stable step would push the end of the decay beyond most_epochs.
+        capped = Schedule.from_options(config.schedule, most, saved.warmup, config.decay_frac)
+        stable_steps = min(begun.step, schedule_of(saved).decay_start)
+        if saved.warmup < capped.decay_start <= stable_steps:
+            return most
+    return None
+
+
+def _first_validation(config: Config, data: Dataset) -> int:
     """A power of two."""
-    cost = val_tokens * SCORING_COST / step_tokens
-    return int(2 ** math.ceil(math.log2(max(FEWEST_STEPS_TO_VALIDATE, cost / MOST_VALIDATION))))
+    steps = data.facts["val_tokens"] * cost.SCORING_COST / config.step_tokens
+    return int(2 ** math.ceil(math.log2(max(FEWEST_STEPS_TO_VALIDATE, steps / MOST_VALIDATION))))
 
 
 def finishing(saved: RunSpec, listener: Listener) -> Config:

@@ -6,11 +6,11 @@ import torch
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.size import forward_pass, parameters
-from ivme_train.objectives.cross_entropy import chunk_tokens
+from ivme_train.objectives.chunks import chunk_tokens
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.machine import Machine
-from ivme_train.training.gradients import divide_batch
+from ivme_train.training.replicas import divide_batch
 
 USABLE_SHARE = 0.9  # the rest is for the allocator's waste
 PROCESS_BYTES = 450e6  # Python with torch, or a GPU's context and libraries
@@ -94,8 +94,9 @@ def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
     forward = forward_pass(spec.model, dtype)
     saved = forward.saved_bytes * (COMPILED_SHARE if spec.compile else 1)
     # torch's fused attention keeps no weight for each pair of positions. MPS lacks it, and the
-    # blocked attention of a compiled CPU model keeps the lower triangle of blocks.
-    kept_pairs = {"mps": 1, "cpu": 5 / 8 if spec.compile else 0}.get(spec.device, 0)
+    # blocked attention of a CPU keeps the lower triangle of blocks.
+    is_blocked = spec.compile or spec.model.blocked_attention
+    kept_pairs = {"mps": 1, "cpu": 5 / 8 if is_blocked else 0}.get(spec.device, 0)
     saved += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
     saved *= CPU_HEAP_FACTOR if spec.device == "cpu" else 1
     if spec.counts.neighbors:  # each row has logits for its own candidates alone

@@ -1,6 +1,6 @@
 """model=auto: the shape, batch and regularisation that suit a length, a text and a machine.
 
-One dial, the width, sets the whole shape. docs/sizing.md has the runs behind each constant.
+The width sets the whole shape. docs/sizing.md has the runs behind each constant.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.planning.lengths import bytes_per_token, expected_steps
+from ivme_train.planning.lengths import bytes_per_token, exact_steps, steps_in_minutes
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.history import mean_shares
 from ivme_train.runtime.machine import Machine
@@ -122,13 +122,15 @@ def _shapes(config: Config, text_bytes: float, given_size: int | None) -> Iterat
 def _planned(shaped: Config, texts: list[Text], machine: Machine) -> Plan:
     token_bytes = bytes_per_token(shaped.model.vocab_size)
     texts = [Text(text.size / token_bytes, text.share) for text in texts]
-    facts = {"train_tokens": sum(text.size for text in texts)}
     # The cap on epochs ends a run in minutes at the source that is repeated most.
     limiting = min if shaped.minutes else max
     epoch_tokens = limiting(text.size / text.share for text in texts)
     for _ in range(2):  # the batch follows from the tokens, and may change them
-        steps = expected_steps(shaped, facts.copy, machine)
-        tokens = min(steps * shaped.step_tokens, MOST_EPOCHS * epoch_tokens)
+        if shaped.minutes:
+            steps = steps_in_minutes(shaped, machine)
+        else:
+            steps = exact_steps(shaped, lambda: sum(text.size for text in texts))
+        tokens = min(steps * shaped.step_tokens, (shaped.most_epochs or MOST_EPOCHS) * epoch_tokens)
         if not shaped.steps:
             batch = _batch(shaped, tokens, machine.devices)
             shaped = _with_open(shaped, {"batch_size": batch // shaped.sequence_length or 1})

@@ -16,7 +16,8 @@ from ivme_train.config.run import Config
 from ivme_train.data.dataset import Dataset
 from ivme_train.data.estimate import bytes_needed, is_on_hub
 from ivme_train.data.portable import Prepared, is_prepared, prepared_source
-from ivme_train.data.prepare import Texts, prepare
+from ivme_train.data.prepare import prepare
+from ivme_train.data.texts import Texts
 from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError

@@ -11,7 +11,7 @@ from rich.text import Text
 from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset, Source
-from ivme_train.data.prepare import with_own_keys
+from ivme_train.data.texts import with_own_keys
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.history import mixture_of
@@ -26,9 +26,7 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
     mixture = mixture_of(RunSpec.of(spec, steps=max(steps, spec.warmup), minutes=None), data)
     epochs = steps * spec.batch_size / sum(own.windows for own in mixture.batches.values())
     origin = "" if spec.data.path or spec.data.sources else " of Python's standard library"
-    kind = (
-        "conversations" if all(source.is_chat for source in data.sources.values()) else "documents"
-    )
+    kind = "conversations" if all(s.is_chat for s in data.sources.values()) else "documents"
     terminal.notice(f"Data: {facts['documents']:,} {kind}, {facts['bytes']:,} bytes{origin}")
     terminal.notice(
         f"Tokens: {facts['train_tokens']:,} for training ({epochs:,.2f} epochs), "

@@ -7,7 +7,7 @@ the same settings, the same inputs and the same rates and batches up to step n.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from ivme_train.config.identity import differences
@@ -40,17 +40,11 @@ def mixture_of(spec: RunSpec, data: Dataset) -> Mixture:
     return Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch)
 
 
-def mean_shares(config: Config, sizes: dict[str, float]) -> dict[str, float]:
-    """Each source's share of a whole run's tokens. Those without a weight go by their `sizes`."""
-    decaying = config.decay_frac if config.schedule.name == "wsd" else 0
-    unweighted = sum(sizes[name] for name, w in config.data.weights(False).items() if w is None)
-    shares = dict.fromkeys(sizes, 0.0)
-    for in_decay, duration in ((False, 1 - decaying), (True, decaying)):
-        given = config.data.weights(in_decay)
-        weights = {name: weight or sizes[name] / unweighted for name, weight in given.items()}
-        for name, weight in weights.items():
-            shares[name] += duration * weight / sum(weights.values())
-    return shares
+def mean_shares(config: Config, sizes: Mapping[str, float]) -> dict[str, float]:
+    """Each source's share of a whole run's tokens."""
+    late = config.decay_frac if config.schedule.name == "wsd" else 0
+    stable, decay = (config.data.shares(decaying, sizes) for decaying in (False, True))
+    return {n: float((1 - late) * stable.get(n, 0) + late * decay.get(n, 0)) for n in sizes}
 
 
 def _shares(weights: dict[str, float | None]) -> dict[str, object]:

@@ -12,7 +12,7 @@ from ivme_train.data.tokenize.token_files import DamagedCache
 from ivme_train.errors import IvmeError
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.launch import process_count
-from ivme_train.training.gradients import divide_batch
+from ivme_train.training.replicas import divide_batch
 
 
 def _way_back(folder: RunFolder) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ivme_train.data.dataset import Dataset
 from ivme_train.runs.checkpoint import Progress
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 STRIKES_TO_DIVERGE = 20
 # A healthy group's weights move by about this much, however small they were at the start.
@@ -34,14 +34,14 @@ def has_diverged(progress: Progress) -> bool:
     return progress.strikes >= STRIKES_TO_DIVERGE
 
 
-def ended_badly(val_loss: float | None, progress: Progress, learner: Learner) -> bool:
+def ended_badly(val_loss: float | None, progress: Progress, trainer: Trainer) -> bool:
     """Catches a run that died too late, or was too short, to earn its strikes."""
     if val_loss is None or progress.skipped_steps > progress.step / 2:
         return True
-    vocab_size = learner.spec.model.vocab_size
-    if max(_growth(progress, learner).values()) > BLOWN_UP:
-        return val_loss > _unigram_loss(learner.data)  # the head alone can learn that much
-    repeats_text = max(learner.loader.mixture.epochs(progress.step).values()) > 1
+    vocab_size = trainer.spec.model.vocab_size
+    if max(_growth(progress, trainer).values()) > BLOWN_UP:
+        return val_loss > _unigram_loss(trainer.data)  # the head alone can learn that much
+    repeats_text = max(trainer.loader.mixture.epochs(progress.step).values()) > 1
     has_memorised = repeats_text and not progress.strikes
     return val_loss > 1.05 * _untrained_loss(progress, vocab_size) and not has_memorised
 
@@ -54,20 +54,20 @@ def _unigram_loss(data: Dataset) -> float:
     return float(-(shares * np.log(shares)).sum())
 
 
-def _growth(progress: Progress, learner: Learner) -> dict[str, float]:
+def _growth(progress: Progress, trainer: Trainer) -> dict[str, float]:
     """Of each trained group's weights. Tables start at 0, so it is no plain ratio."""
     growth = {}
-    for group, rms in learner.weight_rms().items():
+    for group, rms in trainer.weight_rms().items():
         if (first := progress.first_weight_rms.get(group)) is not None:
             growth[group] = abs(rms - first) / max(first, USUAL_RMS) if rms < math.inf else math.inf
     return growth
 
 
-def diagnosis(progress: Progress, learner: Learner) -> tuple[str, str]:
+def diagnosis(progress: Progress, trainer: Trainer) -> tuple[str, str]:
     """The group to blame, and a message that names the setting to lower."""
-    spec, growth = learner.spec, _growth(progress, learner)
+    spec, growth = trainer.spec, _growth(progress, trainer)
     group = max(growth, key=lambda name: (growth[name], spec.peak_rates[name]))
-    rule, rms = spec.optim.groups[group], learner.weight_rms()[group]
+    rule, rms = spec.optim.groups[group], trainer.weight_rms()[group]
     change = "overflowed"
     if math.isfinite(rms):
         change = f"went from an RMS of {progress.first_weight_rms[group]:.2g} to {rms:.2g}"

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from ivme_train.data.batch.mixture import inputs_and_targets
 from ivme_train.data.dataset import Source
 from ivme_train.data.tokenize.chats import BOUNDARY, FILLER
 from ivme_train.data.tokenize.token_files import Tokens
@@ -90,13 +90,11 @@ class ScoredConversations:
         return len(self._batches)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        each = (self._conversations[number].astype(np.int64) for number in self._batches[index])
-        rows = pad_sequence(list(map(torch.from_numpy, each)), True, FILLER)
-        rows = torch.nn.functional.pad(
-            rows, (0, self._width(index) + 1 - rows.size(1)), value=FILLER
-        )
-        rows = rows.to(self._device)  # a token that is not scored is stored as its complement
-        return torch.maximum(rows, ~rows)[:, :-1], rows[:, 1:].clamp(min=PADDING)
+        rows = np.full((len(self._batches[index]), self._width(index) + 1), FILLER, np.int64)
+        for row, number in zip(rows, self._batches[index], strict=True):
+            row[: len(self._conversations[number])] = self._conversations[number]
+        inputs, targets = (torch.from_numpy(x).to(self._device) for x in inputs_and_targets(rows))
+        return inputs, targets
 
     def _width(self, index: int) -> int:
         width = len(self._conversations[self._batches[index][0]]) - 1

@@ -12,8 +12,8 @@ from ivme_train.runs.records import Record
 from ivme_train.runtime.signals import StopRequest
 from ivme_train.training import health, metrics
 from ivme_train.training.clock import fixed_if_due
-from ivme_train.training.learner import Learner
 from ivme_train.training.recorder import Recorder
+from ivme_train.training.trainer import Trainer
 
 # On a GPU, the host queues steps for about this long before it reads their metrics.
 SECONDS_AHEAD, MOST_STEPS_AHEAD = 0.5, 100
@@ -26,14 +26,14 @@ class Ending:
 
 
 def train_steps(
-    learner: Learner, progress: Progress, recorder: Recorder, stop: StopRequest
+    trainer: Trainer, progress: Progress, recorder: Recorder, stop: StopRequest
 ) -> Ending:
-    spec, world = learner.spec, learner.world
+    spec, world = trainer.spec, trainer.world
     schedule, ahead = schedule_of(spec), 1
     while progress.step < schedule.steps:
         steps = recorder.steps_until_due(progress.step, ahead)
         started = time.perf_counter()
-        queued = [learner.step(s, schedule.multiplier(s - 1), logs_at(s, spec)) for s in steps]
+        queued = [trainer.step(s, schedule.multiplier(s - 1), logs_at(s, spec)) for s in steps]
         results = metrics.read(queued)
         step_seconds = (time.perf_counter() - started) / len(steps)
         for result in results:
@@ -47,7 +47,7 @@ def train_steps(
             recorder.validate(progress)
         if watches_at(step, spec) and step < schedule.steps:
             recorder.watch(step)
-        if learner.optimizer.is_asynchronous:
+        if trainer.optimizer.is_asynchronous:
             ahead = world.leaders(max(1, min(int(SECONDS_AHEAD / step_seconds), MOST_STEPS_AHEAD)))
         if spec.minutes:
             fitting = world.leaders(recorder.clock.steps_that_fit(spec.minutes, progress))
@@ -64,7 +64,7 @@ def train_steps(
 
     validation = recorder.validate(progress)
     recorder.prune()
-    if health.ended_badly(validation["val_loss"], progress, learner):
+    if health.ended_badly(validation["val_loss"], progress, trainer):
         return Ending("diverged")
     recorder.watch(progress.step)
     return Ending("done", validation)

@@ -22,25 +22,25 @@ from ivme_train.runs.log import is_due, validates_at, watches_at
 from ivme_train.runs.records import Record
 from ivme_train.training import health
 from ivme_train.training.clock import Clock
-from ivme_train.training.learner import Learner
 from ivme_train.training.listener import RunListener
 from ivme_train.training.metrics import StepResult
+from ivme_train.training.trainer import Trainer
 from ivme_train.training.validation import Validation
 
 
 class Recorder:
     def __init__(
         self,
-        learner: Learner,
+        trainer: Trainer,
         inputs: Inputs,
         listener: RunListener,
         clock: Clock,
         branch_points: Collection[int],
         watch: Callable[[Model], Record] | None,
     ) -> None:
-        spec, world = learner.spec, learner.world
-        self.listener, self.clock, self._learner = listener, clock, learner
-        self._validation = Validation(learner.gradients, spec, learner.data, world)
+        spec, world = trainer.spec, trainer.world
+        self.listener, self.clock, self._trainer = listener, clock, trainer
+        self._validation = Validation(trainer.gradients.replicas, spec, trainer.data, world)
         self._seconds_since_log: list[float] = []
         self._is_first_step, self._watch = True, watch
         self._spec, self._inputs, self._world = spec, inputs, world
@@ -98,7 +98,7 @@ class Recorder:
     def _training_record(self, step: int, result: StepResult) -> Record:
         spec, schedule = self._spec, schedule_of(self._spec)
         if not result.tables:  # a skipped step that was not measured changed no weight
-            groups, rms = self._learner.groups, self._learner.weight_rms()
+            groups, rms = self._trainer.groups, self._trainer.weight_rms()
             norms = zip(groups, result.group_norms, strict=True)
             result.tables["groups"] = [(g, 1, [norm, rms[g.name], 0, 0]) for g, norm in norms]
         multiplier = schedule.multiplier(step - 1)
@@ -113,7 +113,7 @@ class Recorder:
         return record | {"skipped": True} if result.skipped else record
 
     def score(self, step: int) -> Record:
-        return self._validation(self._learner.loader.mixture, step)
+        return self._validation(self._trainer.loader.mixture, step)
 
     def validate(self, progress: Progress) -> Record:
         started, scores = time.monotonic(), self.score(progress.step)
@@ -123,18 +123,18 @@ class Recorder:
         if is_best and self._world.is_leader:
             self._best, self._unsaved_best = record, None
             if progress.step != self._spec.steps:  # which is saved already
-                weights = weights_of(self._learner.model).items()
+                weights = weights_of(self._trainer.model).items()
                 copies = {name: weight.to("cpu", copy=True) for name, weight in weights}
                 self._unsaved_best = copy.copy(progress), copies
         return scores
 
     def watch(self, step: int) -> None:
         if self._watch:
-            self.log({"step": step} | self._watch(self._learner.model))
+            self.log({"step": step} | self._watch(self._trainer.model))
 
     def fix_length(self, spec: RunSpec, progress: Progress) -> None:
         self._spec = spec
-        self._learner.follow(spec)
+        self._trainer.follow(spec)
         self.save(progress)
         self._world.from_leader(lambda: self._folder.write_spec(spec))
         self.listener.length_fixed(spec)
@@ -149,13 +149,13 @@ class Recorder:
     def save(self, progress: Progress) -> None:
         if progress.step == self._saved_step:
             return
-        optimizer, progress.wall_seconds = self._learner.optimizer_tensors(), self.clock.seconds
+        optimizer, progress.wall_seconds = self._optimizer_tensors(), self.clock.seconds
 
         def write() -> None:
             if self._best.get("step") == progress.step:
                 self._unsaved_best = None
             self.save_best()
-            self._write(progress, weights_of(self._learner.model), optimizer)
+            self._write(progress, weights_of(self._trainer.model), optimizer)
             if progress.step in self._branch_points and self._best:
                 self._best_at_branch_points.add(self._best["step"])
             self.prune()
@@ -176,6 +176,11 @@ class Recorder:
             kept = {*resumable[: self._spec.keep_checkpoints], *self._always_kept()}
             kept |= {self._best.get("step"), *self._best_at_branch_points}  # type: ignore[arg-type]
             self._folder.prune(set(steps) - kept)
+
+    def _optimizer_tensors(self) -> dict[str, Tensor]:
+        """Complete on the leader. Only Muon's state is divided among the ranks."""
+        optimizer = self._trainer.optimizer
+        return self._world.merged_on_leader(optimizer.muon_tensors()) | optimizer.other_tensors()
 
     def _always_kept(self) -> set[int]:
         schedule = schedule_of(self._spec)

@@ -22,10 +22,10 @@ from ivme_train.runtime.world import World
 from ivme_train.training import health
 from ivme_train.training.clock import Clock
 from ivme_train.training.failures import explained
-from ivme_train.training.learner import Learner
 from ivme_train.training.listener import RunInfo, RunListener
 from ivme_train.training.loop import Ending, train_steps
 from ivme_train.training.recorder import Recorder
+from ivme_train.training.trainer import Trainer
 
 
 @dataclass
@@ -78,19 +78,19 @@ def train(
         }
         try:
             model = model_from_weights(spec.model, state.weights).to(device)
-            learner = Learner(model, spec, data, world, progress.loss_scale)
-            learner.optimizer.load_tensors(state.optimizer)
+            trainer = Trainer(model, spec, data, world, progress.loss_scale)
+            trainer.optimizer.load_tensors(state.optimizer)
             state.weights, state.optimizer = {}, {}
-            trained = (group.name for group in learner.groups if group.rule.optimizer != "frozen")
+            trained = (group.name for group in trainer.groups if group.rule.optimizer != "frozen")
             if not progress.first_weight_rms:
-                rms = learner.weight_rms()
+                rms = trainer.weight_rms()
                 progress.first_weight_rms = {name: rms[name] for name in trained}
             listener.started(run)
-            recorder = Recorder(learner, inputs, listener, clock, controls.branch_points, watch)
+            recorder = Recorder(trainer, inputs, listener, clock, controls.branch_points, watch)
             if spec.init_from and progress.step == 0:
                 progress.parent_val_bpb = (parent := recorder.score(0))["val_bpb"]
                 listener.scored_parent(parent)
-            summary |= _outcome(train_steps(learner, progress, recorder, stop), learner, progress)
+            summary |= _outcome(train_steps(trainer, progress, recorder, stop), trainer, progress)
         except KeyboardInterrupt:
             summary["status"] = "stopped"
             raise
@@ -122,10 +122,10 @@ def _warn_if_worse_than_parent(summary: Summary, listener: RunListener) -> None:
         )
 
 
-def _outcome(ending: Ending, learner: Learner, progress: Progress) -> Summary:
+def _outcome(ending: Ending, trainer: Trainer, progress: Progress) -> Summary:
     outcome: Summary = {"status": ending.status} | (ending.validation or {})
     if ending.status == "diverged":
-        outcome["diverged_group"], outcome["error"] = health.diagnosis(progress, learner)
+        outcome["diverged_group"], outcome["error"] = health.diagnosis(progress, trainer)
     return outcome
 
 

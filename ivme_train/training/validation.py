@@ -21,8 +21,8 @@ from ivme_train.runs.records import Record
 from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
-from ivme_train.training.gradients import Forward, Gradients
 from ivme_train.training.held_out import HeldOut, held_out_batches
+from ivme_train.training.replicas import Forward, Replicas
 
 
 @dataclass(frozen=True)
@@ -55,22 +55,22 @@ def score_batch(
 
 
 class Validation:
-    def __init__(self, gradients: Gradients, spec: RunSpec, data: Dataset, world: World) -> None:
-        self._gradients, self._data, self._world = gradients, data, world
-        self._dtype, device = DTYPES[spec.precision], gradients.model.head.device
+    def __init__(self, replicas: Replicas, spec: RunSpec, data: Dataset, world: World) -> None:
+        self._replicas, self._data, self._world = replicas, data, world
+        self._dtype, device = DTYPES[spec.precision], replicas.model.head.device
         self._batches = {
             name: held_out_batches(
-                source, data.tokenizer.end_id, spec.seq_len, gradients.rows, world, device
+                source, data.tokenizer.end_id, spec.seq_len, replicas.rows, world, device
             )
             for name, source in data.sources.items()
         }
         # On a CPU, training's kernels are reused. They keep activations for a backward pass, for
         # which a GPU may have no room beside its captured step.
         self._reuses_kernels = spec.compile and spec.device == "cpu" and not spec.model._target_
-        self._compiled_loss = CrossEntropy(gradients.compile)
+        self._compiled_loss = CrossEntropy(replicas.compile)
 
     def __call__(self, mixture: Mixture, step: int) -> Record:
-        model = self._gradients.model.eval()
+        model = self._replicas.model.eval()
         try:
             return scores({n: self._score(n) for n in self._batches}, self._data, mixture, step)
         finally:
@@ -88,7 +88,7 @@ class Validation:
             return score_batch(CrossEntropy(), forward, model, batches, index)
 
         with torch.set_grad_enabled(compiled):
-            parts = self._gradients.on_replicas(run, len(batches), may_compile=4 if compiled else 0)
+            parts = self._replicas.map(run, len(batches), may_compile=4 if compiled else 0)
         own = [math.fsum(part[i] for part in parts) for i in range(1 + batches.block_count)]
         nats, *block_nats = self._world.sum_numbers(own)
         return Score(nats, np.array(block_nats), self._block_bytes[name])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from benchmarks.common import Row, configured, trained, without_out
-from ivme_train.planning.lengths import step_flops
+from ivme_train.planning.cost import step_flops
 
 QUICK = {
     "nothing": [],

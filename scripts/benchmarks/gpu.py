@@ -22,7 +22,7 @@ from ivme_train.model.size import flops_per_token
 from ivme_train.planning.memory import peak_bytes
 from ivme_train.runtime.devices import choose_device, hardware_name
 from ivme_train.runtime.gpus import peak_flops
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 BATCH_SIZES = {"tiny": 16, "p1": 64, "ivme_v3": 64, "base": 64, "xl": 32}
 WARM, PROFILED = 20, 13  # the steps before the timed ones, and the one whose launches are counted
@@ -81,20 +81,20 @@ def _in_own_process(side: Any, settings: list[str], steps: int) -> Row:
 
 
 def _ours(settings: list[str], steps: int) -> Row:
-    timer, real, events = Timer(steps), Learner.step, list[Any]()
+    timer, real, events = Timer(steps), Trainer.step, list[Any]()
 
-    def step(learner: Learner, number: int, *arguments: Any) -> Any:
+    def step(trainer: Trainer, number: int, *arguments: Any) -> Any:
         timer()
         if number != PROFILED:
-            return real(learner, number, *arguments)
+            return real(trainer, number, *arguments)
         torch.cuda.synchronize()
         with torch.profiler.profile() as profile:
-            metrics = real(learner, number, *arguments)
+            metrics = real(trainer, number, *arguments)
             torch.cuda.synchronize()
         events.extend(profile.events())
         return metrics
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Learner, "step", step):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Trainer, "step", step):
         train([*settings, f"out={out}"], quiet=True)
     calls = [event.name for event in events if event.name.startswith("cu")]
     return _result(timer) | {

@@ -9,17 +9,17 @@ from unittest import mock
 
 from benchmarks.simulated_device import simulated_gpu
 from ivme_train import train
-from ivme_train.training.learner import Learner
+from ivme_train.training.trainer import Trainer
 
 
 def counted_steps(overrides: list[str]) -> dict[int, dict[str, int]]:
     """Trains, and gives each step's launches, host reads, and shapes that were new."""
     steps: dict[int, dict[str, int]] = {}
-    real = Learner.step
+    real = Trainer.step
 
-    def step(learner: Learner, number: int, *arguments: Any) -> Any:
+    def step(trainer: Trainer, number: int, *arguments: Any) -> Any:
         before = counts.launches, counts.reads, len(counts.shapes), counts.copies
-        metrics = real(learner, number, *arguments)
+        metrics = real(trainer, number, *arguments)
         steps[number] = {
             "launches": counts.launches - before[0],
             "host_reads": counts.reads - before[1],
@@ -28,7 +28,7 @@ def counted_steps(overrides: list[str]) -> dict[int, dict[str, int]]:
         }
         return metrics
 
-    with simulated_gpu() as counts, mock.patch.object(Learner, "step", step):
+    with simulated_gpu() as counts, mock.patch.object(Trainer, "step", step):
         train(overrides, quiet=True)
     return steps
 

@@ -31,7 +31,7 @@ from ivme_train.errors import IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import checksum
 from ivme_train.inference.evaluation import score_data
-from ivme_train.planning.lengths import muon_flops, step_flops
+from ivme_train.planning.cost import muon_flops, step_flops
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.trained import open_trained
 from ivme_train.runtime.cores import map_on_cores

@@ -13,7 +13,7 @@ from ivme_train.optim.groups import split_parameters
 from ivme_train.optim.hybrid import HybridOptimizer
 from ivme_train.runtime.devices import DTYPES, applied
 from ivme_train.runtime.world import World
-from ivme_train.training.exchange import MuonShards
+from ivme_train.training.distributed import MuonShards
 
 RANKS = (1, 2, 4, 8)
 
@@ -37,7 +37,7 @@ def measure(arguments: Namespace) -> list[Row]:
             for _ in range(arguments.size or 10)
         ]
     shares = {world: median(took[world] / took[World()] for took in rounds) for world in worlds}
-    state = {w: sum(t.nbytes for t in o.tensors(o.muon).values()) for w, o in optimizers.items()}
+    state = {w: sum(t.nbytes for t in o.muon_tensors().values()) for w, o in optimizers.items()}
     return [
         {
             "ranks": size,

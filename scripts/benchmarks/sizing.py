@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.common import Row, configured, trained, without_out
 from ivme_train import train
 from ivme_train.model.size import body_matrices
-from ivme_train.planning.lengths import step_flops
+from ivme_train.planning.cost import step_flops
 from ivme_train.planning.sizing import shape_of_width
 
 # Each budget in seconds, and the widths around its best.

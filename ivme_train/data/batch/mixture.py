@@ -25,6 +25,11 @@ class Rows(NamedTuple):
     positions: NDArray[np.int64] | None  # from 0 in each packed conversation
 
 
+def inputs_and_targets(windows: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A token that is not scored is stored as its complement."""
+    return np.maximum(windows, ~windows)[:, :-1], windows[:, 1:].clip(min=-1)
+
+
 class Dealer:
     """Halves the sources again and again, and divides the rows between the halves."""
 
@@ -56,23 +61,6 @@ class Dealer:
         return self._halves[0].counts(first) | self._halves[1].counts(rows - first)
 
 
-def _exact(
-    weights: dict[str, float | None], data: Dataset, config: DataConfig
-) -> dict[str, Fraction]:
-    """The sources without a weight share a weight of 1, by their sizes."""
-    sizes = {
-        name: data.sources[name].facts["train_tokens"]
-        for name, w in config.weights(False).items()
-        if w is None
-    }
-    return {
-        name: Fraction(sizes[name], sum(sizes.values()))
-        if weight is None
-        else Fraction(str(weight))
-        for name, weight in weights.items()
-    }
-
-
 class Mixture:
     def __init__(
         self,
@@ -85,7 +73,7 @@ class Mixture:
     ) -> None:
         """`switch` is the number of steps before the decay's weights apply, if they ever do."""
         self.stable, self.decay = (
-            Dealer(_exact(config.weights(d), data, config)) for d in (False, True)
+            Dealer(config.shares(d, data.train_tokens)) for d in (False, True)
         )
         self._batch_size, self._switch = batch_size, None if switch is None else switch * batch_size
         self._before_switch = self.stable.counts(self._switch or 0)
@@ -99,8 +87,7 @@ class Mixture:
 
     def batch(self, step: int, rows: range) -> Rows:
         """`positions` is None at every step or at none: it is there if a source is masked chat."""
-        windows = self.rows(step, rows)
-        inputs, targets = np.maximum(windows, ~windows)[:, :-1], windows[:, 1:].clip(min=-1)
+        inputs, targets = inputs_and_targets(self.rows(step, rows))
         if not self._starts:
             return Rows(inputs, targets, None)
         seq_len, is_start = inputs.shape[1], np.zeros_like(inputs)

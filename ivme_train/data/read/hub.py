@@ -70,6 +70,18 @@ class HubFile:
             ) from error
 
 
+def model_file(repo: str, file: str, problem: str) -> Path:
+    """From a model's repository. `problem` says what else the name could have been."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, file))
+    except Exception as error:
+        raise InputError(
+            f"{problem}, and its {file} could not be fetched from Hugging Face: {error}"
+        ) from error
+
+
 def _retried(request: Callable[[], T]) -> T:
     """huggingface_hub resumes a cut download and waits out its rate limit, but no other refusal."""
     for attempt in range(RETRIES):

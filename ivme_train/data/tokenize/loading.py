@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ivme_train.config.checks import check
+from ivme_train.data.read.hub import model_file
 from ivme_train.data.tokenize.tokenizer import (
     END_OF_TEXT,
     SETTINGS_FILES,
@@ -91,21 +93,11 @@ def load_tokenizer(name: str) -> Tokenizer:
     if path.is_dir():
         return _from_files(path / "tokenizer.json", path.joinpath)
     if not path.exists() and path.suffix != ".json":
-        return _from_files(_download(name, "tokenizer.json"), lambda file: _download(name, file))
+        problem = f"tokenizer.name={name} is not 'bytes' or a tokenizer.json"
+        fetch = functools.partial(model_file, name, problem=problem)
+        return _from_files(fetch("tokenizer.json"), fetch)
     # The files beside one with another name may belong to another tokenizer.
     return _from_files(path, path.with_name if path.name == "tokenizer.json" else path.joinpath)
-
-
-def _download(name: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(name, file))
-    except Exception as error:
-        raise InputError(
-            f"tokenizer.name={name} is not 'bytes', a tokenizer.json, or a Hugging Face model "
-            f"that can be reached and has one: {error}"
-        ) from error
 
 
 def _from_files(path: Path, beside: Callable[[str], Path]) -> Tokenizer:

@@ -1,12 +1,13 @@
 """One training step, from a batch to an update.
 
 On a GPU the step never reads a value back, so the host queues the next steps while the GPU works.
-Even the choice to skip a step is a tensor. `read` fetches what happened afterwards.
+Even the choice to skip a step is a tensor. `metrics.read` fetches what happened afterwards.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 
 import torch
 from torch import Tensor
@@ -24,14 +25,14 @@ from ivme_train.runtime.devices import DTYPES, pinned
 from ivme_train.runtime.seeding import seeded
 from ivme_train.runtime.world import World
 from ivme_train.training.cuda_graphs import captured
-from ivme_train.training.exchange import MuonShards
+from ivme_train.training.distributed import MuonShards
 from ivme_train.training.gradients import Gradients
 from ivme_train.training.loader import Loader
 from ivme_train.training.loss_scale import LossScale
 from ivme_train.training.metrics import Metrics, StepMeter
 
 
-class Learner:
+class Trainer:
     def __init__(
         self, model: Model, spec: RunSpec, data: Dataset, world: World, loss_scale: float
     ) -> None:
@@ -48,7 +49,7 @@ class Learner:
             self.groups, spec.optim, spec.peak_rates, dtype, self.shards.elsewhere, spec.seed
         )
         self.gradients = Gradients(model, spec, world)
-        self.objective = choose_objective(spec, model, data, self.gradients.compile)
+        self.objective = choose_objective(spec, model, data, self.gradients.replicas.compile)
         self.loss_scale = LossScale(loss_scale, self.device) if spec.precision == "fp16" else None
         self._captured = None
         can_capture = model.static_graph and self.optimizer.is_asynchronous and world.size == 1
@@ -68,10 +69,7 @@ class Learner:
             batch.shared["multiplier"] = pinned(torch.tensor(multiplier), self.device)
         if self.loss_scale:
             self.loss_scale.grow_if_due(step)
-
-        def update(batch: Batch) -> Metrics:
-            return self._update(batch, step, batch.shared.get("multiplier", multiplier), measure)
-
+        update = functools.partial(self._update, step, multiplier, measure)
         if self._captured:
             return self._captured(update, batch, measure)
         is_pinned = self.device.type == "cuda"
@@ -83,9 +81,7 @@ class Learner:
                 metrics = update(batch)
         return metrics
 
-    def _update(
-        self, batch: Batch, step: int, multiplier: float | Tensor, measure: bool
-    ) -> Metrics:
+    def _update(self, step: int, multiplier: float, measure: bool, batch: Batch) -> Metrics:
         scale = self.loss_scale.value if self.loss_scale else None
         loss = self.world.sum(self.gradients.backward(self.objective, batch, scale))
         if scale is not None:
@@ -97,7 +93,8 @@ class Learner:
         meter = StepMeter(self.groups, self.spec.stats, self.world) if measure else None
         if limit := self.spec.grad_clip:
             self._multiply_gradients((limit / grad_norm).clamp(max=1).float())
-        self.optimizer.step(step, multiplier, skip, meter.errors if meter else None)
+        rate = batch.shared.get("multiplier", multiplier)
+        self.optimizer.step(step, rate, skip, meter.errors if meter else None)
         self.shards.share_weights()
         if self.loss_scale:
             self.loss_scale.update(overflowed=skip & loss.isfinite())
@@ -114,12 +111,3 @@ class Learner:
 
     def weight_rms(self) -> dict[str, float]:
         return statistics.weight_rms(self.groups, self.device)
-
-    def optimizer_tensors(self) -> dict[str, Tensor]:
-        """Complete on the leader, and the same whatever the number of ranks."""
-        tensors = self.world.merged_on_leader(self.optimizer.tensors(self.optimizer.muon))
-        for optimizer in (self.optimizer.adamw, self.optimizer.rowwise):  # the same on every rank
-            tensors |= self.optimizer.tensors(optimizer)
-        for custom in self.optimizer.custom:
-            tensors |= custom.tensors()
-        return tensors

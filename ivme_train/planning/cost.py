@@ -1,0 +1,63 @@
+"""What a step and a run are expected to cost, in FLOPs and in seconds."""
+
+from __future__ import annotations
+
+from ivme_train.config.run import Config, RunSpec
+from ivme_train.runs.log import validations_between
+from ivme_train.runtime.machine import Machine
+
+START_SECONDS = 5  # for importing and reading prepared data
+COMPILE_SECONDS = 25  # which is about 10 with a warm cache and 40 with a cold one
+COUNTING_SECONDS, EXIT_SECONDS = 2, 2
+CPU_OVERHEAD_FLOPS = 1e6  # as long as a token spends outside matrix products
+EAGER_SPEED = 0.8  # beside a compiled step
+SCORING_COST = 1 / 3  # of a token, beside training on it
+
+
+def step_flops(config: Config) -> float:
+    """Of the forward and backward passes, as they are really computed."""
+    from ivme_train.model.size import flops_per_token
+    from ivme_train.objectives.soft_targets import span_tokens
+
+    tokens, scored = config.step_tokens, config.model.vocab_size
+    if config.softmax_samples and config.counts.neighbors:
+        scored = min(scored, span_tokens(config.sequence_length) + config.softmax_samples)
+    elif config.softmax_samples and config.device not in ("cuda", "mps"):
+        distinct = round(2.5 * tokens**0.75)  # Heaps' law
+        scored = min(scored, distinct + config.softmax_samples)
+    return tokens * flops_per_token(config.model, config.sequence_length, True, scored)
+
+
+def muon_flops(config: Config) -> float:
+    """A Newton-Schulz step multiplies each matrix by about 2.5 square ones of the model's width."""
+    from ivme_train.model.size import body_matrices
+
+    steps = config.optim.muon.ns_steps if config.optim.uses("muon") else 0
+    return 5 * steps * config.model.width * body_matrices(config.model)
+
+
+def step_seconds(config: Config, machine: Machine, utilisation: float | None = None) -> float:
+    """An estimate."""
+    flops = step_flops(config)
+    if machine.device == "cpu":
+        flops += CPU_OVERHEAD_FLOPS * config.step_tokens + muon_flops(config)
+    rate = 1e12 * machine.tflops * machine.devices * (utilisation or machine.usual_utilisation)
+    return flops / rate / (1 if config.compile else EAGER_SPEED) + machine.step_overhead_ms / 1e3
+
+
+def run_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_a_step: float) -> float:
+    """An estimate for these steps, with set-up and validation."""
+    validating = validating_steps(spec, steps, val_tokens)
+    return START_SECONDS + fixed_seconds(spec) + (len(steps) + validating) * seconds_a_step
+
+
+def fixed_seconds(config: Config) -> float:
+    """What is still to come once the data is ready, however short the run is."""
+    compiling = COMPILE_SECONDS if config.compile else 0
+    return compiling + (COUNTING_SECONDS if config.counts.neighbors else 0) + EXIT_SECONDS
+
+
+def validating_steps(spec: RunSpec, steps: range, val_tokens: int) -> float:
+    """The steps that could be trained in the time that validation takes."""
+    validations = 1 + validations_between(steps.start, steps.stop, spec)
+    return validations * val_tokens * SCORING_COST / spec.step_tokens
