@@ -93,8 +93,9 @@ def test_the_gradient_is_that_of_the_soft_targets_and_the_value_that_of_the_true
     torch.testing.assert_close(gradients, exact, atol=1e-5, rtol=1e-4)
     true = F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum")
     assert loss.item() == pytest.approx(true.item(), rel=1e-5)
-    after_an_epoch = softly(320)(1 + 20_100 // 128)[2][1]
-    assert after_an_epoch[..., 1:].sum() / weights[..., 1:].sum() == pytest.approx(0.5, abs=0.01)
+    after_a_quarter_epoch = softly(320)(1 + 20_100 // 4 // 128)[2][1]
+    faded = after_a_quarter_epoch[..., 1:].sum() / weights[..., 1:].sum()
+    assert faded == pytest.approx(0.5, abs=0.01)
 
 
 def test_sampled_gradients_average_to_the_exact_one_however_the_batch_is_divided(softly):
@@ -111,7 +112,9 @@ def test_a_long_sequence_samples_each_span_and_still_estimates_the_true_loss():
         torch.randn(2, 512, 8, generator=generator),
         0.3 * torch.randn(640, 8, generator=generator),
     )
-    objective = SoftTargets(text, config_of("recipe=quick", "model.vocab_size=640"))
+    objective = SoftTargets(
+        text, config_of("recipe=quick", "model.vocab_size=640", "softmax_samples=256")
+    )
     batch = Batch({"ids": text[:1024].view(2, -1)}, {"ids": text[1:1025].view(2, -1)}, {})
     model = SimpleNamespace(head=head, transform_logits=None)
     exact = F.cross_entropy(hidden.flatten(0, 1) @ head.T, text[1:1025], reduction="sum")

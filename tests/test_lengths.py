@@ -50,8 +50,7 @@ def a_second_a_step(monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(Trainer, "step", step)
-    for module in ("lengths", "resolve"):
-        monkeypatch.setattr(f"ivme_train.planning.{module}.step_seconds", lambda *_: 1.0)
+    monkeypatch.setattr("ivme_train.planning.cost.step_seconds", lambda *_: 1.0)
     monkeypatch.setattr("ivme_train.planning.this_machine.matmul_rate", lambda *_: 1e11)
     for name in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: now[0])

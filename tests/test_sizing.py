@@ -92,6 +92,17 @@ def test_quick_keeps_its_soft_targets_for_as_long_as_they_teach(choose):
     assert choose("recipe=quick", "tokens=2e8", "device=cuda", "counts.neighbors=4").softmax_samples
 
 
+@pytest.mark.parametrize("megabytes", [2, 5, 20])
+def test_quick_regularises_from_the_first_epoch_and_its_rows_forget_within_one(choose, megabytes):
+    once, twice, often = (
+        choose("recipe=quick", f"epochs={epochs}", megabytes=megabytes) for epochs in (0.9, 2, 9)
+    )
+    assert once.model.dropout == 0 < twice.model.dropout < often.model.dropout
+    epoch_steps = 1e6 * megabytes / 4.3 / often.step_tokens
+    kept = (1 - often.adamw_lr * often.optim.adamw.weight_decay) ** epoch_steps
+    assert 1e-5 < kept < 0.02 and often.model.vocab_size >= 8192
+
+
 @pytest.mark.parametrize(
     ("overrides", "compiles"),
     [

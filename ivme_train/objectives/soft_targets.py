@@ -27,6 +27,7 @@ CONTEXT_TOKENS = 6
 MATCH_WORTH = (0.0, 1.0, 1.5, 2.25, 3.4, 3.4, 3.4)
 OWN_WORTH = 0.3  # beside the neighbors' mean, so that poor neighbors leave more to the true token
 PRIOR_MASS = 0.3  # of the unigram distribution in choosing candidates, beside a target's 1
+FADE_EPOCHS = 0.25
 SPAN_TOKENS = 256
 RANDOM_NUMBERS = 2**16
 
@@ -77,8 +78,8 @@ class SoftTargets:
         """`sample` is of the training tokens, on the device that trains."""
         config, vocab_size = spec.counts, spec.model.vocab_size
         self._contexts, self._spec = Contexts(sample, vocab_size), spec
-        # After an epoch, the model has read every neighbor for itself.
-        self._fade_tokens = min(config.fade_tokens, len(sample))
+        # Neighbors repeat the text too, so on a small one they soon only help to memorise it.
+        self._fade_tokens = min(config.fade_tokens, FADE_EPOCHS * len(sample))
         side = torch.arange(1, config.neighbors // 2 + 1, device=sample.device)
         self._offsets = torch.cat([-side, side])
         self._worth = torch.tensor(MATCH_WORTH, device=sample.device) / config.neighbors

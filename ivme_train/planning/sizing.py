@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.planning.lengths import bytes_per_token, exact_steps, steps_in_minutes
+from ivme_train.planning.lengths import MANY_EPOCHS, bytes_per_token, exact_steps, steps_in_minutes
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.history import mean_shares
 from ivme_train.runtime.machine import Machine
@@ -30,6 +30,7 @@ QUICK_TOKENS_PER_PARAMETER, QUICK_GROWTH = 4.0, 0.25
 MOST_FADES = 100
 MOST_EPOCHS = 20
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
+SHORTEST_TIMESCALE = 50  # steps, in which weight decay makes the embedding and the head forget
 TABLE_EPOCHS = 2  # beyond which n-gram tables memorise the text
 
 
@@ -82,11 +83,15 @@ def shape_of_width(width: int, text_bytes: float) -> dict[str, int]:
 
 
 def _quick_shape(width: int, text_bytes: float) -> dict[str, int]:
-    """The induction head needs a wide head, and gains by a longer context."""
+    """The induction head needs a wide head, and gains by a longer context.
+
+    Counts teach a large vocabulary at once, as long as the text uses each token a few dozen times.
+    """
     heads = max(count for count in range(1, max(1, width // 64) + 1) if width % (2 * count) == 0)
     return {
         "model.heads": heads,
         "model.ffn": 2 * width,
+        "model.vocab_size": max(512, _power_of_two(min(32 * max(width, 512), text_bytes / 300))),
         "model.context": _context(max(512, width), text_bytes),
     }
 
@@ -194,16 +199,23 @@ def _for_length(config: Config, tokens: float, texts: list[Text]) -> dict[str, A
     lr = config.lr * growth * (narrowness if optim.main == "adamw" else 1)
     # 0 up to two epochs, and 1 at the most.
     repeated = min(1, math.log(max(1, epochs / 2), MOST_EPOCHS / 2))
+    if config.counts.init:  # which has read the text once already
+        repeated = math.log(min(max(1, epochs), MOST_EPOCHS), 8)
     # Decay that suits a short run would hold a long one back. On a repeated text it should make
     # the weights forget within about an epoch.
     decay = max(0.1, min(1, (REFERENCE_TOKENS / tokens) ** 0.5))
     epoch_steps = tokens / epochs / config.step_tokens
     forgetting = repeated * min(1, 1 / (lr * epoch_steps))
+    adamw_lr = config.adamw_lr and config.adamw_lr * growth * narrowness**0.5
+    adamw_decay = 0.4 * forgetting
+    if config.counts.init and adamw_lr:  # the rows of rare words memorise the text first
+        timescale = max(SHORTEST_TIMESCALE, epoch_steps / max(MANY_EPOCHS, epochs))
+        adamw_decay = 1 / (adamw_lr * timescale)
     values = {
         "lr": lr,
-        "adamw_lr": config.adamw_lr and config.adamw_lr * growth * narrowness**0.5,
+        "adamw_lr": adamw_lr,
         "optim.muon.weight_decay": max(optim.muon.weight_decay * decay, forgetting),
-        "optim.adamw.weight_decay": max(optim.adamw.weight_decay * decay, 0.4 * forgetting),
+        "optim.adamw.weight_decay": max(optim.adamw.weight_decay * decay, adamw_decay),
         "model.dropout": 0.13 * repeated,
     }
     return {

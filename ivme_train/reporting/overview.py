@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
-from ivme_train.model.size import parameter_count, table_parameters
+from ivme_train.model.size import body_matrices, parameter_count, table_parameters
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.memory import peak_bytes
 from ivme_train.reporting.advice import rate_warnings
@@ -53,6 +53,8 @@ def show_cost(terminal: Terminal, run: RunInfo) -> None:
         f"memory {memory / 1e9:,.1f} GB, {tokens / size:,.2f} tokens per parameter"
     )
     fed = min(tokens, MANY_EPOCHS * run.data.facts["train_tokens"])
+    if spec.counts.init:  # which has taught the embedding and the head
+        size = body_matrices(spec.model)
     if fed < FEWEST_TOKENS_PER_PARAMETER * size and not spec.init_from:
         terminal.warning(
             f"The model is starved: {size:,} parameters are too many for "

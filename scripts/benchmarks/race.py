@@ -41,7 +41,7 @@ TUNED_ADAMW = ["model=tiny", "optim=adamw", "decay_frac=0.6", "warmup=100"]
 RESHAPED = [*TUNED_ADAMW, "model.layers=2", "batch_size=8"]  # the usual stack, in our shape
 # Each side's first length, as a multiple of the usual stack's steps, and the ratio to its next.
 RUNGS = {
-    "quick": (0.7, 1.5),
+    "quick": (0.4, 1.5),
     "reshaped": (2, 2),
     "fastest": (0.8, 1.3),
     "portable": (1.5, 1.3),
