@@ -60,16 +60,17 @@ def chunk_loss(
     logits = (hidden @ head.T).float()
     if transform:
         logits, back_through_transform = torch.func.vjp(transform, logits)[:2]
+        logits = logits.clone()  # the transform's backward pass may need them unchanged
     highest = logits.amax(-1, keepdim=True)
-    odds = (logits - highest).exp()
-    total = odds.sum(-1, keepdim=True)
     chosen = logits.gather(-1, targets.clamp(min=0)[:, None])
+    odds = logits.sub_(highest).exp_()  # in place, because allocating them takes longer than this
+    total = odds.sum(-1, keepdim=True)
     mask = (targets != PADDING)[:, None]
     losses = torch.where(mask, total.log() + highest - chosen, 0)
     if d_head is None:
         return losses.sum(), losses
     vocabulary = torch.arange(head.size(0), device=head.device, dtype=torch.int32)
-    probability = odds * (mask / total)
+    probability = odds.mul_(mask / total)
     d_logits = torch.where(vocabulary == targets[:, None].int(), probability - 1, probability)
     if transform:
         (d_logits,) = back_through_transform(d_logits)
