@@ -66,9 +66,10 @@ def softly():
     hidden = torch.randn(3, 32, 16, generator=generator).requires_grad_()
     windows = text[:99].view(3, 33)
     targets = windows[:, 1:].masked_fill(torch.arange(32) > 28, PADDING)
-    model, config = SimpleNamespace(head=head, transform_logits=None), config_of(*QUICK)
+    config = config_of(*QUICK)
 
-    def softly(samples, seed=0):
+    def softly(samples, seed=0, transform=None):
+        model = SimpleNamespace(head=head, transform_logits=transform)
         objective = SoftTargets(text, Config.of(config, softmax_samples=samples, seed=seed))
 
         def at(step, rows=slice(None)):
@@ -82,10 +83,14 @@ def softly():
     return softly, hidden, head, targets
 
 
-def test_the_gradient_is_that_of_the_soft_targets_and_the_value_that_of_the_true_ones(softly):
+@pytest.mark.parametrize("transform", [None, torch.tanh])
+def test_the_gradient_is_that_of_the_soft_targets_and_the_value_that_of_the_true_ones(
+    softly, transform
+):
     softly, hidden, head, targets = softly
-    loss, gradients, (tokens, weights) = softly(320)(1)
+    loss, gradients, (tokens, weights) = softly(320, transform=transform)(1)
     logits = (hidden.double() @ head.double().T).flatten(0, 1)
+    logits = transform(logits) if transform else logits
     dense = torch.zeros(3, 32, 320).scatter_add(2, tokens, weights).flatten(0, 1).double()
     assert torch.allclose(weights.sum(-1), (targets != PADDING).float())
     assert weights[..., 1:].sum(-1).max() > 0.5

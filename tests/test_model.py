@@ -234,6 +234,13 @@ def test_xsa_subtracts_the_component_along_the_own_value():
     torch.testing.assert_close(exclusive(x, rope, None, None).view(2, 9, 4, 8), expected)
 
 
+def test_the_option_for_blocked_attention_uses_it_and_keeps_the_logits(monkeypatch):
+    ids = torch.randint(50, (2, 16))
+    fused = loud_model().double()(ids)
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    torch.testing.assert_close(loud_model("model.blocked_attention=true").double()(ids), fused)
+
+
 @pytest.mark.parametrize("time", [1, 64, 150, 301])
 def test_blocked_attention_matches_torch_in_float64(time):
     q, k, v, d_out = (

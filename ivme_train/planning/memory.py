@@ -7,6 +7,7 @@ import torch
 from ivme_train.config.run import RunSpec
 from ivme_train.model.size import forward_pass, parameters
 from ivme_train.objectives.chunks import chunk_tokens
+from ivme_train.objectives.soft_targets import span_tokens
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.machine import Machine
@@ -17,7 +18,7 @@ PROCESS_BYTES = 450e6  # Python with torch, or a GPU's context and libraries
 COMPILER_BYTES = 150e6
 COMPILED_SHARE = 0.6  # of eager mode's activations, because fused operations are recomputed
 CPU_HEAP_FACTOR = 1.5  # malloc leaves gaps between the activations that it keeps
-EAGER_LOGIT_COPIES = 7  # in fp32, that the loss of one chunk makes
+EAGER_LOGIT_COPIES = 5  # in fp32, that the loss of one chunk makes
 
 
 def fits(spec: RunSpec, machine: Machine) -> bool:
@@ -99,9 +100,10 @@ def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
     kept_pairs = {"mps": 1, "cpu": 5 / 8 if is_blocked else 0}.get(spec.device, 0)
     saved += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
     saved *= CPU_HEAP_FACTOR if spec.device == "cpu" else 1
-    if spec.counts.neighbors:  # each row has logits for its own candidates alone
-        candidates = spec.seq_len + (spec.softmax_samples or 0)
-        return tokens * saved + 4 * candidates * (4 * tokens + rows * forward.width)
+    if spec.counts.neighbors:  # each span has logits and rows of the head for its own candidates
+        span = span_tokens(spec.seq_len)
+        candidates = min(spec.model.vocab_size, span + (spec.softmax_samples or 0))
+        return tokens * (saved + 4 * 3 * candidates * (1 + forward.width / span))
     chunk = min(tokens, chunk_tokens(spec.model.vocab_size, spec.device == "cpu"))
     logit_bytes = (
         2 * dtype.itemsize if spec.compile else EAGER_LOGIT_COPIES * torch.float32.itemsize
