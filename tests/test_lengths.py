@@ -51,7 +51,7 @@ def a_second_a_step(monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", step)
     monkeypatch.setattr("ivme_train.planning.cost.step_seconds", lambda *_: 1.0)
-    monkeypatch.setattr("ivme_train.planning.this_machine.matmul_rate", lambda *_: 1e11)
+    monkeypatch.setattr("ivme_train.planning.this_machine._remembered", lambda *_: 1e11)
     for name in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: now[0])
     return now

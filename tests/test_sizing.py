@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from helpers import config_of, outcome, prose, summary
 from ivme_train.config.run import Config
 from ivme_train.events import Listener
 from ivme_train.model.size import body_matrices
+from ivme_train.planning.cost import step_seconds
 from ivme_train.planning.sizing import sized
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.this_machine import this_machine
@@ -23,6 +25,7 @@ def choose(monkeypatch):
             device="cpu",
             memory_gb=8,
             tflops=pace / 1e12,
+            activation_gb_per_s=pace / 1e11,
             utilisation=(1, 1),
             step_overhead_ms=0,
         )
@@ -155,3 +158,16 @@ def test_a_starved_model_is_warned_of(cli, small):
     assert "starved" not in cli(*small, "model.width=16", "steps=100", "dry_run=true").text
     shown = cli(*small, "model.width=512", "steps=100", "dry_run=true").text
     assert all(word in shown for word in ("starved", "Estimated time", "GB", "per parameter"))
+
+
+def test_a_cpus_step_waits_for_both_its_products_and_its_activations():
+    config = config_of("recipe=quick", *RUNTIME)
+    measured = this_machine(config, Listener())
+
+    def seconds(**rates):
+        return step_seconds(config, dataclasses.replace(measured, **rates))
+
+    products, activations = seconds(activation_gb_per_s=1e9), seconds(tflops=1e9)
+    assert products + activations == pytest.approx(seconds())
+    assert seconds(tflops=4 * measured.tflops) == pytest.approx(products / 4 + activations)
+    assert measured.activation_gb_per_s != ANY_MACHINE.activation_gb_per_s and activations > 1e-4

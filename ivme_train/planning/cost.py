@@ -9,8 +9,9 @@ from ivme_train.runtime.machine import Machine
 START_SECONDS = 5  # for importing and reading prepared data
 COMPILE_SECONDS = 25  # which is about 10 with a warm cache and 40 with a cold one
 COUNTING_SECONDS, EXIT_SECONDS = 2, 2
-CPU_OVERHEAD_FLOPS = 1e6  # as long as a token spends outside matrix products
-EAGER_SPEED = 0.8  # beside a compiled step
+# A CPU's time outside matrix products, over that of the model's activations at the measured rate.
+EAGER_OVERHEAD, COMPILED_OVERHEAD = 1.4, 0.9
+GPU_EAGER_SPEED = 0.8  # beside a compiled step
 SCORING_COST = 1 / 3  # of a token, beside training on it
 
 
@@ -37,12 +38,21 @@ def muon_flops(config: Config) -> float:
 
 
 def step_seconds(config: Config, machine: Machine, utilisation: float | None = None) -> float:
-    """An estimate."""
-    flops = step_flops(config)
+    """An estimate. Another `utilisation` than the usual one scales all but the fixed cost."""
+    from ivme_train.model.size import forward_pass
+
+    usual = machine.usual_utilisation
+    rate = 1e12 * machine.tflops * usual
     if machine.device == "cpu":
-        flops += CPU_OVERHEAD_FLOPS * config.step_tokens + muon_flops(config)
-    rate = 1e12 * machine.tflops * machine.devices * (utilisation or machine.usual_utilisation)
-    return flops / rate / (1 if config.compile else EAGER_SPEED) + machine.step_overhead_ms / 1e3
+        gigabytes = config.step_tokens * forward_pass(config.model).saved_bytes / 1e9
+        overhead = COMPILED_OVERHEAD if config.compile else EAGER_OVERHEAD
+        seconds = (step_flops(config) + muon_flops(config)) / rate
+        seconds += overhead * gigabytes / machine.activation_gb_per_s
+    else:
+        seconds = step_flops(config) / rate / (1 if config.compile else GPU_EAGER_SPEED)
+    return (
+        seconds * usual / (utilisation or usual) / machine.devices + machine.step_overhead_ms / 1e3
+    )
 
 
 def run_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_a_step: float) -> float:

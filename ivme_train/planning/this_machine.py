@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import time
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -12,15 +12,14 @@ from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.cache import cache_path
 from ivme_train.events import Listener
 from ivme_train.files import read_json, sealed, unsealed, write_json
-from ivme_train.runtime.cores import using_threads
+from ivme_train.planning.probes import activation_rate, matmul_rate
 from ivme_train.runtime.devices import DTYPES, Runtime, choose_device, choose_runtime, hardware_name
 from ivme_train.runtime.launch import cgroup_values, local_process_count, process_count
 from ivme_train.runtime.machine import Machine
 
-# The share of the measured rate that a step reaches. Only the CPU's was measured.
-UTILISATION = {"cpu": (0.4, 0.625), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
+# The share of the measured rate that a GPU's step or a CPU's products reach. A GPU's is assumed.
+UTILISATION = {"cpu": (0.6, 0.95), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
 STEP_OVERHEAD_MS = {"cpu": 0, "cuda": 1, "mps": 20}
-PROBE_SECONDS = 0.3
 # Compiling takes up to a minute, which a shorter run does not earn back.
 FEWEST_MINUTES_TO_COMPILE = 3
 # recipe=quick gains less by it on a CPU, and is meant to start at once.
@@ -37,10 +36,9 @@ def this_machine(config: Config, listener: Listener, saved: RunSpec | None = Non
         devices=process_count(),
         memory_gb=total_bytes(runtime.device) / 1e9,
         free_memory_gb=available_bytes(runtime.device) / 1e9,
-        tflops=_remembered_rate(runtime) / 1e12,
         utilisation=UTILISATION[runtime.device],
         step_overhead_ms=STEP_OVERHEAD_MS[runtime.device],
-        **vars(runtime),
+        **vars(runtime) | _rates(runtime),
     )
 
 
@@ -69,24 +67,18 @@ def available_bytes(device: str) -> int:
     return int(min(most, psutil.virtual_memory().available) // local_process_count())
 
 
-def _remembered_rate(runtime: Runtime) -> float:
-    """It is measured once, so that plans repeat."""
-    path = cache_path("rates", hardware_name(runtime.device), runtime.device, runtime.precision)
+def _rates(runtime: Runtime) -> dict[str, float]:
+    device, precision, threads = runtime.device, runtime.precision, runtime.threads
+    flops = _remembered(lambda: matmul_rate(device, DTYPES[precision]), device, precision)
+    if device != "cpu":
+        return {"tflops": flops / 1e12}
+    activations = _remembered(lambda: activation_rate(threads), device, f"{threads} threads")
+    return {"tflops": flops * threads**0.9 / 1e12, "activation_gb_per_s": activations / 1e9}
+
+
+def _remembered(measure: Callable[[], float], device: str, setting: str) -> float:
+    """A rate is measured once, so that plans repeat."""
+    path = cache_path("probes", hardware_name(device), device, setting)
     if not (known := unsealed(read_json(path))):
-        known = {"flops": matmul_rate(runtime.device, DTYPES[runtime.precision])}
-        write_json(path, sealed(known))
-    return float(known["flops"] * (runtime.threads**0.9 if runtime.device == "cpu" else 1))
-
-
-def matmul_rate(device: str, dtype: torch.dtype) -> float:
-    """FLOPs a second. One core's best time is the least disturbed by other programs."""
-    size = 384 if device == "cpu" else 4096
-    matrix = torch.ones(size, size, dtype=dtype, device=device)
-    times: list[float] = []
-    with using_threads(1):
-        while len(times) < 3 or sum(times) < PROBE_SECONDS:
-            started = time.perf_counter()
-            torch.mm(matrix, matrix)
-            torch.get_device_module(device).synchronize()
-            times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+        write_json(path, sealed(known := {"rate": measure()}))
+    return float(known["rate"])

@@ -179,7 +179,7 @@ def applied(spec: RunSpec) -> Iterator[torch.device]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if spec.deterministic != deterministic:
         torch.use_deterministic_algorithms(spec.deterministic)
-    _keep_freed_memory()
+    keep_freed_memory()
     # The older flag also sets the newer one. The compiler reads both, and they must agree.
     turns_tf32_on = spec.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     if turns_tf32_on:
@@ -202,7 +202,7 @@ def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.pin_memory()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Otherwise glibc returns each large tensor to the system, and faults it in again next step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3

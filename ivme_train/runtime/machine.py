@@ -28,6 +28,7 @@ class Machine(Section):
     tflops: Positive  # one device's peak rate for matrix products in that precision
     # The least and the most that a training step is expected to reach of that rate.
     utilisation: Annotated[tuple[Share, Share], "two shares, such as [0.15, 0.35]"] = (0.15, 0.35)
+    activation_gb_per_s: Positive = 1.0  # that a CPU takes through an eager step
     step_overhead_ms: NonNegative = 1.0  # that a step takes however small it is
     compile: Flag = True
     threads: Count = 1
