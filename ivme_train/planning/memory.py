@@ -6,10 +6,10 @@ import torch
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.size import forward_pass, parameters
-from ivme_train.objectives.chunks import chunk_tokens
+from ivme_train.objectives.chunks import CPU_CHUNK_TOKENS, chunk_tokens
 from ivme_train.objectives.soft_targets import span_tokens
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
-from ivme_train.runtime.devices import DTYPES
+from ivme_train.runtime.devices import DTYPES, LARGEST_KEPT_BYTES
 from ivme_train.runtime.machine import Machine
 from ivme_train.training.replicas import divide_batch
 
@@ -63,10 +63,14 @@ def peak_bytes(spec: RunSpec, processes: int) -> int:
     if spec.device == "cpu":  # which also holds the compiler, and a checkpoint while it is written
         process += COMPILER_BYTES if spec.compile else 0
         copies = max(copies, 2 * checkpoint_bytes(spec))
-    activations = replicas * _micro_batch_bytes(spec, rows)
+    saved, loss = (
+        replicas * part(spec, rows * spec.seq_len) for part in (_saved_bytes, _loss_bytes)
+    )
     if spec.device == "cpu" and replicas == 1:  # one thread reuses the memory that it has freed
-        return round(process + state + max(copies, activations))
-    return round(process + state + copies + activations)
+        return round(process + state + max(copies, saved + loss))
+    if spec.device == "cpu" and 4 * CPU_CHUNK_TOKENS * spec.model.vocab_size > LARGEST_KEPT_BYTES:
+        return round(process + state + saved + max(copies, loss))
+    return round(process + state + copies + saved + loss)
 
 
 def checkpoint_bytes(spec: RunSpec) -> int:
@@ -89,9 +93,9 @@ def _update_bytes(spec: RunSpec) -> int:
     return 4 * (count.total + 2 * stack)
 
 
-def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
-    """What the forward pass saves, and one chunk of the loss."""
-    dtype, tokens = DTYPES[spec.precision], rows * spec.seq_len
+def _saved_bytes(spec: RunSpec, tokens: int) -> float:
+    """What the forward pass of a micro-batch keeps for the backward pass."""
+    dtype = DTYPES[spec.precision]
     forward = forward_pass(spec.model, dtype)
     saved = forward.saved_bytes * (COMPILED_SHARE if spec.compile else 1)
     # torch's fused attention keeps no weight for each pair of positions. MPS lacks it, and the
@@ -99,14 +103,19 @@ def _micro_batch_bytes(spec: RunSpec, rows: int) -> float:
     is_blocked = spec.compile or spec.model.blocked_attention
     kept_pairs = {"mps": 1, "cpu": 5 / 8 if is_blocked else 0}.get(spec.device, 0)
     saved += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
-    saved *= CPU_HEAP_FACTOR if spec.device == "cpu" else 1
+    return tokens * saved * (CPU_HEAP_FACTOR if spec.device == "cpu" else 1)
+
+
+def _loss_bytes(spec: RunSpec, tokens: int) -> float:
+    """One chunk of logits, and the head's gradient."""
+    dtype = DTYPES[spec.precision]
+    width = forward_pass(spec.model, dtype).width
     if spec.counts.neighbors:  # each span has logits and rows of the head for its own candidates
         span = span_tokens(spec.seq_len)
         candidates = min(spec.model.vocab_size, span + (spec.softmax_samples or 0))
-        return tokens * (saved + 4 * 3 * candidates * (1 + forward.width / span))
+        return tokens * 4 * 3 * candidates * (1 + width / span)
     chunk = min(tokens, chunk_tokens(spec.model.vocab_size, spec.device == "cpu"))
     logit_bytes = (
         2 * dtype.itemsize if spec.compile else EAGER_LOGIT_COPIES * torch.float32.itemsize
     )
-    head = spec.model.vocab_size * (chunk * logit_bytes + 2 * 4 * forward.width)
-    return tokens * saved + head
+    return spec.model.vocab_size * (chunk * logit_bytes + 2 * 4 * width)

@@ -34,6 +34,7 @@ from ivme_train.runtime.launch import (
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # With a larger inner dimension, MPS can get a matrix product wrong (pytorch#195163).
 MPS_LONGEST_SUM = 32_766
+LARGEST_KEPT_BYTES = 2**25  # glibc returns a larger tensor to the system as soon as it is freed
 
 
 @dataclass(frozen=True)
@@ -207,7 +208,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(mmap_threshold, LARGEST_KEPT_BYTES)
         libc.mallopt(trim_threshold, 2**30)
         libc.mallopt(top_pad, 2**26)  # or the heaps of other threads are unmapped when empty
 
