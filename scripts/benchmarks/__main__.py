@@ -16,7 +16,7 @@ from ivme_train.reporting.terminal import Terminal, literal, plain_table
 BENCHMARKS = {
     "race": "the usual stack's training seconds, over ours to reach its loss",
     "counting": "the time and memory of recipe=quick's counting, at 20 MB and 200 MB",
-    "ablation": "recipe=fastest with each of its parts taken back",
+    "ablation": "recipe=fastest, or --models quick, with each of its parts taken back",
     "sizing": "a ladder of widths at three budgets of time",
     "auto": "model=auto beside a ladder of sizes and tiny, each given the same minutes",
     "tune": "ivme-train tune beside a grid, random search and Optuna",
