@@ -275,15 +275,18 @@ def test_changed_text_is_refused_though_most_checkpoints_are_gone(cli, small, mo
 
 @pytest.mark.parametrize("repeating", [False, True])
 def test_a_released_search_goes_on_with_the_same_trials(cli, steps_taken, repeating):
-    """It was stopped at step 5 of its third trial. Other CPUs round differently."""
+    """It was stopped at step 5 of its third trial.
+
+    Other CPUs round differently, so no trial has a rate high enough to amplify that.
+    """
     shutil.copytree(ROOT / "tests/fixtures/format-1-search", ".", dirs_exist_ok=True)
     expected, plan = read_json(Path("expected.json")), read_json(Path("search/search.json"))
     assert len(re.findall(r"^\d .* done", cli("report", "search").out, re.MULTILINE)) == 2
-    again = ["tune", *plan["overrides"], "--over=adamw_lr,lr", "--cost=7"]
+    again = ["tune", *plan["overrides"], "--over=adamw_lr,lr", "--cost=6"]
     cli(*(again if repeating else ["resume", "search"]))
     scores = {job["dir"]: job["val_bpb"] for job in index()["jobs"]}
     assert scores == pytest.approx(expected["val_bpb"], rel=1e-3)
-    assert len(steps_taken) == 15 + 6 * 20 + 30
+    assert len(steps_taken) == 15 + 5 * 20 + 30
     assert index()["cost"] == pytest.approx(expected["cost"])
     assert list(index()["jobs"][0]) == expected["job_fields"]
     assert all(checkpoint_steps(Path("search", name)) for name in scores)
