@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import psutil
@@ -31,15 +33,22 @@ def this_machine(config: Config, listener: Listener, saved: RunSpec | None = Non
     if config.compile == "auto" and not saved and _is_too_short_to_compile(config):
         config = Config.of(config, compile=False)
     runtime = choose_runtime(config, listener, saved)
-    return Machine(
+    machine = Machine(
         name=hardware_name(runtime.device),
         devices=process_count(),
         memory_gb=total_bytes(runtime.device) / 1e9,
         free_memory_gb=available_bytes(runtime.device) / 1e9,
         utilisation=UTILISATION[runtime.device],
         step_overhead_ms=STEP_OVERHEAD_MS[runtime.device],
-        **vars(runtime) | _rates(runtime),
+        tflops=_tflops(runtime),
+        **vars(runtime),
     )
+    if runtime.device != "cpu":
+        return machine
+    rate = _remembered(
+        lambda: activation_rate(runtime.threads), "cpu", f"{runtime.threads} threads"
+    )
+    return dataclasses.replace(machine, activation_gb_per_s=rate / 1e9)
 
 
 def _is_too_short_to_compile(config: Config) -> bool:
@@ -67,13 +76,10 @@ def available_bytes(device: str) -> int:
     return int(min(most, psutil.virtual_memory().available) // local_process_count())
 
 
-def _rates(runtime: Runtime) -> dict[str, float]:
-    device, precision, threads = runtime.device, runtime.precision, runtime.threads
+def _tflops(runtime: Runtime) -> float:
+    device, precision = runtime.device, runtime.precision
     flops = _remembered(lambda: matmul_rate(device, DTYPES[precision]), device, precision)
-    if device != "cpu":
-        return {"tflops": flops / 1e12}
-    activations = _remembered(lambda: activation_rate(threads), device, f"{threads} threads")
-    return {"tflops": flops * threads**0.9 / 1e12, "activation_gb_per_s": activations / 1e9}
+    return flops * (math.pow(runtime.threads, 0.9) if device == "cpu" else 1) / 1e12
 
 
 def _remembered(measure: Callable[[], float], device: str, setting: str) -> float:
