@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -81,6 +82,9 @@ def peak_megabytes(device: str) -> int:
     """Of this process, or of its GPU."""
     if device == "cuda":
         return round(torch.cuda.max_memory_allocated() / 1e6)
+    if sys.platform == "linux":  # where ru_maxrss starts at the parent's peak
+        status = Path("/proc/self/status").read_text(encoding="utf-8")
+        return round(megabytes(int(status.split("VmHWM:")[1].split()[0])))
     return round(megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 
 
