@@ -22,6 +22,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 import ivme_train
 from ivme_train.config.run import RunSpec
@@ -29,6 +30,7 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.training.clock import fixed_if_due
 from ivme_train.training.trainer import Trainer
+from ivme_train.training.validation import Validation
 
 
 def saved(run):
@@ -80,6 +82,31 @@ def test_minutes_end_on_time_as_the_run_of_those_steps(cli, endless, a_second_a_
     assert "done already" in cli(*command).out
     cli(*endless, shape, f"steps={steps}", "out=plain")
     assert outcome("run") == outcome("plain")
+
+
+@pytest.mark.parametrize("recipe", [[], ["recipe=quick", "softmax_samples=16"]])
+def test_minutes_leave_time_to_validate(cli, endless, a_second_a_step, monkeypatch, recipe):
+    """Validation takes as long as its counted FLOPs would take in steps."""
+    flops = {}
+
+    def counted(function):
+        def call(*arguments):
+            with FlopCounterMode(display=False) as counter:
+                result = function(*arguments)
+            flops[function] = counter.get_total_flops()
+            if function is validate:
+                a_second_a_step[0] += flops[validate] / flops[step]
+            return result
+
+        return call
+
+    step, validate = Trainer.step, Validation.__call__
+    monkeypatch.setattr(Trainer, "step", counted(step))
+    monkeypatch.setattr(Validation, "__call__", counted(validate))
+    sizes = ["model.vocab_size=2048", "batch_size=16", "optim=adamw", "eval_every=null"]
+    Path("val.txt").write_text(prose(6000, seed=1), encoding="utf-8")
+    cli(*endless, *recipe, *sizes, "data.val_path=val.txt", "minutes=1", "out=run")
+    assert 0.9 * 60 <= a_second_a_step[0] <= 60
 
 
 def test_minutes_count_over_all_resumes(cli, endless, a_second_a_step, monkeypatch):

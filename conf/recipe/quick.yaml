@@ -11,6 +11,7 @@ decay_frac: 0.9
 batch_size: 4
 softmax_samples: 768
 tf32: true
+eval_every: 1000 # scoring the whole vocabulary can take as long as 100 steps
 
 tokenizer:
   sample_bytes: 6_000_000 # so that the first step comes sooner

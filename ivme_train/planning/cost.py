@@ -12,7 +12,6 @@ COUNTING_SECONDS, EXIT_SECONDS = 2, 2
 # A CPU's time outside matrix products, over that of the model's activations at the measured rate.
 EAGER_OVERHEAD, COMPILED_OVERHEAD = 1.4, 0.9
 GPU_EAGER_SPEED = 0.8  # beside a compiled step
-SCORING_COST = 1 / 3  # of a token, beside training on it
 
 
 def step_flops(config: Config) -> float:
@@ -57,7 +56,7 @@ def step_seconds(config: Config, machine: Machine, utilisation: float | None = N
 
 def run_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_a_step: float) -> float:
     """An estimate for these steps, with set-up and validation."""
-    validating = validating_steps(spec, steps, val_tokens)
+    validating = validations(spec, steps) * steps_per_validation(spec, val_tokens)
     return START_SECONDS + fixed_seconds(spec) + (len(steps) + validating) * seconds_a_step
 
 
@@ -67,7 +66,13 @@ def fixed_seconds(config: Config) -> float:
     return compiling + (COUNTING_SECONDS if config.counts.neighbors else 0) + EXIT_SECONDS
 
 
-def validating_steps(spec: RunSpec, steps: range, val_tokens: int) -> float:
-    """The steps that could be trained in the time that validation takes."""
-    validations = 1 + validations_between(steps.start, steps.stop, spec)
-    return validations * val_tokens * SCORING_COST / spec.step_tokens
+def validations(spec: RunSpec, steps: range) -> int:
+    return 1 + validations_between(steps.start, steps.stop, spec)
+
+
+def steps_per_validation(config: Config, val_tokens: int) -> float:
+    """Validation has no backward pass, but it scores every token that a sampled softmax skips."""
+    from ivme_train.model.size import flops_per_token
+
+    forward = flops_per_token(config.model, config.sequence_length, causal=True) / 3
+    return val_tokens * forward / step_flops(config)

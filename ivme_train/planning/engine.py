@@ -18,7 +18,7 @@ from ivme_train.inference.watch import Watcher
 from ivme_train.model.build import empty_model, with_new_tokens
 from ivme_train.model.protocol import Model
 from ivme_train.optim.groups import split_parameters
-from ivme_train.planning.cost import run_seconds
+from ivme_train.planning.cost import run_seconds, steps_per_validation
 from ivme_train.planning.first_weights import first_weights
 from ivme_train.planning.lengths import most_steps
 from ivme_train.planning.resolve import Resolved
@@ -111,6 +111,7 @@ def _info(run: Resolved, start: Start, steps: int) -> RunInfo:
         expected_steps=steps,
         step_seconds=run.step_seconds(),
         run_seconds=run_seconds(spec, left, data.facts["val_tokens"], run.step_seconds()),
+        steps_per_validation=steps_per_validation(spec, data.facts["val_tokens"]),
         most_steps=most_steps(spec, data),
     )
 

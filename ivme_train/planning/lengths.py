@@ -42,7 +42,8 @@ def steps_in_minutes(config: Config, machine: Machine, spent: float = cost.START
 def expected_steps(spec: RunSpec, data: Dataset, machine: Machine, spent: float) -> int:
     """Of a run in minutes, with its validations and its limit on epochs."""
     steps = steps_in_minutes(spec, machine, spent)
-    validating = cost.validating_steps(spec, range(steps), data.facts["val_tokens"])
+    each = cost.steps_per_validation(spec, data.facts["val_tokens"])
+    validating = cost.validations(spec, range(steps)) * each
     steps = max(1, int(steps * steps / (steps + validating)))
     return min(steps, most_steps(spec, data) or steps)
 
@@ -124,7 +125,7 @@ def _steps_fixed_earlier(
 
 def _first_validation(config: Config, data: Dataset) -> int:
     """A power of two."""
-    steps = data.facts["val_tokens"] * cost.SCORING_COST / config.step_tokens
+    steps = cost.steps_per_validation(config, data.facts["val_tokens"])
     return int(2 ** math.ceil(math.log2(max(FEWEST_STEPS_TO_VALIDATE, steps / MOST_VALIDATION))))
 
 

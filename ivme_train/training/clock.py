@@ -31,8 +31,7 @@ class Clock:
     def steps_that_fit(self, minutes: float, progress: Progress) -> int:
         run, timed = self._run, progress.timed_steps
         pace = progress.timed_seconds / timed if timed else run.step_seconds
-        val_steps = run.data.facts["val_tokens"] / run.spec.step_tokens
-        validation = self.validation_seconds or pace * val_steps / 2
+        validation = self.validation_seconds or pace * run.steps_per_validation
         left = max(0, 60 * minutes - self.seconds - CLOSING_SECONDS - validation)
         most = progress.step + math.floor(left / pace)
         validating = validation * validations_between(progress.step, most, run.spec)

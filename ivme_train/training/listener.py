@@ -26,6 +26,7 @@ class RunInfo:
     expected_steps: int  # an estimate, while the length is in minutes
     step_seconds: float  # an estimate
     run_seconds: float  # an estimate for the steps that are left, with set-up and validation
+    steps_per_validation: float  # an estimate of the steps that take as long
     most_steps: int | None  # what most_epochs allows a run in minutes
 
     @property
