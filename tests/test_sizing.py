@@ -1,5 +1,7 @@
 import dataclasses
+import itertools
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -8,6 +10,7 @@ from helpers import config_of, outcome, prose, summary
 from ivme_train.config.run import Config
 from ivme_train.events import Listener
 from ivme_train.model.size import body_matrices
+from ivme_train.planning import probes
 from ivme_train.planning.cost import step_seconds
 from ivme_train.planning.sizing import sized
 from ivme_train.planning.sources import Sources
@@ -171,3 +174,15 @@ def test_a_cpus_step_waits_for_both_its_products_and_its_activations():
     assert products + activations == pytest.approx(seconds())
     assert seconds(tflops=4 * measured.tflops) == pytest.approx(products / 4 + activations)
     assert measured.activation_gb_per_s != ANY_MACHINE.activation_gb_per_s and activations > 1e-4
+
+
+def test_a_probe_leaves_out_its_slow_first_calls(monkeypatch):
+    def rate(*first):
+        seconds, clock = itertools.chain(first, itertools.repeat(0.1)), [0.0]
+        monkeypatch.setattr(probes, "time", SimpleNamespace(perf_counter=lambda: clock[-1]))
+        monkeypatch.setattr(
+            probes, "map_on_cores", lambda *_: clock.append(clock[-1] + next(seconds))
+        )
+        return probes.activation_rate(1)
+
+    assert rate(0.2, 0.15) == pytest.approx(rate())

@@ -16,6 +16,7 @@ from ivme_train.runtime.devices import keep_freed_memory
 from ivme_train.training.replicas import MAX_REPLICAS
 
 PROBE_SECONDS = 0.3
+WARM_UPS = 2  # the first calls fetch memory from the system, and take up to twice as long
 # So narrow that little of its time goes into matrix products.
 NARROW_MODEL = ModelConfig(
     layers=2,
@@ -66,6 +67,8 @@ def activation_rate(threads: int) -> float:
 
 
 def _times(work: Callable[[], None]) -> list[float]:
+    for _ in range(WARM_UPS):
+        work()
     times: list[float] = []
     while len(times) < 3 or sum(times) < PROBE_SECONDS:
         started = time.perf_counter()
