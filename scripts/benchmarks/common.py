@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -69,11 +69,11 @@ def seconds(work: Callable[[], object], device: str) -> float:
     return time.perf_counter() - started
 
 
-def run_command(*arguments: str, **environment: str) -> float:
+def run_command(*arguments: str, command: Sequence[str] = COMMAND, **environment: str) -> float:
     """Runs ivme-train, and returns the seconds that it took."""
     started = time.perf_counter()
     subprocess.run(
-        [*COMMAND, *arguments], env=os.environ | environment, stdout=sys.stderr, check=True
+        [*command, *arguments], env=os.environ | environment, stdout=sys.stderr, check=True
     )
     return time.perf_counter() - started
 

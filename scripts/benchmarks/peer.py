@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from benchmarks.common import configured
 from benchmarks.turns import Pause
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
@@ -25,6 +27,8 @@ from ivme_train.runs.history import mixture_of, schedule_of
 from ivme_train.runtime.devices import applied
 from ivme_train.training.held_out import ScoredWindows
 from ivme_train.training.validation import bits_per_byte
+
+PEER_COMMAND = [sys.executable, "-m", "benchmarks.peer"]  # which takes ivme-train's settings
 
 
 def data_of(spec: RunSpec) -> Dataset:
@@ -82,3 +86,8 @@ def score_llama(model: Any, spec: RunSpec) -> float:
             logits, targets.flatten(), ignore_index=PADDING, reduction="sum"
         ).item()
     return bits_per_byte(nats, data.facts["val_bytes"])
+
+
+if __name__ == "__main__":
+    own = configured(*sys.argv[1:])
+    print(f"{score_llama(train_llama(own, lambda: None), own):.4f} bits per byte")

@@ -6,24 +6,28 @@ models are kept, and a race on the same training text, in any precision, scores 
 of training.
 
 The peer's rate is tuned for the text with peer.lr=A,B,C. peer.bpb=SCORE gives a score that was
-measured before, and spares training the peer.
+measured before, and spares training the peer. With seed=A,B,C, scores and steps are their means.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import tempfile
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
 
-from benchmarks.common import Row, configured, run_command, seconds, without_out
+from benchmarks.common import COMMAND, Row, configured, run_command, seconds, without_out
 from benchmarks.counting import counting_seconds
-from benchmarks.peer import data_of, new_llama, score_llama, train_llama
+from benchmarks.peer import PEER_COMMAND, data_of, new_llama, score_llama, train_llama
 from benchmarks.turns import Entrant, take_turns, train_ours
 from ivme_train.config.identity import digest
 from ivme_train.config.run import RunSpec
@@ -47,51 +51,89 @@ RUNGS = {
     "portable": (1.5, 1.3),
     "fast": (0.6, 1.3),
 }
+SEED_RUNG = 1.15  # a later seed begins at the length that the one before it needed
 MOST_RUNGS = 6
 TURN, ROUNDS, REPEATS = 10, 6, 50
 
 
+class Side(NamedTuple):
+    settings: list[str]
+    is_ours: bool
+    steps: list[float]  # that each seed needs
+
+
 def measure(arguments: Namespace) -> list[Row]:
     overrides, out = without_out(arguments.overrides)
-    peer = dict(o.removeprefix("peer.").split("=", 1) for o in overrides if o.startswith("peer."))
-    overrides = [override for override in overrides if not override.startswith("peer.")]
+    own = dict(o.split("=", 1) for o in overrides if o.startswith(("peer.", "seed=")))
+    overrides = [override for override in overrides if override.split("=")[0] not in own]
+    seeds = [f"seed={seed}" for seed in own.get("seed", "0").split(",")]
     steps = arguments.size or 1500
     with tempfile.TemporaryDirectory() as scratch:
-        kept, usual = Path(out or scratch).absolute(), [*TUNED_ADAMW, *overrides, f"steps={steps}"]
-        rates = [[f"lr={rate}"] for rate in peer["lr"].split(",")] if "lr" in peer else [[]]
-        target = float(peer.get("bpb") or min(_peer_score([*usual, *lr], kept) for lr in rates))
-        sides = {"usual": (Entrant(train_llama, configured(*usual), False), float(steps))}
+        kept, usual = Path(out or scratch).absolute(), [*TUNED_ADAMW, *overrides]
+        target = float(
+            own.get("peer.bpb")
+            or _tuned_score([*usual, f"steps={steps}"], own.get("peer.lr"), seeds, kept)
+        )
+        sides = {"usual": Side(usual, False, [steps])}
         for name in (arguments.models or "quick,fastest,portable").split(","):
-            is_ours = name != "reshaped"
-            own = [f"recipe={name}", "eval_every=null"] if is_ours else RESHAPED
-            needed = _steps_to_reach(target, name, [*own, *overrides], steps, kept)
-            spec = configured(*own, *overrides, f"steps={steps}")
-            sides[name] = Entrant(train_ours if is_ours else train_llama, spec, is_ours), needed
+            is_ours, (share, rung) = name != "reshaped", RUNGS[name]
+            settings = [
+                *([f"recipe={name}", "eval_every=null"] if is_ours else RESHAPED),
+                *overrides,
+            ]
+            sides[name], needed = Side(settings, is_ours, []), share * steps
+            for seed in seeds:
+                score = functools.partial(_our_score if is_ours else _peer_score, kept=kept)
+                needed = _steps_to_reach(target, score, [*settings, seed], round(needed), rung)
+                sides[name].steps.append(needed)
+                rung = SEED_RUNG
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/kernels"  # all compile from nothing
-        entrants = [entrant for entrant, _ in sides.values()]
-        cold, warm = take_turns(entrants, TURN, 1), take_turns(entrants, TURN, ROUNDS)
-    usual_seconds, rows = steps * warm[0].step_seconds, []
-    for (name, (entrant, needed)), first, timing in zip(sides.items(), cold, warm, strict=True):
-        stepping, counting = needed * timing.step_seconds, counting_seconds(entrant.spec)
+        return _timed(sides, target)
+
+
+def _timed(sides: dict[str, Side], target: float) -> list[Row]:
+    """The first side is the usual stack."""
+    length = f"steps={sides['usual'].steps[0]}"
+    entrants = [
+        Entrant(train_ours if is_ours else train_llama, configured(*settings, length), is_ours)
+        for settings, is_ours, _ in sides.values()
+    ]
+    cold, warm = take_turns(entrants, TURN, 1), take_turns(entrants, TURN, ROUNDS)
+    rows: list[Row] = []
+    for (name, side), entrant, first, timing in zip(
+        sides.items(), entrants, cold, warm, strict=True
+    ):
+        needed, counting = mean(side.steps), counting_seconds(entrant.spec)
+        training = needed * timing.step_seconds + counting
+        command = _short_command_seconds(side) + (needed - TURN) * timing.step_seconds
+        usual = rows[0] if rows else {"train_seconds": training, "command_seconds": command}
         rows.append(
             {
                 "side": name,
                 "precision": entrant.spec.precision,
                 "val_bpb": target,
                 "steps": round(needed),
+                "steps_by_seed": ", ".join(f"{steps:.0f}" for steps in side.steps),
                 "tokens": round(needed * entrant.spec.step_tokens),
                 "counting_seconds": counting,
-                "train_seconds": stepping + counting,
-                "speedup": usual_seconds / (stepping + counting),
+                "train_seconds": training,
+                "speedup": usual["train_seconds"] / training,
                 "set_up_seconds": first.set_up_seconds,
-                "warm_set_up_seconds": timing.set_up_seconds,  # which includes counting
-                "speedup_with_warm_set_up": (usual_seconds + warm[0].set_up_seconds)
-                / (stepping + timing.set_up_seconds),
+                "command_seconds": command,
+                "command_speedup": usual["command_seconds"] / command,
                 "share_of_matmul_rate": matmul_seconds(entrant.spec) / timing.step_seconds,
                 "peak_mb": timing.peak_mb,
             }
         )
     return rows
+
+
+def _short_command_seconds(side: Side) -> float:
+    """From the text to a score, with one turn's steps. Only the compiler's cache is warm."""
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = [*side.settings, f"steps={TURN}", "warmup=0", f"out={scratch}/run"]
+        command = COMMAND if side.is_ours else PEER_COMMAND
+        return run_command(*settings, command=command, IVME_CACHE=scratch)
 
 
 def matmul_seconds(spec: RunSpec) -> float:
@@ -140,15 +182,29 @@ def _our_score(settings: list[str], kept: Path) -> float:
     return float(score_data(trained, data, Listener())["val_bpb"])
 
 
-def _steps_to_reach(target: float, name: str, settings: list[str], usual: int, kept: Path) -> float:
+def _tuned_score(settings: list[str], rates: str | None, seeds: list[str], kept: Path) -> float:
+    """The peer's, at the rate that does best with the first seed."""
+    if rates:
+        ladder, scores = sorted(map(float, rates.split(","))), {}
+        for rate in ladder:
+            scores[rate] = _peer_score([*settings, f"lr={rate}", seeds[0]], kept)
+            print(f"the usual stack, lr={rate}: {scores[rate]:.4f}")
+        if (best := min(ladder, key=scores.__getitem__)) in (ladder[0], ladder[-1]):
+            print(f"warning: its best rate, {best}, is at an end of peer.lr. Add one beyond it.")
+        settings = [*settings, f"lr={best}"]
+    return mean(_peer_score([*settings, seed], kept) for seed in seeds)
+
+
+def _steps_to_reach(
+    target: float, score_of: Callable[[list[str]], float], run: list[str], steps: int, rung: float
+) -> float:
     """Between two finished runs, one on each side of the target, linear in the steps' logarithm."""
-    (share, rung), score_of = RUNGS[name], _peer_score if name == "reshaped" else _our_score
-    steps, tried = round(share * usual), dict[float, float]()
+    tried: dict[float, float] = {}
     for _ in range(MOST_RUNGS):
-        score = score_of([*settings, f"steps={steps}"], kept)
-        print(f"{name}, {steps} steps: {score:.4f} against {target:.4f}")
+        score = score_of([*run, f"steps={steps}"])
+        print(f"{run[0]} {run[-1]}, {steps} steps: {score:.4f} against {target:.4f}")
         tried[score] = math.log(steps)
         if min(tried) <= target <= max(tried):
             return math.exp(np.interp(target, sorted(tried), [tried[s] for s in sorted(tried)]))
         steps = round(steps * rung if score > target else steps / rung)
-    raise IvmeError(f"{name} does not cross {target:.4f} bits per byte near {steps} steps.")
+    raise IvmeError(f"{run[0]} does not cross {target:.4f} bits per byte near {steps} steps.")
