@@ -176,6 +176,15 @@ def test_a_cpus_step_waits_for_both_its_products_and_its_activations():
     assert measured.activation_gb_per_s != ANY_MACHINE.activation_gb_per_s and activations > 1e-4
 
 
+def test_a_cpus_step_waits_for_the_softmax_of_the_logits_that_it_scores():
+    def seconds(*settings):
+        config = config_of("recipe=quick", *RUNTIME, *settings)
+        return step_seconds(config, dataclasses.replace(ANY_MACHINE, tflops=1e9))
+
+    assert seconds("softmax_samples=4096") > 1.5 * seconds()
+    assert seconds("model.vocab_size=32768") == pytest.approx(seconds())
+
+
 def test_a_probe_leaves_out_its_slow_first_calls(monkeypatch):
     def rate(*first):
         seconds, clock = itertools.chain(first, itertools.repeat(0.1)), [0.0]

@@ -9,23 +9,30 @@ from ivme_train.runtime.machine import Machine
 START_SECONDS = 5  # for importing and reading prepared data
 COMPILE_SECONDS = 25  # which is about 10 with a warm cache and 40 with a cold one
 COUNTING_SECONDS, EXIT_SECONDS = 2, 2
-# A CPU's time outside matrix products, over that of the model's activations at the measured rate.
-EAGER_OVERHEAD, COMPILED_OVERHEAD = 1.4, 0.9
+# A CPU's time outside matrix products, over that of the activations at the measured rate.
+EAGER_OVERHEAD, COMPILED_OVERHEAD = 0.75, 0.5
+LOGIT_BYTES = 16  # a logit's softmax and gradient take as long as this much of the activations
 GPU_EAGER_SPEED = 0.8  # beside a compiled step
 
 
 def step_flops(config: Config) -> float:
     """Of the forward and backward passes, as they are really computed."""
     from ivme_train.model.size import flops_per_token
+
+    each = flops_per_token(config.model, config.sequence_length, True, _logits_per_token(config))
+    return config.step_tokens * each
+
+
+def _logits_per_token(config: Config) -> int:
     from ivme_train.objectives.soft_targets import span_tokens
 
-    tokens, scored = config.step_tokens, config.model.vocab_size
-    if config.softmax_samples and config.counts.neighbors:
-        scored = min(scored, span_tokens(config.sequence_length) + config.softmax_samples)
-    elif config.softmax_samples and config.device not in ("cuda", "mps"):
-        distinct = round(2.5 * tokens**0.75)  # Heaps' law
-        scored = min(scored, distinct + config.softmax_samples)
-    return tokens * flops_per_token(config.model, config.sequence_length, True, scored)
+    vocab_size, samples = config.model.vocab_size, config.softmax_samples
+    if samples and config.counts.neighbors:
+        return min(vocab_size, span_tokens(config.sequence_length) + samples)
+    if samples and config.device not in ("cuda", "mps"):
+        distinct: int = round(2.5 * config.step_tokens**0.75)  # Heaps' law
+        return min(vocab_size, distinct + samples)
+    return vocab_size
 
 
 def muon_flops(config: Config) -> float:
@@ -43,7 +50,8 @@ def step_seconds(config: Config, machine: Machine, utilisation: float | None = N
     usual = machine.usual_utilisation
     rate = 1e12 * machine.tflops * usual
     if machine.device == "cpu":
-        gigabytes = config.step_tokens * forward_pass(config.model).saved_bytes / 1e9
+        each = forward_pass(config.model).saved_bytes + LOGIT_BYTES * _logits_per_token(config)
+        gigabytes = config.step_tokens * each / 1e9
         overhead = COMPILED_OVERHEAD if config.compile else EAGER_OVERHEAD
         seconds = (step_flops(config) + muon_flops(config)) / rate
         seconds += overhead * gigabytes / machine.activation_gb_per_s

@@ -20,7 +20,7 @@ from ivme_train.runtime.launch import cgroup_values, local_process_count, proces
 from ivme_train.runtime.machine import Machine
 
 # The share of the measured rate that a GPU's step or a CPU's products reach. A GPU's is assumed.
-UTILISATION = {"cpu": (0.6, 0.95), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
+UTILISATION = {"cpu": (0.7, 1.0), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
 STEP_OVERHEAD_MS = {"cpu": 0, "cuda": 1, "mps": 20}
 # Compiling takes up to a minute, which a shorter run does not earn back.
 FEWEST_MINUTES_TO_COMPILE = 3
