@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 CPU_CHUNK_TOKENS = 512  # whose logits stay in the cache
+# Scoring adds to no gradient of the head, so it can afford chunks that suit a large vocabulary.
+CPU_SCORING_TOKENS = 128
 GPU_CHUNK_LOGITS = 2**28
 
 
@@ -21,8 +23,10 @@ def chunk_tokens(vocab_size: int, on_cpu: bool) -> int:
     return 1 << (max(1, GPU_CHUNK_LOGITS // vocab_size).bit_length() - 1)
 
 
-def chunks_of(head: Tensor, hidden: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
-    size = chunk_tokens(len(head), head.is_cpu)
+def chunks_of(
+    head: Tensor, hidden: Tensor, targets: Tensor, scoring: bool = False
+) -> list[tuple[Tensor, Tensor]]:
+    size = CPU_SCORING_TOKENS if scoring and head.is_cpu else chunk_tokens(len(head), head.is_cpu)
     # A view of the batch would make the compiler specialise on where it lies, hence the copy.
     hidden, targets = hidden.detach().flatten(0, 1), targets.flatten().clone()
     return list(zip(hidden.split(size), targets.split(size), strict=True))

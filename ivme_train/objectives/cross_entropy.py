@@ -39,7 +39,7 @@ class CrossEntropy:
         totals, losses = zip(
             *(
                 self._chunk_loss(part, head, None, own, transform=model.transform_logits)
-                for part, own in chunks_of(head, hidden, targets)
+                for part, own in chunks_of(head, hidden, targets, scoring=True)
             ),
             strict=True,
         )
