@@ -151,6 +151,13 @@ def test_each_job_of_a_sweep_gets_its_minutes(cli, endless, a_second_a_step):
     assert read_json(Path("sweep/sweep.json"))["steps_requested"] == a_second_a_step[0]
 
 
+def test_an_eager_run_that_is_short_of_time_is_not_told_to_stop_compiling(
+    cli, endless, a_second_a_step
+):
+    shown = cli(*endless, "minutes=0.2", "warmup=20", "compile=false", "out=run").text
+    assert "almost no time to train. Raise minutes." in shown
+
+
 def test_a_budget_below_the_set_up_is_refused(cli, endless):
     assert "Set-up alone" in cli(*endless, "minutes=0.01", "out=run", code=2).err
     assert not Path("run").exists()

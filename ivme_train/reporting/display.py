@@ -108,9 +108,8 @@ class Display(Terminal):
                 "would only overfit this text."
             )
         elif self._progress.step < max(3, spec.warmup):
-            self.warning(
-                "Set-up has left almost no time to train. Raise minutes, or add compile=false."
-            )
+            fix = "Raise minutes, or add compile=false." if spec.compile else "Raise minutes."
+            self.warning(f"Set-up and validation leave almost no time to train. {fix}")
 
     def logged(self, record: Record) -> None:
         self._remember(record)
