@@ -55,7 +55,7 @@ tokenizer:
   sample_bytes: 16_000_000 # most training text that the BPE learns from
   digits: false # true makes every digit a token of its own
 
-counts: # of the training text's n-grams, which recipe=quick teaches; see docs/performance.md
+counts: # of the training text's n-grams, which recipe=quick teaches; see docs/benchmarks.md
   init: false # start the embedding and the head from bigram counts
   induction_head: false # with init, also start with a head that copies from the window
   neighbors: 0 # positions with the same context whose next tokens join each target; 0 is off

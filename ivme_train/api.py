@@ -38,8 +38,8 @@ def train(
     Bad input raises InputError and a failure raises IvmeError. A run that diverged or was stopped
     returns, with that status.
     """
-    from ivme_train.composing.composer import Composer
-    from ivme_train.composing.overrides import from_mapping
+    from ivme_train.config.composer import Composer
+    from ivme_train.config.overrides import from_mapping
 
     if isinstance(overrides, str):
         raise InputError(f"train takes a list of overrides, such as {overrides.split()}.")
@@ -58,8 +58,8 @@ def train_config(
 ) -> Summary:
     """Trains, and shows it. `started` is the time.monotonic() from which `minutes` count."""
     from ivme_train.inference.sampling import Sampling, stream_text
-    from ivme_train.planning.engine import Options
-    from ivme_train.planning.launch import launch, preview
+    from ivme_train.launching.engine import Options
+    from ivme_train.launching.launch import launch, preview
     from ivme_train.reporting.closing import show_closing
     from ivme_train.reporting.display import Display
     from ivme_train.reporting.overview import show_overview

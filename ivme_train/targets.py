@@ -21,7 +21,7 @@ def allow(targets: Iterable[str]) -> None:
 def is_built_in(target: str) -> bool:
     """torch's optimizers and our adapter for transformers' models need no trust."""
     is_optimizer = re.fullmatch(r"torch\.optim\.([a-z_]+\.)?[A-Z][A-Za-z]*", target)
-    return bool(is_optimizer) or target == "ivme_train.interop.adapter.TransformersModel"
+    return bool(is_optimizer) or target == "ivme_train.hf.adapter.TransformersModel"
 
 
 def is_allowed(target: str) -> bool:

@@ -86,9 +86,19 @@ def cli(capsys):
     return run
 
 
-def pytest_collection_modifyitems(items):
-    """A long test that began last would leave the other workers idle."""
-    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+def pytest_addoption(parser):
+    parser.addoption("--integration", action="store_true", help="also run the integration tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the integration tests, or start with them so that no worker idles at the end."""
+    integration = [item for item in items if item.get_closest_marker("integration")]
+    fast = [item for item in items if not item.get_closest_marker("integration")]
+    if config.getoption("--integration"):
+        items[:] = integration + fast
+    else:
+        config.hook.pytest_deselected(items=integration)
+        items[:] = fast
 
 
 def pytest_collection_finish():

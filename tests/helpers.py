@@ -13,7 +13,7 @@ import torch
 from hypothesis import strategies as st
 
 from ivme_train.cli.main import main
-from ivme_train.composing.composer import Composer
+from ivme_train.config.composer import Composer
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
 from ivme_train.optim.schedule import Schedule

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 import ivme_train.cli.sweeps
 import ivme_train.cli.training
 import ivme_train.reporting.closing  # noqa: F401
-from ivme_train.composing.composer import Composer
+from ivme_train.config.composer import Composer
 from ivme_train.model.size import forward_pass
 
 source, parsed = packaged.ImportlibResourcesConfigSource, {}

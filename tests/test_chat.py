@@ -17,8 +17,8 @@ from ivme_train.cli.main import main
 from ivme_train.data.tokenize.loading import load_tokenizer, train_bpe
 from ivme_train.data.tokenize.template import CHATML_MARKERS, encode_chat, with_chatml
 from ivme_train.events import Listener
+from ivme_train.hf.pretrained import open_pretrained
 from ivme_train.inference import sampling
-from ivme_train.interop.pretrained import open_pretrained
 from ivme_train.model.build import model_from_weights
 from ivme_train.text import printable
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from ivme_train.cli.arguments import HELP
-from ivme_train.composing.overrides import BUILT_IN, quoted
+from ivme_train.config.overrides import BUILT_IN, quoted
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from ivme_train.data.batch.sample import SPAN_TOKENS, training_sample
 from ivme_train.data.tokenize.chats import FILLER
 from ivme_train.model.build import model_from_weights, new_model, weights_of
 from ivme_train.model.count_init import start_from_counts
-from ivme_train.objectives.protocol import PADDING, Batch
-from ivme_train.objectives.soft_targets import CONTEXT_TOKENS, Contexts, SoftTargets
+from ivme_train.training.losses.protocol import PADDING, Batch
+from ivme_train.training.losses.soft_targets import CONTEXT_TOKENS, Contexts, SoftTargets
 
 QUICK = ["recipe=quick", *SMALL, "softmax_samples=16", "steps=8"]
 

@@ -14,8 +14,8 @@ from helpers import ROOT, config_of, prose, read_json, summary, written
 
 import ivme_train
 from ivme_train.cli.arguments import COMMANDS
-from ivme_train.composing.overrides import from_mapping
 from ivme_train.config.ignored import key_of
+from ivme_train.config.overrides import from_mapping
 from ivme_train.runs.folder import RunFolder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

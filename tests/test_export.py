@@ -12,8 +12,8 @@ from helpers import EVERY_LEVER, die_at_sync, exit_code, prose, snapshot, spawn,
 
 import ivme_train
 from ivme_train.events import Listener
-from ivme_train.interop import export_hf
-from ivme_train.interop.pretrained import open_pretrained
+from ivme_train.hf import export_hf
+from ivme_train.hf.pretrained import open_pretrained
 from ivme_train.model import transformer
 from ivme_train.model.build import model_from_weights
 

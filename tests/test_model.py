@@ -12,17 +12,17 @@ from helpers import EVERY_OPTION, config_of, loud_model, written
 from ivme_train.config.checks import check, field_types
 from ivme_train.config.model import ModelConfig
 from ivme_train.errors import InputError
-from ivme_train.interop.llama import llama_name, stock_weights, to_llama_config
-from ivme_train.interop.modeling_source import NAME, modeling_source
+from ivme_train.hf.llama import llama_name, stock_weights, to_llama_config
+from ivme_train.hf.modeling_source import NAME, modeling_source
 from ivme_train.model.attention import BlockedAttention
 from ivme_train.model.build import empty_model
 from ivme_train.model.cache import Cache
 from ivme_train.model.dropout import drop, dropout_keys
 from ivme_train.model.size import flops_per_token, parameter_count
 from ivme_train.model.stock import stock_class
-from ivme_train.objectives.cross_entropy import CrossEntropy
-from ivme_train.objectives.protocol import PADDING, Batch
-from ivme_train.objectives.sampled_softmax import (
+from ivme_train.training.losses.cross_entropy import CrossEntropy
+from ivme_train.training.losses.protocol import PADDING, Batch
+from ivme_train.training.losses.sampled_softmax import (
     MaskedSampledSoftmax,
     SampledSoftmax,
     sample_candidates,
@@ -69,7 +69,7 @@ def test_preset_sizes(preset, size):
 def test_logits_loss_and_gradients_match_transformers(options, monkeypatch):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    monkeypatch.setattr("ivme_train.objectives.chunks.CPU_CHUNK_TOKENS", 16)
+    monkeypatch.setattr("ivme_train.training.losses.chunks.CPU_CHUNK_TOKENS", 16)
     ours = loud_model(*options)
     theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_llama_config(ours.config)))
     theirs.load_state_dict({llama_name(k): v for k, v in ours.state_dict().items()}, strict=False)

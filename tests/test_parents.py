@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 import ivme_train
 from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.events import Listener
+from ivme_train.hf.pretrained import open_pretrained
 from ivme_train.inference.models import open_model
 from ivme_train.inference.sampling import Sampling, generate
-from ivme_train.interop.pretrained import open_pretrained
 from ivme_train.model.build import model_from_weights
 from ivme_train.runs.folder import RunFolder
 
@@ -173,7 +173,7 @@ def test_a_parent_that_would_be_another_model_is_refused(cli, tiny_text, config,
 
 
 def test_a_stored_run_gives_transformers_only_the_architectures_keys():
-    from ivme_train.interop.adapter import plain_config
+    from ivme_train.hf.adapter import plain_config
 
     code = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "attn_implementation": "own"}
     config = plain_config({"model_type": "gpt2", "_attn_implementation_internal": "own"} | code)

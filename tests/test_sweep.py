@@ -30,10 +30,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ivme_train.planning import resolve
-from ivme_train.planning.task import own_slot
-from ivme_train.planning.trunks import plan
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import rank
+from ivme_train.sweeps.task import own_slot
+from ivme_train.sweeps.trunks import plan
 from ivme_train.training.trainer import Trainer
 
 
@@ -205,7 +205,7 @@ def test_the_stock_sweeper(cli, small):
     assert index("İ ${a}, b")["steps_computed"] == 40
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_joblib_divides_the_threads_and_stops_as_one(cli, small, monkeypatch):
     options = [o for o in small if o != "threads=1"]
     command = [sys.executable, "-m", "ivme_train", "-m", *options]

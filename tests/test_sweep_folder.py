@@ -10,7 +10,8 @@ import pytest
 from helpers import exit_code, outcome, prose, read_json, signal_during_step, snapshot, spawn
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
-from ivme_train.planning import sources, task
+from ivme_train.planning import sources
+from ivme_train.sweeps import task
 
 
 def jobs(sweep="sweep"):

@@ -186,7 +186,7 @@ def test_adamw_alone_takes_lr(cli, small):
     assert {g["optimizer"] for g in groups.values()} == {"adamw"} and groups["mlp"]["lr"] == 0.004
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_compiled_run_follows_an_eager_one_and_resumes_exactly(cli, small):
     if devices.missing_compiler("cpu"):
         pytest.skip("needs a C++ compiler")

@@ -25,11 +25,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ivme_train.cli.main import main
-from ivme_train.planning import task
-from ivme_train.planning.search import search, trial_shares
-from ivme_train.planning.search_space import default_keys, search_space
 from ivme_train.runs.checkpoint import Checkpoint
 from ivme_train.runs.folder import RunFolder
+from ivme_train.sweeps import task
+from ivme_train.tuning.search import search, trial_shares
+from ivme_train.tuning.search_space import default_keys, search_space
 
 
 @cache

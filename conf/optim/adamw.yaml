@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline: AdamW on everything, tuned as docs/performance.md describes.
+# The baseline: AdamW on everything, tuned as docs/benchmarks.md describes.
 defaults: [muon_hybrid, _self_]
 
 lr: 2e-3

@@ -1,5 +1,5 @@
 # @package _global_
-# Muon and AdamW for batches of about 4,000 tokens, tuned as docs/performance.md describes.
+# Muon and AdamW for batches of about 4,000 tokens, tuned as docs/benchmarks.md describes.
 defaults: [muon_hybrid, _self_]
 
 lr: 0.02

@@ -1,5 +1,5 @@
 # @package _global_
-# The best optimizer and schedule for the plain İvme shapes. docs/performance.md has the ablation.
+# The best optimizer and schedule for the plain İvme shapes. docs/benchmarks.md has the ablation.
 defaults:
   - override /optim: muon_tuned
   - override /schedule: wsd_long_decay

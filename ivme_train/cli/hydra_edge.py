@@ -16,8 +16,8 @@ from hydra.core.utils import JobReturn
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
-from ivme_train.composing.composer import Composed, hydra_errors
-from ivme_train.composing.overrides import (
+from ivme_train.config.composer import Composed, hydra_errors
+from ivme_train.config.overrides import (
     quoted,
 )
 from ivme_train.config.run import Config
@@ -29,7 +29,7 @@ from ivme_train.runtime.launch import available_cores
 from ivme_train.runtime.machine import ANY_MACHINE, Machine
 
 if TYPE_CHECKING:
-    from ivme_train.planning.task import Launch, Task
+    from ivme_train.sweeps.task import Launch, Task
 
 SMALL_MODEL, JOBS_A_GPU = 10**7, 4  # such a model leaves a GPU mostly idle
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ivme_train.composing.composer import Composer
+from ivme_train.config.composer import Composer
 from ivme_train.errors import InputError
 
 

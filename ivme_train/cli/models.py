@@ -13,19 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from ivme_train.cli.repeat import repeating_command
-from ivme_train.composing.composer import Composer
+from ivme_train.config.composer import Composer
 from ivme_train.config.data import DataConfig
 from ivme_train.data.read.corpus import Corpus
 from ivme_train.data.read.listing import absolute, list_files
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import atomic, remove_partials, user_path
+from ivme_train.hf.export import export
 from ivme_train.inference.chat import Chat
 from ivme_train.inference.documents import score_documents
 from ivme_train.inference.evaluation import score_files, score_validation
 from ivme_train.inference.models import open_model, with_window
 from ivme_train.inference.sampling import Sampling, stream_text
-from ivme_train.interop.export import export
 from ivme_train.reporting.evaluation import show_evaluation
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.trained import LanguageModel, Trained, open_trained

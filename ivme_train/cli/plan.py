@@ -7,8 +7,8 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from ivme_train.composing.composer import Composer
 from ivme_train.config.checks import Count, NonNegative, check
+from ivme_train.config.composer import Composer
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError

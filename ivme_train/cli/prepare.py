@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ivme_train.composing.composer import Composer
+from ivme_train.config.composer import Composer
 from ivme_train.data.portable import refuse_occupied, write_prepared
 from ivme_train.errors import InputError
 from ivme_train.files import user_path

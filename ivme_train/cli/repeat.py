@@ -6,13 +6,13 @@ import functools
 import re
 from typing import Any
 
-from ivme_train.composing.composer import Composer
-from ivme_train.composing.overrides import BUILT_IN, quoted
+from ivme_train.config.composer import Composer
 from ivme_train.config.identity import role
 from ivme_train.config.ignored import idle_groups, ignored_overrides
+from ivme_train.config.overrides import BUILT_IN, quoted
 from ivme_train.config.roles import Role
 from ivme_train.config.run import LENGTHS, RunSpec, flatten
-from ivme_train.interop.model_card import public_settings
+from ivme_train.hf.model_card import public_settings
 
 
 def repeating_command(spec: RunSpec) -> list[str]:

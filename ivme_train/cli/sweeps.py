@@ -10,16 +10,12 @@ from pathlib import Path
 
 from ivme_train.cli.hydra_edge import TrunkSweeper
 from ivme_train.cli.trust import require_trust
-from ivme_train.composing.composer import Composed, Composer, changed
-from ivme_train.composing.overrides import as_typed_again
+from ivme_train.config.composer import Composed, Composer, changed
 from ivme_train.config.identity import THE_RUN, differences, listed
 from ivme_train.config.ignored import ignored_overrides, key_of
+from ivme_train.config.overrides import as_typed_again
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
-from ivme_train.planning.jobs import Request
-from ivme_train.planning.search_plan import Search, saved_search
-from ivme_train.planning.sweep import Outcome, run_sweep
-from ivme_train.planning.tune import TRIALS_AT_ONCE, Asked, tune
 from ivme_train.reporting.searches import SearchTerminal
 from ivme_train.reporting.sweeps import SweepTerminal
 from ivme_train.reporting.trackers import check_trackers
@@ -28,7 +24,11 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.sweep_index import SavedJob, is_search, read_jobs
 from ivme_train.runtime.launch import process_count
 from ivme_train.runtime.signals import exit_code
+from ivme_train.sweeps.jobs import Request
+from ivme_train.sweeps.sweep import Outcome, run_sweep
 from ivme_train.text import command_line
+from ivme_train.tuning.search_plan import Search, saved_search
+from ivme_train.tuning.tune import TRIALS_AT_ONCE, Asked, tune
 
 
 def sweep_command(composer: Composer, arguments: Namespace) -> int:

@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from ivme_train.api import train_config
 from ivme_train.cli.trust import require_trust
-from ivme_train.composing.composer import Composer, changed
+from ivme_train.config.composer import Composer, changed
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import LENGTHS
 from ivme_train.errors import InputError, IvmeError

@@ -8,7 +8,7 @@ import re
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
-from ivme_train.interop.adapter import open_causal_model
+from ivme_train.hf.adapter import open_causal_model
 from ivme_train.runs.trained import LanguageModel, Step, open_trained
 from ivme_train.runtime.devices import choose_device
 

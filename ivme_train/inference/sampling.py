@@ -14,7 +14,7 @@ from ivme_train.config.checks import Count, Index, NonNegative, Share, check, fi
 from ivme_train.data.read.corpus import clean
 from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 from ivme_train.errors import InputError, IvmeError
-from ivme_train.interop.adapter import TransformersModel
+from ivme_train.hf.adapter import TransformersModel
 from ivme_train.model.cache import Cache
 from ivme_train.model.protocol import Model
 from ivme_train.model.transformer import Transformer

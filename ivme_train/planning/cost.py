@@ -24,7 +24,7 @@ def step_flops(config: Config) -> float:
 
 
 def _logits_per_token(config: Config) -> int:
-    from ivme_train.objectives.soft_targets import span_tokens
+    from ivme_train.training.losses.soft_targets import span_tokens
 
     vocab_size, samples = config.model.vocab_size, config.softmax_samples
     if samples and config.counts.neighbors:

@@ -6,11 +6,11 @@ import torch
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.size import forward_pass, parameters
-from ivme_train.objectives.chunks import CPU_CHUNK_TOKENS, chunk_tokens
-from ivme_train.objectives.soft_targets import span_tokens
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
 from ivme_train.runtime.devices import DTYPES, LARGEST_KEPT_BYTES
 from ivme_train.runtime.machine import Machine
+from ivme_train.training.losses.chunks import CPU_CHUNK_TOKENS, chunk_tokens
+from ivme_train.training.losses.soft_targets import span_tokens
 from ivme_train.training.replicas import divide_batch
 
 USABLE_SHARE = 0.9  # the rest is for the allocator's waste

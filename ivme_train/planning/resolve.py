@@ -31,7 +31,7 @@ from ivme_train.runs.history import schedule_of
 from ivme_train.runtime.machine import Machine
 
 if TYPE_CHECKING:
-    from ivme_train.interop.pretrained import Pretrained
+    from ivme_train.hf.pretrained import Pretrained
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
 if TYPE_CHECKING:
-    from ivme_train.interop.pretrained import Pretrained
+    from ivme_train.hf.pretrained import Pretrained
 
 
 class Sources:
@@ -36,7 +36,7 @@ class Sources:
 
     def parent(self, name: str, listener: Listener, sha256: str | None = None) -> Pretrained:
         """With `sha256`, a run that has been trained further gives the weights that it had."""
-        from ivme_train.interop.pretrained import open_pretrained
+        from ivme_train.hf.pretrained import open_pretrained
 
         if name not in self._parents:
             self._parents[name] = open_pretrained(name, listener, sha256)

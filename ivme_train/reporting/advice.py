@@ -1,4 +1,4 @@
-"""Hints from a finished run's statistics. docs/performance.md has the measurement behind each."""
+"""Hints from a finished run's statistics. docs/benchmarks.md has the measurement behind each."""
 
 from __future__ import annotations
 

@@ -64,8 +64,8 @@ def show_cost(terminal: Terminal, run: RunInfo) -> None:
 
 
 def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
-    from ivme_train.interop.export_gguf import gguf_refusal
-    from ivme_train.interop.export_hf import hf_refusal, transformers_class
+    from ivme_train.hf.export_gguf import gguf_refusal
+    from ivme_train.hf.export_hf import hf_refusal, transformers_class
 
     if refusal := hf_refusal(spec.model):
         terminal.notice(f"No exports: {refusal}")

@@ -11,15 +11,15 @@ from pathlib import Path
 from rich import filesize
 
 from ivme_train.events import Listener
-from ivme_train.planning.jobs import Job
 from ivme_train.planning.resolve import Resolved
-from ivme_train.planning.search_plan import Search, SearchListener
-from ivme_train.planning.search_space import Hyperparameter
-from ivme_train.planning.sweep import CHECKING
-from ivme_train.planning.task import JobInfo, ListenerFactory
-from ivme_train.planning.trunks import Assignment
 from ivme_train.reporting.sweeps import JobLine, JobLog, SweepTerminal, job_display
 from ivme_train.runs.sweep_index import read_jobs
+from ivme_train.sweeps.jobs import Job
+from ivme_train.sweeps.sweep import CHECKING
+from ivme_train.sweeps.task import JobInfo, ListenerFactory
+from ivme_train.sweeps.trunks import Assignment
+from ivme_train.tuning.search_plan import Search, SearchListener
+from ivme_train.tuning.search_space import Hyperparameter
 
 
 class TrialLine(JobLine):

@@ -12,11 +12,7 @@ from rich.console import Group, RenderableType
 
 from ivme_train.config.ignored import key_of
 from ivme_train.errors import InputError
-from ivme_train.planning.jobs import Job
 from ivme_train.planning.resolve import Resolved
-from ivme_train.planning.sweep import SweepListener
-from ivme_train.planning.task import JobInfo, JobListener, ListenerFactory
-from ivme_train.planning.trunks import Assignment
 from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data
 from ivme_train.reporting.display import Display, validation_text
@@ -29,6 +25,10 @@ from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import winners
 from ivme_train.runs.records import Record, Summary
 from ivme_train.runtime.machine import ANY_MACHINE
+from ivme_train.sweeps.jobs import Job
+from ivme_train.sweeps.sweep import SweepListener
+from ivme_train.sweeps.task import JobInfo, JobListener, ListenerFactory
+from ivme_train.sweeps.trunks import Assignment
 
 SHOWN_JOBS, SHOWN_TRIALS = 40, 10
 

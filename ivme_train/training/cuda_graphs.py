@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ivme_train.objectives.protocol import Batch
+from ivme_train.training.losses.protocol import Batch
 from ivme_train.training.metrics import Metrics
 
 Update = Callable[[Batch], Metrics]

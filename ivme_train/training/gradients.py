@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.protocol import Batch, Objective
 from ivme_train.optim.rowwise import sparse_parameters
 from ivme_train.runtime.world import World
 from ivme_train.training.distributed import GradientAllReduce
+from ivme_train.training.losses.protocol import Batch, Objective
 from ivme_train.training.replicas import Forward, Replicas
 
 

@@ -17,8 +17,8 @@ from ivme_train.data.dataset import Source
 from ivme_train.data.tokenize.chats import BOUNDARY, FILLER
 from ivme_train.data.tokenize.token_files import Tokens
 from ivme_train.data.tokenize.tokenizer import Tokenizer
-from ivme_train.objectives.protocol import PADDING
 from ivme_train.runtime.world import World
+from ivme_train.training.losses.protocol import PADDING
 
 MOST_BLOCKS, FEWEST_BLOCK_TOKENS = 50, 8
 WIDTH_MULTIPLE = 16  # MPS keeps a compiled graph for each shape that it has seen

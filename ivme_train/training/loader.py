@@ -10,10 +10,10 @@ import torch
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.protocol import PADDING, Batch, Objective
 from ivme_train.runs.history import mixture_of
 from ivme_train.runtime.devices import pinned
 from ivme_train.runtime.world import World
+from ivme_train.training.losses.protocol import PADDING, Batch, Objective
 
 
 class Loader:

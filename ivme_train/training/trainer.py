@@ -15,8 +15,6 @@ from torch import Tensor
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.choose import choose_objective
-from ivme_train.objectives.protocol import Batch
 from ivme_train.optim import statistics
 from ivme_train.optim.groups import split_parameters
 from ivme_train.optim.hybrid import HybridOptimizer
@@ -29,6 +27,8 @@ from ivme_train.training.distributed import MuonShards
 from ivme_train.training.gradients import Gradients
 from ivme_train.training.loader import Loader
 from ivme_train.training.loss_scale import LossScale
+from ivme_train.training.losses.choose import choose_objective
+from ivme_train.training.losses.protocol import Batch
 from ivme_train.training.metrics import Metrics, StepMeter
 
 

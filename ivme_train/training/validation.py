@@ -15,13 +15,13 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.cross_entropy import CrossEntropy
 from ivme_train.optim.statistics import finite
 from ivme_train.runs.records import Record
 from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
 from ivme_train.training.held_out import HeldOut, held_out_batches
+from ivme_train.training.losses.cross_entropy import CrossEntropy
 from ivme_train.training.replicas import Forward, Replicas
 
 

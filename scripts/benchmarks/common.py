@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 
 from ivme_train import train
-from ivme_train.composing.composer import Composer
+from ivme_train.config.composer import Composer
 from ivme_train.config.run import RunSpec
 from ivme_train.events import Listener
 from ivme_train.files import checksum

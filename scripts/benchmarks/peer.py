@@ -18,14 +18,14 @@ from benchmarks.turns import Pause
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.events import Listener
-from ivme_train.interop.llama import llama_name, to_llama_config
+from ivme_train.hf.llama import llama_name, to_llama_config
 from ivme_train.model.build import empty_model
-from ivme_train.objectives.protocol import PADDING
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.history import mixture_of, schedule_of
 from ivme_train.runtime.devices import applied
 from ivme_train.training.held_out import ScoredWindows
+from ivme_train.training.losses.protocol import PADDING
 from ivme_train.training.validation import bits_per_byte
 
 PEER_COMMAND = [sys.executable, "-m", "benchmarks.peer"]  # which takes ivme-train's settings

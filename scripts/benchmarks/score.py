@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.common import COMMAND, Row, configured, run_command
-from ivme_train.composing.composer import Composer
+from ivme_train.config.composer import Composer
 from ivme_train.config.data import DataConfig
 from ivme_train.data.read.corpus import Corpus
 from ivme_train.data.split.validation import listings

@@ -10,9 +10,9 @@ from ivme_train.config.ignored import key_of
 from ivme_train.config.roles import Role
 from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError
-from ivme_train.planning.jobs import Job, swept_keys
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.sweep_index import SavedJob
+from ivme_train.sweeps.jobs import Job, swept_keys
 
 INPUT_KEYS = ("data.", "tokenizer.", "model.vocab_size", "init_from")
 

@@ -18,20 +18,8 @@ from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import remove_partials
-from ivme_train.planning import additions
-from ivme_train.planning.jobs import Job, Request, with_folders
 from ivme_train.planning.resolve import Resolved, check_optimizers, resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.planning.task import (
-    STOP_FILE,
-    Launch,
-    ListenerFactory,
-    Task,
-    Work,
-    ask_to_stop,
-    stop_signal,
-)
-from ivme_train.planning.trunks import Assignment, plan
 from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
@@ -40,6 +28,18 @@ from ivme_train.runs.sweep_index import SavedJob, is_search, is_sweep, read_jobs
 from ivme_train.runtime.launch import default_threads
 from ivme_train.runtime.machine import Machine
 from ivme_train.runtime.signals import StopRequest
+from ivme_train.sweeps import additions
+from ivme_train.sweeps.jobs import Job, Request, with_folders
+from ivme_train.sweeps.task import (
+    STOP_FILE,
+    Launch,
+    ListenerFactory,
+    Task,
+    Work,
+    ask_to_stop,
+    stop_signal,
+)
+from ivme_train.sweeps.trunks import Assignment, plan
 
 CHECKING = "Checking the jobs"
 

@@ -15,11 +15,11 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.inference.watch import Watcher
+from ivme_train.launching.first_weights import first_weights
 from ivme_train.model.build import empty_model, with_new_tokens
 from ivme_train.model.protocol import Model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.cost import run_seconds, steps_per_validation
-from ivme_train.planning.first_weights import first_weights
 from ivme_train.planning.lengths import most_steps
 from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sources import Sources

@@ -10,8 +10,8 @@ import contextlib
 from ivme_train import targets
 from ivme_train.config.run import Config
 from ivme_train.events import Listener
-from ivme_train.planning import engine
-from ivme_train.planning.engine import Options
+from ivme_train.launching import engine
+from ivme_train.launching.engine import Options
 from ivme_train.planning.resolve import Resolved, resolve
 from ivme_train.runs.claim import claim, output_path, refuse_foreign
 from ivme_train.runs.folder import RunFolder

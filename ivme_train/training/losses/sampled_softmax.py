@@ -18,10 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.chunks import chunked_loss
-from ivme_train.objectives.cross_entropy import chunk_loss
-from ivme_train.objectives.protocol import PADDING, Batch
 from ivme_train.runtime.compiler import Compile, eager
+from ivme_train.training.losses.chunks import chunked_loss
+from ivme_train.training.losses.cross_entropy import chunk_loss
+from ivme_train.training.losses.protocol import PADDING, Batch
 
 SIZE_MULTIPLE = 64  # few different shapes keep the matrix libraries' caches warm
 

@@ -18,10 +18,10 @@ from ivme_train.files import (
     sync,
     write_json,
 )
-from ivme_train.interop.export_gguf import companion_hashes, gguf_refusal, write_gguf
-from ivme_train.interop.export_hf import hf_refusal, write_hf
-from ivme_train.interop.model_card import model_card
-from ivme_train.interop.modelfile import modelfile
+from ivme_train.hf.export_gguf import companion_hashes, gguf_refusal, write_gguf
+from ivme_train.hf.export_hf import hf_refusal, write_hf
+from ivme_train.hf.model_card import model_card
+from ivme_train.hf.modelfile import modelfile
 from ivme_train.runs.trained import Trained, stopping_after_replies
 
 # The hashes that each file of a folder had when we wrote it.

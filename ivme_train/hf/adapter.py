@@ -19,7 +19,7 @@ from ivme_train.errors import InputError, import_extra
 from ivme_train.model.build import weights_of
 from ivme_train.model.protocol import Model
 
-TARGET = "ivme_train.interop.adapter.TransformersModel"
+TARGET = "ivme_train.hf.adapter.TransformersModel"
 # These end in a plain head, and keep packed sequences apart when their positions restart.
 TRAINABLE = (
     *("gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox"),

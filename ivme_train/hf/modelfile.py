@@ -12,7 +12,7 @@ import re
 from ivme_train.data.tokenize.template import render_chat
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
-from ivme_train.interop.gguf_tokenizer import prompt_style
+from ivme_train.hf.gguf_tokenizer import prompt_style
 from ivme_train.runs.trained import Trained
 from ivme_train.text import printable
 

@@ -9,11 +9,11 @@ from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.batch.sample import training_sample
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.cross_entropy import CrossEntropy
-from ivme_train.objectives.protocol import Objective
-from ivme_train.objectives.sampled_softmax import MaskedSampledSoftmax, SampledSoftmax
-from ivme_train.objectives.soft_targets import SoftTargets
 from ivme_train.runtime.compiler import Compile
+from ivme_train.training.losses.cross_entropy import CrossEntropy
+from ivme_train.training.losses.protocol import Objective
+from ivme_train.training.losses.sampled_softmax import MaskedSampledSoftmax, SampledSoftmax
+from ivme_train.training.losses.soft_targets import SoftTargets
 
 
 def choose_objective(spec: RunSpec, model: Model, data: Dataset, compile: Compile) -> Objective:

@@ -8,9 +8,9 @@ from safetensors.torch import save
 
 from ivme_train.config.model import ModelConfig
 from ivme_train.files import write_json, write_text
-from ivme_train.interop import modeling_source
-from ivme_train.interop.adapter import TransformersModel, architecture
-from ivme_train.interop.llama import stock_weights, to_llama_config
+from ivme_train.hf import modeling_source
+from ivme_train.hf.adapter import TransformersModel, architecture
+from ivme_train.hf.llama import stock_weights, to_llama_config
 from ivme_train.model.stock import stock_class
 from ivme_train.runs.trained import Trained
 

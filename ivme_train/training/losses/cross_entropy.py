@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.chunks import chunked_loss, chunks_of
-from ivme_train.objectives.protocol import PADDING, Batch
 from ivme_train.runtime.compiler import Compile, eager
 from ivme_train.runtime.devices import MPS_LONGEST_SUM
+from ivme_train.training.losses.chunks import chunked_loss, chunks_of
+from ivme_train.training.losses.protocol import PADDING, Batch
 
 
 class CrossEntropy:

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parent.parent
 def modeling_source() -> str:
     """One file that needs nothing but torch and transformers."""
     parts: dict[str, str] = {}
-    _add_module("ivme_train.interop.modeling_ivme", parts)
+    _add_module("ivme_train.hf.modeling_ivme", parts)
     return "from __future__ import annotations\n\n" + "\n\n".join(parts.values())
 
 

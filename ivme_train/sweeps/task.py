@@ -18,13 +18,13 @@ import torch
 
 from ivme_train.config.run import Config
 from ivme_train.errors import IvmeError
-from ivme_train.planning.engine import Options
-from ivme_train.planning.jobs import Request
-from ivme_train.planning.launch import launch
+from ivme_train.launching.engine import Options
+from ivme_train.launching.launch import launch
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
 from ivme_train.runtime.signals import STOP_SIGNALS
+from ivme_train.sweeps.jobs import Request
 from ivme_train.training.listener import RunListener
 from ivme_train.training.run import Controls
 

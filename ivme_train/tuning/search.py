@@ -13,8 +13,8 @@ from typing import Final
 
 import numpy as np
 
-from ivme_train.planning.search_space import Hyperparameter, values_at
 from ivme_train.runs.ranking import NOISE
+from ivme_train.tuning.search_space import Hyperparameter, values_at
 
 # A saved search goes on with the version that it began with, so that its trials repeat.
 VERSION: Final = 2

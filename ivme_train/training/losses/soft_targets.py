@@ -19,8 +19,8 @@ from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
-from ivme_train.objectives.chunks import with_gradients
-from ivme_train.objectives.protocol import PADDING, Batch
+from ivme_train.training.losses.chunks import with_gradients
+from ivme_train.training.losses.protocol import PADDING, Batch
 
 CONTEXT_TOKENS = 6
 # A neighbor's worth, by the tokens of context that it shares. Without any, it says nothing.

@@ -13,14 +13,14 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.files import read_json
-from ivme_train.planning.search_space import Hyperparameter
-from ivme_train.planning.sweep import SweepListener
 from ivme_train.runs.moving import relocated
 from ivme_train.runs.sweep_index import (
     SEARCH_FILE,
     WINNER,
 )
+from ivme_train.sweeps.sweep import SweepListener
 from ivme_train.text import command_line
+from ivme_train.tuning.search_space import Hyperparameter
 
 
 @dataclass(frozen=True)

@@ -30,13 +30,13 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ivme_train.composing.overrides import (
+from ivme_train.config.ignored import key_of, refuse_ignored
+from ivme_train.config.overrides import (
     BUILT_IN,
     as_mixture,
     for_hydra,
     with_defaults_yielding,
 )
-from ivme_train.config.ignored import key_of, refuse_ignored
 from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
 from ivme_train.errors import InputError, install_hint, suggest
 from ivme_train.files import user_path

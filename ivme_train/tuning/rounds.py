@@ -12,13 +12,8 @@ from ivme_train.config.ignored import key_of
 from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.planning.cost import step_flops
-from ivme_train.planning.jobs import Request
 from ivme_train.planning.lengths import exact_steps
-from ivme_train.planning.search import Values
-from ivme_train.planning.search_plan import Search, SearchListener, on_this_machine
-from ivme_train.planning.search_space import Hyperparameter
 from ivme_train.planning.sources import Sources
-from ivme_train.planning.sweep import Launcher, Outcome, run_jobs
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.sweep_index import (
     FINAL,
@@ -30,6 +25,11 @@ from ivme_train.runs.sweep_index import (
     read_jobs,
     update_index,
 )
+from ivme_train.sweeps.jobs import Request
+from ivme_train.sweeps.sweep import Launcher, Outcome, run_jobs
+from ivme_train.tuning.search import Values
+from ivme_train.tuning.search_plan import Search, SearchListener, on_this_machine
+from ivme_train.tuning.search_space import Hyperparameter
 
 # Leaves room for the trials' set-up and validation, and for an estimate of minutes to be off.
 SPENT_ON_STEPS, SPENT_ON_STEPS_OF_MINUTES = 0.95, 0.8

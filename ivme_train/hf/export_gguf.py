@@ -14,9 +14,9 @@ from torch import Tensor
 from ivme_train.config.model import ModelConfig
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import import_extra
-from ivme_train.interop.adapter import architecture
-from ivme_train.interop.gguf_tokenizer import add_tokenizer, tokenizer_refusal
-from ivme_train.interop.llama import stock_weights
+from ivme_train.hf.adapter import architecture
+from ivme_train.hf.gguf_tokenizer import add_tokenizer, tokenizer_refusal
+from ivme_train.hf.llama import stock_weights
 from ivme_train.model.stock import beyond_stock, stock_class
 from ivme_train.model.transformer import KERNEL_SIZE, rope_stretch
 from ivme_train.runs.trained import Trained

@@ -23,12 +23,7 @@ from ivme_train.model.build import empty_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.resolve import resolve
-from ivme_train.planning.rounds import Interrupted, Rounds
-from ivme_train.planning.search import VERSION, search, trial_shares
-from ivme_train.planning.search_plan import Search, SearchListener, on_this_machine, read_search
-from ivme_train.planning.search_space import default_keys, search_space, values_at
 from ivme_train.planning.sources import Sources
-from ivme_train.planning.sweep import Launcher, Outcome
 from ivme_train.runs.begin import set_aside
 from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
@@ -38,6 +33,11 @@ from ivme_train.runs.sweep_index import (
     is_search,
     read_jobs,
 )
+from ivme_train.sweeps.sweep import Launcher, Outcome
+from ivme_train.tuning.rounds import Interrupted, Rounds
+from ivme_train.tuning.search import VERSION, search, trial_shares
+from ivme_train.tuning.search_plan import Search, SearchListener, on_this_machine, read_search
+from ivme_train.tuning.search_space import default_keys, search_space, values_at
 
 DEFAULT_COST, TRIALS_AT_ONCE = 4.0, 2
 # The optimizer's tensors for each weight. AdamW has two, and so we assume for any other.

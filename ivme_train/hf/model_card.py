@@ -19,8 +19,8 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data import portable
 from ivme_train.data.read import hub
 from ivme_train.errors import InputError
-from ivme_train.interop import modeling_source
-from ivme_train.interop.export_hf import transformers_class
+from ivme_train.hf import modeling_source
+from ivme_train.hf.export_hf import transformers_class
 from ivme_train.runs.records import Record
 from ivme_train.runs.trained import Trained
 from ivme_train.text import printable

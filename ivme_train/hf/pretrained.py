@@ -24,8 +24,8 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, file_sha256, read_json, user_path
-from ivme_train.interop.adapter import trainable_shape, trainable_weights
-from ivme_train.interop.llama import from_llama_config, llama_name
+from ivme_train.hf.adapter import trainable_shape, trainable_weights
+from ivme_train.hf.llama import from_llama_config, llama_name
 from ivme_train.model.build import empty_model, weights_of
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
 from ivme_train.runs.folder import RunFolder, split_checkpoint

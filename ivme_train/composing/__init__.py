@@ -1,1 +1,0 @@
-"""From KEY=VALUE overrides and YAML files to a `Config`, through Hydra."""

@@ -1,0 +1,1 @@
+"""Takes a config to a finished run: locks the folder, resolves, decides the start and trains."""

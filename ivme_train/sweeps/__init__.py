@@ -1,0 +1,1 @@
+"""Runs the jobs of a sweep, and trains the steps that they share only once."""

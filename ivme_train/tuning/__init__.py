@@ -1,0 +1,1 @@
+"""Searches for the best rates with short trials, and then trains the winner."""
