@@ -16,15 +16,14 @@ from ivme_train.reporting.terminal import Terminal, literal, plain_table
 BENCHMARKS = {
     "race": "the usual stack's training seconds, over ours to reach its loss",
     "counting": "the time and memory of recipe=quick's counting, at 20 MB and 200 MB",
-    "ablation": "recipe=fastest, or --models quick, with each of its parts taken back",
-    "sizing": "a ladder of widths at three budgets of time",
-    "auto": "model=auto beside a ladder of sizes and tiny, each given the same minutes",
+    "ablation": "recipe=quick with each of its parts taken back",
+    "auto": "model=auto beside fixed widths, each given the same minutes",
     "tune": "ivme-train tune beside a grid, random search and Optuna",
     "finetune": "recipe=finetune at several rates, which --models lists",
     "muon": "the Muon step and its error, beside torch.optim.Muon",
     "step": "whole training steps and memory, beside a compiled transformers Llama",
     "overhead": "the cost of starting, logging, saving and sharing a core, and memory over time",
-    "quality": "validation loss for tokens and seconds: AdamW, muon_hybrid and recipe=fast",
+    "recipes": "the recipes and the optimizer presets, on equal tokens",
     "data": "preparation, beside datatrove",
     "score": "ivme-train score beside a plain transformers loop, and its memory",
     "sweep": "a sweep with shared trunks, beside Hydra's stock sweeper",
@@ -45,10 +44,8 @@ def main() -> int:
     )
     parser.add_argument("benchmark", choices=BENCHMARKS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for ivme-train")
-    parser.add_argument("--models", help="presets, such as tiny,base; for race, recipes and peers")
-    parser.add_argument(
-        "--size", type=int, help="steps, rounds, MB, seconds (sizing), runs or kills"
-    )
+    parser.add_argument("--models", help="presets, such as tiny,base")
+    parser.add_argument("--size", type=int, help="steps, rounds, MB, tokens, runs or kills")
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     arguments = parser.parse_intermixed_args()
     if arguments.benchmark not in (

@@ -35,7 +35,7 @@ def counted_steps(overrides: list[str]) -> dict[int, dict[str, int]]:
 
 def measure(arguments: Namespace) -> list[dict[str, Any]]:
     rows = []
-    for recipe in (arguments.models or "null,fast,portable,fastest").split(","):
+    for recipe in (arguments.models or "null,quick").split(","):
         with tempfile.TemporaryDirectory() as out:
             chosen = [] if recipe == "null" else [f"recipe={recipe}"]
             settings = [*chosen, "steps=5", "eval_every=null", "data.max_bytes=1e6", f"out={out}"]

@@ -18,7 +18,7 @@ from ivme_train.events import Listener
 def measure(arguments: Namespace) -> list[Row]:
     text = SplitText(configured(*arguments.overrides).data, Listener())
     pieces = [piece.text for piece, _ in text.pieces(lambda _: None)][:160]
-    common = ["steps=1e6", "eval_every=null", "recipe=fast"]
+    common = ["steps=1e6", "eval_every=null"]
     with tempfile.TemporaryDirectory() as folder:
         for index in range(8):
             Path(folder, f"{index}.txt").write_text("".join(pieces[index::8]), "utf-8")

@@ -42,15 +42,8 @@ from ivme_train.runtime.cores import map_on_cores
 from ivme_train.runtime.devices import DTYPES, applied
 
 TUNED_ADAMW = ["model=tiny", "optim=adamw", "decay_frac=0.6", "warmup=100"]
-RESHAPED = [*TUNED_ADAMW, "model.layers=2", "batch_size=8"]  # the usual stack, in our shape
-# Each side's first length, as a multiple of the usual stack's steps, and the ratio to its next.
-RUNGS = {
-    "quick": (0.4, 1.5),
-    "reshaped": (2, 2),
-    "fastest": (0.8, 1.3),
-    "portable": (1.5, 1.3),
-    "fast": (0.6, 1.3),
-}
+FIRST_LENGTH = 0.4  # of the usual stack's steps
+RUNG = 1.5  # the ratio between two lengths that are tried
 SEED_RUNG = 1.15  # a later seed begins at the length that the one before it needed
 MOST_RUNGS = 6
 TURN, ROUNDS, REPEATS = 10, 6, 50
@@ -74,19 +67,14 @@ def measure(arguments: Namespace) -> list[Row]:
             own.get("peer.bpb")
             or _tuned_score([*usual, f"steps={steps}"], own.get("peer.lr"), seeds, kept)
         )
-        sides = {"usual": Side(usual, False, [steps])}
-        for name in (arguments.models or "quick,fastest,portable").split(","):
-            is_ours, (share, rung) = name != "reshaped", RUNGS[name]
-            settings = [
-                *([f"recipe={name}", "eval_every=null"] if is_ours else RESHAPED),
-                *overrides,
-            ]
-            sides[name], needed = Side(settings, is_ours, []), share * steps
-            for seed in seeds:
-                score = functools.partial(_our_score if is_ours else _peer_score, kept=kept)
-                needed = _steps_to_reach(target, score, [*settings, seed], round(needed), rung)
-                sides[name].steps.append(needed)
-                rung = SEED_RUNG
+        quick = Side(["recipe=quick", "eval_every=null", *overrides], True, [])
+        score = functools.partial(_our_score, kept=kept)
+        needed, rung = FIRST_LENGTH * steps, RUNG
+        for seed in seeds:
+            needed = _steps_to_reach(target, score, [*quick.settings, seed], round(needed), rung)
+            quick.steps.append(needed)
+            rung = SEED_RUNG
+        sides = {"usual": Side(usual, False, [steps]), "quick": quick}
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/kernels"  # all compile from nothing
         return _timed(sides, target)
 

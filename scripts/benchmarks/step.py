@@ -1,4 +1,4 @@
-"""Steps of recipe=fast, beside a compiled transformers Llama with fused AdamW."""
+"""Time the default training step, beside a compiled transformers Llama with fused AdamW."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def measure(arguments: Namespace) -> list[Row]:
 
 def _row(name: str, arguments: Namespace) -> Row:
     common = [f"model={name}", "steps=1e6", "eval_every=null", *arguments.overrides]
-    config, adamw = timed_config("recipe=fast", *common), timed_config("optim=adamw", *common)
+    config, adamw = timed_config(*common), timed_config("optim=adamw", *common)
     flops = flops_per_token(config.model, config.seq_len, causal=True)
     # A turn spans one logged step, except where steps are too slow for that.
     turn = config.log_every if config.device != "cpu" or flops < 5e7 else 1
