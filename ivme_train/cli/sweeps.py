@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ivme_train.cli.hydra_edge import TrunkSweeper
 from ivme_train.cli.trust import require_trust
 from ivme_train.config.composer import Composed, Composer, changed
 from ivme_train.config.identity import THE_RUN, differences, listed
@@ -16,8 +15,7 @@ from ivme_train.config.ignored import ignored_overrides, key_of
 from ivme_train.config.overrides import as_typed_again
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
-from ivme_train.reporting.searches import SearchTerminal
-from ivme_train.reporting.sweeps import SweepTerminal
+from ivme_train.reporting.sweeps import SearchTerminal, SweepTerminal
 from ivme_train.reporting.trackers import check_trackers
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
@@ -25,6 +23,7 @@ from ivme_train.runs.sweep_index import SavedJob, is_search, read_jobs
 from ivme_train.runtime.launch import process_count
 from ivme_train.runtime.signals import exit_code
 from ivme_train.sweeps.jobs import Request
+from ivme_train.sweeps.launcher import TrunkSweeper
 from ivme_train.sweeps.sweep import Outcome, run_sweep
 from ivme_train.text import command_line
 from ivme_train.tuning.search_plan import Search, saved_search

@@ -17,9 +17,9 @@ from ivme_train.reporting.curves import (
     score_figure,
 )
 from ivme_train.reporting.drawing import STYLE, svg
+from ivme_train.reporting.findings import scans
 from ivme_train.reporting.grids import heat_map, rates_by_width, responses
 from ivme_train.reporting.leaderboard import Board, boards
-from ivme_train.reporting.widths import scans
 from ivme_train.runs.entries import Entry
 
 MOST_BENCHMARKS = 12

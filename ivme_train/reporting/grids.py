@@ -12,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ivme_train.reporting.drawing import COLOURS, WIDTH, label
-from ivme_train.reporting.findings import is_number
-from ivme_train.reporting.widths import Scan
+from ivme_train.reporting.findings import Scan, is_number
 from ivme_train.runs.ranking import Row
 
 

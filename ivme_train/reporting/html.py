@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import base64
+import html
+from collections import defaultdict
 from pathlib import Path
 
 from ivme_train.errors import InputError
 from ivme_train.files import write_text
-from ivme_train.reporting.findings import findings
+from ivme_train.reporting.findings import best_rates, findings
 from ivme_train.reporting.leaderboard import APART, SHOWN_KEYS, Board, boards
-from ivme_train.reporting.markup import escaped, table
-from ivme_train.reporting.samples import samples_section
 from ivme_train.reporting.setup import common_setup, setup
-from ivme_train.reporting.widths import best_rates
 from ivme_train.runs.entries import Entry
+from ivme_train.runs.ranking import Row
+from ivme_train.text import printable
 
+# The samples section shows at most this many runs, and this many steps of each.
+MOST_RUNS, MOST_STEPS = 6, 6
 LEAD = "Ranked by validation bits per byte. Lower is better."
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
@@ -117,3 +120,50 @@ def _lead(entries: list[Entry]) -> str:
     if shared := sum(entry.summary.get("inherited_steps", 0) for entry in entries):
         lead += f" Sharing trunks saved {shared:,} of {steps:,} steps."
     return lead
+
+
+def samples_section(rows: list[Row]) -> str:
+    """One run's steps stand side by side. Of several runs, the latest samples do."""
+    # Every setting is shown once before any shows a second seed.
+    entries = [row.entries[0] for row in rows] + [e for row in rows for e in row.entries[1:]]
+    texts: dict[str, dict[str, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
+    shown = set[str]()
+    for entry in entries:
+        for record in entry.folder.log.watched() if len(shown) < MOST_RUNS else ():
+            for sample in record["samples"]:
+                texts[sample["prompt"]][entry.label][record["step"]] = sample["text"]
+                shown.add(entry.label)
+    parts = ["<h2>Samples</h2>"] if texts else []
+    for prompt, runs in texts.items():
+        cards = [card for run in runs.items() for card in _cards(*run, alone=len(shown) == 1)]
+        parts.append(f'<h3 class="text">{escaped(prompt)}</h3><div class="cards">')
+        parts += [*(f"<div>{card}</div>" for card in cards), "</div>"]
+    return "".join(parts)
+
+
+def _cards(label: str, texts: dict[int, str], alone: bool) -> list[str]:
+    steps = list(texts)
+    spaced = {steps[(len(steps) - 1) * i // (MOST_STEPS - 1)] for i in range(MOST_STEPS)}
+    samples = [
+        f'<small>step {step:,}</small><p class="text">{escaped(texts[step])}</p>'
+        for step in sorted(spaced)
+    ]
+    if alone:
+        return samples
+    card = f"<b>{escaped(label)}</b>{samples.pop()}"
+    if samples:
+        card += f"<details><summary>Earlier steps</summary>{''.join(samples)}</details>"
+    return [card]
+
+
+def escaped(value: object) -> str:
+    return html.escape(printable(str(value)))
+
+
+def table(headings: list[str], cells: list[list[str]]) -> str:
+    """A row whose rank is 1 stands out."""
+    lines = ["<tr>", *(f"<th>{escaped(heading)}</th>" for heading in headings), "</tr>"]
+    for row in cells:
+        lines.append('<tr class="best">' if (headings[0], row[0]) == ("rank", "1") else "<tr>")
+        lines += [*(f"<td>{escaped(cell)}</td>" for cell in row), "</tr>"]
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ivme_train.files import write_text
-from ivme_train.reporting.findings import findings, saw_unequal_text
+from ivme_train.reporting.findings import best_rates, findings, saw_unequal_text
 from ivme_train.reporting.terminal import Terminal, literal, number, plain_table
-from ivme_train.reporting.widths import best_rates
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import Row, best_first, by_validation_text, rank
 from ivme_train.text import printable

@@ -1,4 +1,4 @@
-"""Runs a sweep's jobs through Hydra's launchers. Users' configs name this module."""
+"""Runs a sweep's jobs through Hydra's launchers: in this process, with joblib or on Slurm."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import itertools
 import uuid
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
@@ -25,11 +26,11 @@ from ivme_train.data.cache import cache_path
 from ivme_train.errors import IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import remove
+from ivme_train.model.size import parameter_count
+from ivme_train.planning.this_machine import this_machine
 from ivme_train.runtime.launch import available_cores
 from ivme_train.runtime.machine import ANY_MACHINE, Machine
-
-if TYPE_CHECKING:
-    from ivme_train.sweeps.task import Launch, Task
+from ivme_train.sweeps.task import Launch, Task
 
 SMALL_MODEL, JOBS_A_GPU = 10**7, 4  # such a model leaves a GPU mostly idle
 
@@ -38,10 +39,6 @@ class TrunkSweeper:
     """Launches a wave at a time, so that branches find their trunk trained."""
 
     def __init__(self, composed: Composed, jobs: int, configs: Sequence[Config]) -> None:
-        import torch
-
-        from ivme_train.model.size import parameter_count
-
         self._composed, launcher = composed, composed.tree.hydra.launcher
         self.shares_trunks = composed.tree.hydra.sweeper._target_.endswith(".TrunkSweeper")
         self.kind: Launch = "here"
@@ -134,8 +131,6 @@ class TrunkSweeper:
 
 
 def _probe(config: Config, _composed: DictConfig) -> Machine:
-    from ivme_train.planning.this_machine import this_machine
-
     return this_machine(config, Listener())
 
 
