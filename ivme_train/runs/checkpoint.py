@@ -14,11 +14,11 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset, joined_hash
 from ivme_train.errors import InputError
 from ivme_train.files import ABSENT, atomic, file_sha256, link_or_copy, read_json, sealed, unsealed
+from ivme_train.migrations import check_version, migrate, versioned
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 1
 WEIGHTS, OPTIMIZER, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
 
 
@@ -88,17 +88,15 @@ class Checkpoint:
     inputs: Inputs
     processes: int
     sha256: dict[str, str]
+    from_earlier_release: bool = False
 
     @classmethod
     def open(cls, path: Path) -> Checkpoint:
         """Reads the state alone. `verify` checks the tensors."""
         stored = read_json(path / STATE)
-        if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, but this ivme-train reads up to version "
-                f"{FORMAT_VERSION}. Upgrade ivme-train."
-            )
-        if not (state := unsealed(stored)):
+        check_version(stored, path)  # A newer format may compute its checksum differently.
+        state = migrate("checkpoint", unsealed(stored), path)
+        if not state:
             raise DamagedCheckpoint(f"{STATE} is missing, or fails its checksum")
         try:
             spec, progress = RunSpec.from_dict(state["config"]), Progress(**state["progress"])
@@ -108,7 +106,8 @@ class Checkpoint:
                 for name in (WEIGHTS, OPTIMIZER)
                 if name in state["sha256"]
             }
-            return cls(path, spec, progress, inputs, state["processes"], hashes)
+            is_earlier = state.get("from_earlier_release", False)
+            return cls(path, spec, progress, inputs, state["processes"], hashes, is_earlier)
         except (InputError, KeyError, TypeError) as error:
             raise InputError(
                 f"{path} is intact, but not as this ivme-train writes it ({error}). "
@@ -163,11 +162,11 @@ class Checkpoint:
 
     def _write_state(self, folder: Path) -> None:
         state = {
-            "format_version": FORMAT_VERSION,
             "progress": dataclasses.asdict(self.progress),
             **dataclasses.asdict(self.inputs),
             "processes": self.processes,
             "sha256": self.sha256,
             "config": self.spec.to_dict(),
         }
-        (folder / STATE).write_bytes(json.dumps(sealed(state), indent=2, allow_nan=False).encode())
+        text = json.dumps(sealed(versioned(state)), indent=2, allow_nan=False)
+        (folder / STATE).write_bytes(text.encode())

@@ -17,6 +17,7 @@ from ivme_train.data.tokenize.tokenizer import SETTINGS_FILES, Tokenizer, Tokeni
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import ABSENT, discard, read_json, write_json, write_text
+from ivme_train.migrations import migrate, versioned
 from ivme_train.runs.checkpoint import OPTIMIZER, STATE, WEIGHTS, Checkpoint, DamagedCheckpoint
 from ivme_train.runs.log import Log
 from ivme_train.runs.moving import relocated
@@ -50,12 +51,22 @@ class RunFolder:
         return f"{program()} resume {command_line(self.path)}"
 
     def written_spec(self) -> RunSpec | None:
-        """That of config.yaml, unless it is missing or damaged."""
+        """Return the settings in config.yaml, or None if that is missing or holds no settings."""
+        path = self.path / CONFIG
         try:
-            values = yaml.load((self.path / CONFIG).read_bytes(), _YAML_LOADER)
-            return relocated(RunSpec.from_dict(values), self.path)
-        except (*ABSENT, yaml.YAMLError, InputError):
+            stored = yaml.load(path.read_bytes(), _YAML_LOADER)
+        except (*ABSENT, yaml.YAMLError):
             return None
+        if not isinstance(stored, dict) or "model" not in stored:
+            return None
+        values = migrate("config", stored, path)
+        try:
+            return relocated(RunSpec.from_dict(values), self.path)
+        except InputError as error:
+            raise InputError(
+                f"This ivme-train cannot use {path}: {error} If a later release wrote the file, "
+                "upgrade ivme-train. If it was edited, undo that."
+            ) from error
 
     def saved_spec(self) -> RunSpec | None:
         """Every checkpoint repeats config.yaml."""
@@ -76,12 +87,15 @@ class RunFolder:
 
     def write_spec(self, spec: RunSpec) -> None:
         (self.path / "checkpoints").mkdir(exist_ok=True)
-        write_text(self.path / CONFIG, config_yaml(spec))
+        write_text(self.path / CONFIG, yaml.safe_dump(versioned({})) + config_yaml(spec))
 
     def read_tokenizer(self, sha256: str | None) -> Tokenizer | None:
         """Unless its files are missing, damaged or have another hash."""
         try:
-            settings = check(TokenizerSettings, read_json(self._settings_file()))
+            path = self._settings_file()
+            settings = check(
+                TokenizerSettings, migrate("tokenizer_settings", read_json(path), path)
+            )
             tokenizer = Tokenizer((self.path / TOKENIZER).read_text("utf-8-sig"), settings)
             return tokenizer if tokenizer.sha256 == (sha256 or tokenizer.sha256) else None
         except (*ABSENT, ValueError):
@@ -98,7 +112,7 @@ class RunFolder:
 
     def summary(self) -> Summary:
         """Empty while the run is live, after a kill, and if it is damaged."""
-        summary = read_json(self.path / SUMMARY)
+        summary = migrate("summary", read_json(self.path / SUMMARY), self.path / SUMMARY)
         return summary if is_summary(summary) else {}
 
     def write_summary(self, summary: Summary) -> None:
