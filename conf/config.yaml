@@ -1,20 +1,25 @@
+# Every top-level setting with its default. The groups below add theirs, each from its own folder.
 defaults:
   - _self_
   - model: tiny
-  - optim: muon_hybrid # sets lr and adamw_lr
-  - schedule: wsd # sets warmup and decay_frac
+  - optim: muon_tuned # sets lr, adamw_lr, decay_frac and the default warm-up
+  - schedule: wsd
   - data: stdlib
-  - recipe: null
+  - recipe: null # model=auto makes it quick
   - override hydra/sweeper: trunk
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 lr_scale: 1.0 # multiplies every rate
-steps: 500 # optimizer steps; one of the next three takes its place
+
+# A run's length is one of the next four. With none of them it is 500 steps, and with init_from it
+# is four epochs if that is shorter.
+steps: null # optimizer steps
 tokens: null # to train on
 epochs: null # passes over the training text
 minutes: null # of wall time, from the command's start to its exit, over all resumes
 most_epochs: null # ends a run in minutes early, rather than repeat the text more often
+
 batch_size: 16 # sequences per step, over all processes
 micro_batch_size: null # most sequences in memory at once; null is as many as fit
 seq_len: null # tokens per sequence; null is the model's context
@@ -23,10 +28,11 @@ grad_clip: 1.0 # limit on the global gradient norm; null turns it off
 softmax_samples: null # tokens scored in a step besides its targets; null is all of them
 seed: 0 # for the first weights and the order of the data
 init_from: null # a run, or a Hugging Face name or folder, to start from
+auto: null # the keys that are chosen for the text and the machine; model=auto lists them
 
 device: auto # cpu, cuda or mps
 precision: auto # fp32, bf16 or fp16; auto is bf16 where it is native, and fp16 on older GPUs
-compile: auto # true or false; auto is true where there is a compiler
+compile: auto # true or false; auto compiles if there is a compiler and the run is long enough to gain
 threads: null # CPU threads; null is OMP_NUM_THREADS, or the cores available
 deterministic: false # makes CUDA runs bit-exact too, at some cost in speed
 tf32: false # lets a GPU round the inputs of fp32 products to TensorFloat-32, which is far quicker
@@ -36,8 +42,8 @@ out: null # the run's or sweep's folder; null is a new one under outputs/
 dry_run: false # check everything, show the plan and stop
 log_every: 10 # steps between training records; the first and last are always logged
 stats: groups # layers adds the statistics of every parameter to each record
-eval_every: 250 # steps between validations; null is only at the end
-eval_from: auto # early validations at 1, 2, 3, 4, 6, 8... times this step; off if you set eval_every
+eval_every: auto # steps between validations; auto is 250, or 1000 with softmax_samples; null is only at the end
+eval_from: auto # early validations at 1, 2, 3, 4, 6, 8... times this step; auto has them only with eval_every=auto
 save_every: null # steps between checkpoints; null is only by time
 save_minutes: 5 # minutes between checkpoints; null is only by steps
 keep_checkpoints: 3 # the newest ones; the best, the last and that at the start of decay always stay
@@ -55,7 +61,7 @@ tokenizer:
   sample_bytes: 16_000_000 # most training text that the BPE learns from
   digits: false # true makes every digit a token of its own
 
-counts: # of the training text's n-grams, which recipe=quick teaches; see docs/benchmarks.md
+counts: # of the training text's n-grams, which recipe=quick starts from
   init: false # start the embedding and the head from bigram counts
   induction_head: false # with init, also start with a head that copies from the window
   neighbors: 0 # positions with the same context whose next tokens join each target; 0 is off

@@ -23,6 +23,18 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(path if os.path.lexists(path) else os.path.expanduser(path)))
 
 
+def absolute_pattern(pattern: str) -> str:
+    """Return a path, glob or hf:// address in the form that works from any folder."""
+    if pattern.startswith("hf://"):
+        return pattern
+    whole = user_path(pattern)
+    if os.path.lexists(whole) or not glob.has_magic(pattern):
+        return str(whole)
+    # A folder that exists is meant as it is written, whatever brackets its name has.
+    existing = next(folder for folder in whole.parents if folder.is_dir())
+    return os.path.join(glob.escape(str(existing)), whole.relative_to(existing))
+
+
 def sync(path: Path) -> None:
     if os.name == "nt" and path.is_dir():
         return

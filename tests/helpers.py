@@ -24,6 +24,7 @@ from ivme_train.runtime.machine import ANY_MACHINE
 
 ROOT = Path(__file__).parent.parent
 SMALL = [
+    "optim=muon_hybrid",
     "model.layers=2",
     "model.width=32",
     "model.heads=2",

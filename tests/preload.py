@@ -24,9 +24,10 @@ def load_config(self, config_path):
 
 
 def parse_rule(self, text, rule):
-    if (text, rule) not in parsed:
-        parsed[text, rule] = real_parse_rule(self, text, rule)
-    return copy.deepcopy(parsed[text, rule])
+    key = text, rule, self.functions.functions["range"]  # a sweep has its own range()
+    if key not in parsed:
+        parsed[key] = real_parse_rule(self, text, rule)
+    return copy.deepcopy(parsed[key])
 
 
 source.load_config, OverridesParser.parse_rule = load_config, parse_rule

@@ -147,10 +147,10 @@ def test_every_built_in_option_composes():
     assert len(options) > 10 and all(config_of(option).lr > 0 for option in options)
 
 
-def test_an_explicit_choice_wins_over_the_recipe():
-    assert config_of("recipe=fast", "optim=adamw").lr == config_of("optim=adamw").lr
-    assert config_of("recipe=fast", "model=base", "model.qk_norm=false", "lr=0.5").lr == 0.5
-    assert not config_of("recipe=fast", "model.qk_norm=false").model.qk_norm
+def test_a_short_run_of_the_owners_recipe_gets_the_hint_before_it_trains(cli, small):
+    assert "Try adamw_lr=3e-3" in cli(*small, "optim=muon_hybrid", "dry_run=true").err
+    for fed in ("optim=muon_tuned", "adamw_lr=3e-3", "steps=6000"):
+        assert "adamw_lr" not in cli(*small, fed, "dry_run=true").text
 
 
 def test_dry_run_shows_the_split_and_the_schedule(cli, small):

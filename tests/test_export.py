@@ -26,8 +26,8 @@ LOUD = ["model.init_std=0.3", "model.heads=4", "adamw_lr=0.01"]
 OPTIONS = [
     [],
     ["model.tie_embeddings=false", "model.kv_heads=2"],
-    ["recipe=fast", "model.kv_heads=1"],
-    ["recipe=fast", "model.pattern=ca", "model.tie_embeddings=false"],
+    ["model.qk_norm=true", "model.kv_heads=1"],
+    ["model.qk_norm=true", "model.pattern=ca", "model.tie_embeddings=false"],
 ]
 MACHINE = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
 IDS = torch.arange(1, 33)[None]
@@ -181,7 +181,7 @@ def test_a_gguf_replaces_only_itself_and_its_untouched_companions(cli, trained):
 @pytest.mark.parametrize(
     "options",
     [
-        ["recipe=fastest", "data.path=[a/x.txt,b/x.txt]", "data.separator=\\n"],
+        ["optim=muon_tuned", "data.path=[a/x.txt,b/x.txt]", "data.separator=\\n"],
         ["recipe=quick", "data.path=a/x.txt"],
         ["optim=adamw", "schedule=cosine", "tokenizer.name=bytes", "data.path=a/x.txt"],
         [

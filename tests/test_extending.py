@@ -182,11 +182,11 @@ def test_rules_and_statistics_for_any_module():
     [
         (["-sc", "install=bash"], "complete -o nospace"),
         (["--hydra-help"], "Hydra"),
-        (["--info", "defaults", "recipe=fast"], "optim/muon_tuned"),
+        (["--info", "defaults", "recipe=quick"], "optim/quick"),
         (["--cfg", "hydra", "-p", "hydra.sweeper"], "TrunkSweeper"),
         (
             ["--cfg", "job", "--resolve", "-p", "optim.muon", "optim.muon.momentum=${decay_frac}"],
-            "momentum: 0.2",
+            "momentum: 0.7",
         ),
     ],
 )
@@ -195,10 +195,10 @@ def test_hydras_own_flags(cli, flags, says):
 
 
 def test_completion_answers_without_torch(monkeypatch):
-    monkeypatch.setenv("COMP_LINE", "ivme-train tune recipe=fa")
+    monkeypatch.setenv("COMP_LINE", "ivme-train tune recipe=f")
     command = [sys.executable, "-X", "importtime", "-m", "ivme_train", "-sc", "query=bash"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["recipe=fast", "recipe=fastest"]
+    assert result.stdout.split() == ["recipe=finetune"]
     assert not re.search(r"\| +torch\b", result.stderr)
 
 

@@ -197,7 +197,15 @@ def overfitting(small):
     Path("a.txt").write_text(prose(60), encoding="utf-8")
     Path("b.txt").write_text(prose(60, seed=1), encoding="utf-8")
     texts = ["data.path=a.txt", "data.val_path=b.txt"]
-    return [*small, *texts, "recipe=fast", "steps=70", "keep_checkpoints=1", "log_every=10"]
+    return [
+        *small,
+        *texts,
+        "optim=muon_tuned",
+        "model.qk_norm=true",
+        "steps=70",
+        "keep_checkpoints=1",
+        "log_every=10",
+    ]
 
 
 def test_the_best_weights_are_kept_and_open_everywhere(cli, overfitting, tiny_text):

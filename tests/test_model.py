@@ -62,7 +62,6 @@ def test_preset_sizes(preset, size):
         return parameter_count(config_of(*overrides).model)
 
     assert count(f"model={preset}") == size
-    assert count(f"model={preset}", "recipe=fast") == pytest.approx(size, rel=0.001)
 
 
 @pytest.mark.parametrize("options", LLAMAS)

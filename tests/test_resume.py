@@ -29,7 +29,8 @@ from ivme_train.training.gradients import Gradients
 
 
 @pytest.mark.parametrize(
-    "options", [EVERY_LEVER, ["recipe=fast", "decay_frac=0.2"], ["optim=adamw", "precision=bf16"]]
+    "options",
+    [EVERY_LEVER, ["optim=muon_tuned", "decay_frac=0.2"], ["optim=adamw", "precision=bf16"]],
 )
 def test_many_interruptions_equal_an_unbroken_run(cli, small, options):
     options = [
@@ -326,7 +327,7 @@ def test_memorising_a_small_text_is_not_divergence(cli, small):
     Path("a.txt").write_text(prose(60), encoding="utf-8")
     Path("b.txt").write_text(prose(60, seed=1), encoding="utf-8")
     texts = ["data.path=a.txt", "data.val_path=b.txt"]
-    assert "memorise" in cli(*small, *texts, "recipe=fast", "steps=150", "out=run").err
+    assert "memorise" in cli(*small, *texts, "optim=muon_tuned", "steps=150", "out=run").err
     assert summary("run")["val_loss"] > 1.2 * records("run")[0]["loss"]
 
 

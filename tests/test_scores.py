@@ -49,13 +49,12 @@ def test_the_standard_error_follows_its_formula(cli, small):
     ("blown", "group", "key"),
     [
         (["lr=30"], ("attention", "mlp"), "lr (now 30)"),
-        (["optim.rowwise.lr=1e30"], ("ngrams",), "optim.rowwise.lr"),
         (["optim.groups.norms.lr_scale=1e5"], ("norms",), "optim.groups.norms.lr_scale"),
         (["optim.groups.mlp.lr_scale=1e30"], ("mlp",), "optim.groups.mlp.lr_scale"),
     ],
 )
 def test_a_short_run_that_died_is_diverged_and_blames_its_group(cli, small, blown, group, key):
-    options = [*small, "recipe=fastest", "model.ngram_rows=997", "steps=10", "warmup=0"]
+    options = [*small, "optim=muon_tuned", "steps=10", "warmup=0"]
     shown = cli(*options, *blown, "out=run", code=1)
     assert summary("run")["diverged_group"] in group and key in shown.err
     assert summary("run")["status"] == "diverged" and "Still improving" not in shown.text

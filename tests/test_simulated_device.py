@@ -58,8 +58,7 @@ def losses(run):
     "options", [[], EVERY_LEVER, *([f"recipe={name}"] for name in RECIPES)], ids=" ".join
 )
 def test_a_recipe_follows_the_cpu_without_waiting_and_resumes_exactly(on_device, small, options):
-    tables = ["model.ngram_rows=97"] if "recipe=fastest" in options else []
-    options = [*small, *options, *tables, "steps=8", "warmup=2", "log_every=4", "eval_every=4"]
+    options = [*small, *options, "steps=8", "warmup=2", "log_every=4", "eval_every=4"]
     ivme_train.train([*options, "out=cpu"], quiet=True)
     steps = on_device(counted, [*options, "save_every=4", "out=run"])
     assert losses("run") == pytest.approx(losses("cpu"), rel=2e-3)

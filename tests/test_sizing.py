@@ -133,18 +133,6 @@ def test_what_the_user_set_stays(choose):
     assert choose("minutes=10", "model.heads=32").model.width % 64 == 0
 
 
-def test_the_recipe_is_portable_unless_one_is_chosen(choose):
-    assert choose("minutes=10").model.pattern == "ca"
-    assert choose("minutes=10", "optim=adamw").model.pattern == "a"
-    assert choose("minutes=10", "recipe=fastest").model.activation == "relu2"
-
-
-def test_a_users_own_file_counts_as_set(cli):
-    Path("mine.yaml").write_text("defaults: [config, {override model: auto}, _self_]\nlr: 0.5\n")
-    open_keys = yaml.safe_load(cli("-cd", ".", "-cn", "mine", "--cfg", "job").out)["auto"]
-    assert "lr" not in open_keys and "model.width" in open_keys
-
-
 def test_auto_ends_as_plain_values_and_finishes_early_on_little_text(cli):
     Path("a.txt").write_text(prose(500), encoding="utf-8")
     command = ["model=auto", "data.path=a.txt", "minutes=60", *RUNTIME, "out=run"]

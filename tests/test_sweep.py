@@ -72,7 +72,7 @@ def assert_jobs_equal_lone_runs(cli, *extra):
     [
         ["lr=0.01,0.02", "decay_frac=0,0.4", "steps=10,20"],
         ["schedule.decay_shape=choice(linear,sqrt)", "schedule.final_lr_ratio=0,0.5,1"],
-        ["schedule=wsd,cosine", "recipe=fast"],
+        ["schedule=wsd,cosine", "optim=muon_tuned"],
     ],
 )
 def test_each_job_equals_the_same_run_alone(cli, small, steps_taken, axes):

@@ -3,8 +3,8 @@ path: null # a file, folder, glob or hf://datasets/ address, or a list of them
 val_path: null # the same for validation; null holds out part of data.path
 sources: {} # a mixture in place of path: {NAME: {path, weight, decay_weight, other reading keys}}
 format: null # text, jsonl, json, csv, tsv, parquet, arrow or tokens; null goes by the extension
-text_field: null # the field or column with the text, or a dotted path; null is text, with the next key true
-prefer_conversations: false # true reads a conversation as one even if its record has a text field
+text_field: null # the field or column with the text, or a dotted path; null is text
+prefer_conversations: null # reads a conversation as one even if its record has the text field; null is true unless you name text_field
 encoding: utf-8 # of the files
 separator: null # splits a text file into documents; null is one document a file
 max_bytes: null # stop after this much of data.path's text; null reads it all

@@ -1,9 +1,10 @@
 # @package _global_
-# The baseline: AdamW on everything, tuned as docs/benchmarks.md describes.
+# The baseline: AdamW on everything, with its rates and its schedule tuned on the tiny model.
 defaults: [muon_hybrid, _self_]
 
 lr: 2e-3
 adamw_lr: null
+decay_frac: 0.6
 
 optim:
   main: adamw

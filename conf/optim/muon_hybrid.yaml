@@ -1,7 +1,12 @@
 # @package _global_
-# The İvme recipe: Muon on the body's matrices and AdamW on the rest.
+# The İvme recipe: Muon on the body's matrices and AdamW on the rest. The other options of this
+# group start from this file.
 lr: 0.02 # Muon's peak rate
 adamw_lr: 3e-4 # peak rate of the AdamW groups
+decay_frac: 0.2 # final share of the run spent decaying
+
+schedule:
+  default_warmup: 100 # steps, where warmup is null
 
 optim:
   main: muon # the optimizer that lr belongs to

@@ -1,9 +1,14 @@
 # @package _global_
-# Muon and AdamW for batches of about 4,000 tokens, tuned as docs/benchmarks.md describes.
+# The default: Muon and AdamW, tuned for short runs with batches of about 4,000 tokens. A short
+# warm-up and a long decay suit them.
 defaults: [muon_hybrid, _self_]
 
 lr: 0.02
 adamw_lr: 0.015
+decay_frac: 0.7
+
+schedule:
+  default_warmup: 10
 
 optim:
   muon:

@@ -1,12 +1,16 @@
 # @package _global_
-# For init_from: small steps that keep what a model knows. docs/chat.md has the measurements.
+# For init_from: small steps that keep what a model knows.
 defaults:
-  - override /schedule: wsd_long_decay
+  - override /optim: muon_hybrid
 
 lr: 5e-4
 adamw_lr: 5e-4
+decay_frac: 0.7
 batch_size: 8
 inherit_seq_len: true
+
+schedule:
+  default_warmup: 10
 
 optim:
   muon:

@@ -13,7 +13,7 @@ HELP = """\
 Pretrain a small transformer with Muon and a warmup-stable-decay schedule.
 
 examples:
-  ivme-train model=auto recipe=quick data.path=my_text/ minutes=10
+  ivme-train model=auto data.path=my_text/ minutes=10
   ivme-train recipe=quick steps=1000                     on built-in text
   ivme-train -m lr=0.01,0.02 decay_frac=0.1,0.2          a sweep, ranked at the end
   ivme-train resume RUN steps=2000                       train a finished run for longer
@@ -23,12 +23,12 @@ everyday overrides, with their defaults:
   data.val_path=PATH  validation text (default: 2% of data.path)
   model=NAME          auto, tiny (1.4M parameters), p1 (3M), base (24M), ivme_v3 (25M), xl (126M)
   recipe=NAME         quick for short runs, or finetune with init_from=MODEL
-  optim=NAME          muon_hybrid (default), muon_tuned, adamw
+  optim=NAME          muon_tuned (default), muon_hybrid (the İvme recipe) or adamw
   lr=0.02             peak rate of the main optimizer
-  adamw_lr=3e-4       peak rate of the embedding and the norms in a hybrid
+  adamw_lr=0.015      peak rate of the embedding and the norms in a hybrid
   steps=500           optimizer steps; or instead tokens=, epochs= or minutes=
-  warmup=100          steps of warm-up
-  decay_frac=0.2      final share of the run spent decaying
+  warmup=10           steps of warm-up
+  decay_frac=0.7      final share of the run spent decaying
   batch_size=16       sequences per step; micro_batch_size= saves memory
   out=FOLDER          where the run goes; the same command again continues it
   dry_run=false       true shows the plan and stops

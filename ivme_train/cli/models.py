@@ -50,7 +50,7 @@ def _files(arguments: Namespace, models: Sequence[LanguageModel]) -> DataConfig:
         if value := getattr(arguments, key):
             changes[key] = with_line_ends(value) if key == "separator" else value
     if arguments.text_field:
-        changes["prefer_conversations"] = False
+        changes["prefer_conversations"] = None
     changes |= {"path": tuple(map(absolute, arguments.data)), "version": default.version}
     return dataclasses.replace(run.checkpoint.spec.data if run else default, **changes)
 

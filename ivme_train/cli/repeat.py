@@ -32,8 +32,6 @@ def repeating_command(spec: RunSpec) -> list[str]:
         changed = {key: value for key, value in wanted.items() if given.get(key) != value}
         if spec.init_from and "steps" in wanted:  # Left out, they would follow from the data.
             changed["steps"] = wanted["steps"]
-        if changed.pop("data.prefer_conversations", None) is False:  # Naming the field does that.
-            changed["data.text_field"] = wanted["data.text_field"]
         overrides = [_override(key, value, key not in given) for key, value in changed.items()]
         overrides = [o for o in overrides if not ignored_overrides(spec, [o])]
         groups = {key.split(".")[2] for key in given if key.startswith("optim.groups.")}

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
 import os
 import re
 from argparse import ArgumentParser, Namespace
@@ -18,31 +17,24 @@ from typing import Any, cast
 import yaml
 from hydra import version
 from hydra._internal import utils as hydra_utils
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from ivme_train.config.grid import columns_of, shown_value, sweep_parser
 from ivme_train.config.ignored import key_of, refuse_ignored
-from ivme_train.config.overrides import (
-    BUILT_IN,
-    as_mixture,
-    for_hydra,
-    with_defaults_yielding,
-)
-from ivme_train.config.run import LENGTHS, SIZED_KEYS, Config, flatten
+from ivme_train.config.loader import Loader
+from ivme_train.config.overrides import BUILT_IN, as_mixture, for_hydra, keys_set_by
+from ivme_train.config.run import DEFAULT_STEPS, LENGTHS, Config, flatten
 from ivme_train.errors import InputError, install_hint, suggest
 from ivme_train.files import user_path
 
 LAUNCHER_EXTRAS = {"joblib": "parallel", "submitit": "slurm"}
-MAX_JOBS = 10_000
 
 
 @contextlib.contextmanager
@@ -92,7 +84,7 @@ class Composer:
             search_path.prepend(
                 "user", f"file://{_checked(user_path(config_dir))}", SearchPathQuery("schema")
             )
-        self.loader = ConfigLoaderImpl(search_path)
+        self.loader = Loader(search_path)
         self.config_dir, self.name = config_dir, config_name or "config"
         self.groups = [group for group in self.loader.list_groups("") if group != "__pycache__"]
 
@@ -175,68 +167,40 @@ class Composed:
         return [f"{key}={values}" for key, values in axes.items()]
 
     def config(self) -> Config:
-        config = self.with_implied_recipe().typed()
-        refuse_ignored(config, self.overrides)
+        """Return the checked config of one run, and refuse an override that has no effect."""
+        config = self._checked_config()
+        refuse_ignored(config, _keys(self.overrides))
         return config
 
-    @property
-    def choices(self) -> DictConfig:
-        """The option that each group has."""
-        return cast(DictConfig, self.tree.hydra.runtime.choices)
-
-    def with_implied_recipe(self) -> Composed:
-        chose = {"recipe", "optim"} & set(map(key_of, self.overrides))
-        unchosen = (self.choices.get("recipe"), self.choices.get("optim")) == (None, "muon_hybrid")
-        if self.choices.get("model") != "auto" or chose or not unchosen:
-            return self
+    def _checked_config(self) -> Config:
         with hydra_errors():
-            return self.composer.job(["recipe=portable", "model=auto", *self.overrides], self.tree)
-
-    def typed(self) -> Config:
-        values, given = self._values(), set(map(key_of, self.overrides))
-        if self.choices.get("model") == "auto":
-            given |= self._changed_in_files
-            values["auto"] = [key for key in SIZED_KEYS if key not in given] or None
-        return Config.from_dict(with_defaults_yielding(values, given))
-
-    def _values(self) -> dict[str, Any]:
-        with hydra_errors():
-            return {str(key): _resolved(self.tree[key]) for key in self.tree if key != "hydra"}
-
-    @functools.cached_property
-    def _changed_in_files(self) -> set[str]:
-        """The keys that the user's own files set."""
-        if not self.composer.config_dir:
-            return set()
-        options = (f"{group}/{self.choices.get(group)}" for group in ("model", "recipe", "optim"))
-        built_in = [o.replace("/", "=") for o in options if (BUILT_IN / f"{o}.yaml").exists()]
-        theirs = flatten(Composer().compose(built_in)._values())
-        return {key for key, value in flatten(self._values()).items() if theirs.get(key) != value}
+            values = {str(key): _resolved(self.tree[key]) for key in self.tree if key != "hydra"}
+        if all(values.get(key) is None for key in (*LENGTHS, "init_from")):
+            values["steps"] = DEFAULT_STEPS
+        values["auto"] = values.get("auto") or None
+        return Config.from_dict(values)
 
     def jobs(self) -> Iterator[tuple[list[str], dict[str, Any], Config]]:
-        """Each job's overrides, swept values and config, in Hydra's own order."""
-        loader = self.composer.loader
-        parse = functools.cache(OverridesParser.create(config_loader=loader).parse_override)
+        """Yield each job's overrides, swept values and config. The last key varies fastest."""
+        parser = sweep_parser(self.composer.loader)
+        parse = functools.cache(parser.parse_override)
         with hydra_errors():
-            axes = list(map(parse, [*self.axes_in_file, *self.overrides]))
-            _refuse_unless_countable({axis.get_key_element(): axis for axis in axes}.values())
-            (combinations,) = BasicSweeper.split_arguments(axes, None)
-        columns = list(zip(*combinations, strict=True))
+            columns = columns_of(parser.parse_overrides([*self.axes_in_file, *self.overrides]))
+        keys = [key_of(column[0]) for column in columns]
         swept = [i for i, column in enumerate(columns) if len(set(column)) > 1]
         # Composing is slow, so jobs that differ only in plain values take turns with one tree.
-        keys = [key_of(column[0]) for column in columns]
         plain = [i for i in swept if self._is_plain(columns[i], [*keys[:i], *keys[i + 1 :]])]
         trees: dict[tuple[str, ...], Composed] = {}
-        for overrides in map(list, combinations):
+        for overrides in map(list, itertools.product(*columns)):
             try:
                 with hydra_errors():
                     shape = tuple(overrides[i] for i in swept if i not in plain)
                     if shape not in trees:
-                        trees[shape] = self.composer.job(overrides, self.tree).with_implied_recipe()
+                        trees[shape] = self.composer.job(overrides, self.tree)
                     for i in plain:
                         OmegaConf.update(trees[shape].tree, keys[i], parse(overrides[i]).value())
-                    values = {keys[i]: _shown(parse(overrides[i])) for i in swept}
-                yield overrides, values, trees[shape].typed()
+                    values = {keys[i]: shown_value(parse(overrides[i])) for i in swept}
+                yield overrides, values, trees[shape]._checked_config()
             except InputError as error:
                 where = " ".join(overrides[i] for i in swept)
                 raise InputError(f"In the job {where}: {error}" if where else str(error)) from error
@@ -254,23 +218,8 @@ def _resolved(value: Any) -> Any:
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
-def _shown(override: Override) -> Any:
-    value: Any = override.value()
-    return override.get_value_element_as_str() if isinstance(value, list | dict) else value
-
-
-def _refuse_unless_countable(axes: Iterable[Override]) -> None:
-    sizes = []
-    for axis in filter(Override.is_sweep_override, axes):
-        if not axis.is_discrete_sweep():
-            raise InputError(f"{axis.input_line} is not a list of values. Use A,B or range().")
-        if axis.key_or_group in ("out", "dry_run"):
-            raise InputError(f"{axis.key_or_group} belongs to the whole sweep. Give it one value.")
-        sizes.append(sum(1 for _ in itertools.islice(axis.sweep_iterator(), MAX_JOBS + 1)))
-        if not sizes[-1]:
-            raise InputError(f"{axis.input_line} has no values. A range stops before its end.")
-    if math.prod(sizes) > MAX_JOBS:
-        raise InputError(f"This sweep has more than {MAX_JOBS:,} jobs. Sweep fewer values.")
+def _keys(overrides: Iterable[str]) -> list[str]:
+    return [key for override in overrides for key in keys_set_by(override)]
 
 
 def changed(saved: Config, arguments: Sequence[str]) -> Config:
@@ -291,7 +240,7 @@ def changed(saved: Config, arguments: Sequence[str]) -> Config:
         if isinstance(data := changes.get("data"), dict) and data.get("sources"):
             values["data"] = as_mixture(values["data"], data["sources"])
         config = Config.from_dict(_merged(values, changes))
-    refuse_ignored(config, overrides)
+    refuse_ignored(config, _keys(overrides))
     return config
 
 

@@ -57,16 +57,13 @@ class DataConfig(Section):
     format: Format | None = None
     special_tokens: Flag = False
     token_bits: Literal[16, 32, 64] | None = None
-    prefer_conversations: Annotated[Flag, Role.LOCATION] = False
+    prefer_conversations: Annotated[Flag | None, Role.LOCATION] = None
     version: Annotated[Literal[1, 2, 3], Role.LOCATION] = 1
     sources: Annotated[dict[Text, SourceConfig], Role.LOCATION] = field(
         default_factory=dict, hash=False
     )
 
     def __post_init__(self) -> None:
-        if self.text_field is None:
-            object.__setattr__(self, "text_field", DEFAULT_FIELD)
-            object.__setattr__(self, "prefer_conversations", True)
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
@@ -89,7 +86,9 @@ class DataConfig(Section):
     @property
     def prefers_conversations(self) -> bool:
         """Whether a record that has the text field and is a conversation too is read as one."""
-        return self.prefer_conversations and self.field_name == DEFAULT_FIELD and self.version > 2
+        if self.prefer_conversations is None:
+            return self.text_field is None
+        return self.prefer_conversations
 
     def parts(self) -> dict[str, DataConfig]:
         """Each source as a text of its own. data.path is one source without a name."""
@@ -101,8 +100,7 @@ class DataConfig(Section):
 
         def alone(source: SourceConfig) -> DataConfig:
             own = {k: v for k, v in vars(source).items() if v and not k.endswith("weight")}
-            prefers = self.prefer_conversations and not source.text_field
-            return replace(self, **own, sources={}, prefer_conversations=prefers)
+            return replace(self, **own, sources={})
 
         return {name: alone(source) for name, source in self.sources.items()} or {"": self}
 

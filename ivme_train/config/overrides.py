@@ -10,18 +10,19 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
 from ivme_train.config.checks import Several, check, dotted_keys
 from ivme_train.config.data import SourceConfig
 from ivme_train.config.ignored import key_of
 from ivme_train.config.optim import GroupRule
-from ivme_train.config.run import LENGTHS, Config
-from ivme_train.data.read.listing import absolute
+from ivme_train.config.run import Config, flatten
 from ivme_train.errors import InputError, suggest
+from ivme_train.files import absolute_pattern
 from ivme_train.text import with_line_ends
 
 BUILT_IN = Path(str(files("ivme_train.conf")))
-KNOWN_KEYS = tuple(key for key in dotted_keys(Config) if key not in ("auto", "steps_from_data"))
-DEFAULT_STEPS = 500
+KNOWN_KEYS = tuple(dotted_keys(Config))
 PATH_LISTS = {"data.path", "data.val_path"}
 # The user makes up the keys of these sections.
 OPEN_SECTIONS = ("data.sources", "optim.custom", "schedule.custom", "model.arguments")
@@ -54,17 +55,14 @@ def as_typed_again(override: str) -> str:
     return f"{key}={bare}" if value == quoted(bare) and os.path.exists(bare) else override
 
 
-def with_defaults_yielding(values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
-    """A default gives way to a choice that takes its place."""
-    other_length = any(values.get(key) is not None for key in LENGTHS[1:])
-    if "steps" not in given and values.get("steps") == DEFAULT_STEPS:
-        if other_length:
-            values = values | {"steps": None}
-        elif values.get("inherit_seq_len"):  # which is what recipe=finetune sets
-            values = values | {"steps_from_data": True}
-    if "eval_every" in given and "eval_from" not in given:
-        values = values | {"eval_from": None}
-    return values
+def keys_set_by(override: str) -> list[str]:
+    """Return the dotted keys that an override sets. One whose value is a mapping sets several."""
+    key = key_of(override)
+    if override.partition("=")[2].lstrip().startswith("{"):
+        value = OverridesParser.create().parse_override(override).value()
+        if isinstance(value, dict):
+            return list(flatten(value, f"{key}."))
+    return [key]
 
 
 def from_mapping(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -99,7 +97,8 @@ def as_mixture(saved: dict[str, Any], typed: Any) -> dict[str, Any]:
 
     def is_same(source: Any) -> bool:
         paths = source.get("path", ()) if isinstance(source, dict) else ()
-        return [absolute(str(p)) for p in check(Several[Any], paths or "?")] == [*saved["path"]]
+        listed = check(Several[Any], paths or "?")
+        return [absolute_pattern(str(path)) for path in listed] == list(saved["path"])
 
     name = next((name for name, source in typed.items() if is_same(source)), "main")
     source = {key: saved[key] for key in ("path", "val_path")}

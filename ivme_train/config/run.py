@@ -29,13 +29,7 @@ from ivme_train.config.watch import WatchConfig
 from ivme_train.errors import InputError
 
 LENGTHS = ("steps", "tokens", "epochs", "minutes")
-# What model=auto chooses, unless the user has.
-SIZED_KEYS = (
-    *(f"model.{key}" for key in ("layers", "width", "heads", "ffn", "vocab_size", "context")),
-    *("batch_size", "lr", "adamw_lr", "model.dropout", "data.shift_windows"),
-    *("optim.muon.weight_decay", "optim.adamw.weight_decay", "model.ngrams", "softmax_samples"),
-    *("most_epochs", "counts.neighbors"),
-)
+DEFAULT_STEPS = 500
 # Earlier releases stored this as the steps of a run in minutes, and sweeps name folders after it.
 OPEN_STEPS = 10**12
 Device = Literal["cpu", "cuda", "mps"]
@@ -54,7 +48,6 @@ class Config(Section):
     epochs: Annotated[Positive | None, Role.RATES] = None
     minutes: Annotated[Positive | None, Role.RATES] = None
     most_epochs: Annotated[Positive | None, Role.RATES] = None
-    steps_from_data: Annotated[Flag, Role.FREE] = False  # makes `steps` the most for a fine-tune
     warmup: Annotated[Index | None, Role.RATES]
     decay_frac: Annotated[Fraction, Role.RATES]
     batch_size: Count
@@ -76,7 +69,7 @@ class Config(Section):
     dry_run: Annotated[Flag, Role.FREE]
     log_every: Annotated[Count, Role.FREE]
     stats: Annotated[Literal["groups", "layers"], Role.FREE] = "groups"
-    eval_every: Annotated[Index | None, Role.FREE]
+    eval_every: Annotated[Literal["auto"] | Index | None, Role.FREE]
     eval_from: Annotated[Literal["auto"] | Count | None, Role.FREE] = None
     save_every: Annotated[Index | None, Role.FREE]
     save_minutes: Annotated[NonNegative | None, Role.FREE]
@@ -95,10 +88,10 @@ class Config(Section):
         if self.minutes and self.steps == OPEN_STEPS:
             object.__setattr__(self, "steps", None)
         lengths = [key for key in LENGTHS if getattr(self, key) is not None]
-        if len(lengths) != 1:
+        if len(lengths) > 1 or not (lengths or self.init_from):
             raise InputError(
                 f"Give the run's length as one of {', '.join(LENGTHS)}, "
-                f"not {' and '.join(lengths) or 'none'}."
+                f"not {' and '.join(lengths) or 'none'}. Leave out the others, or set them to null."
             )
         if self.steps and (self.warmup or 0) > self.steps:
             raise InputError(
@@ -120,6 +113,14 @@ class Config(Section):
             )
         if self.counts.init and not self.init_from:
             self.counts.check_init(self.model)
+        for key in self.auto or ():
+            if key not in self.flat:
+                raise InputError(f"auto names the unknown key {key}. Use model=auto instead.")
+
+    @property
+    def steps_from_data(self) -> bool:
+        """Whether this is a fine-tune with no length, which then follows from its text."""
+        return all(getattr(self, key) is None for key in LENGTHS)
 
     @property
     def sequence_length(self) -> int:
@@ -190,7 +191,7 @@ class RunSpec(Config):
     tokens: None = None
     epochs: None = None
     auto: None = None
-    steps_from_data: Literal[False] = False
+    eval_every: Index | None
     eval_from: Count | None = None
     warmup: Index
     seq_len: Count

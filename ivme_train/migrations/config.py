@@ -24,7 +24,6 @@ ADDED: dict[str, Any] = {
     "model.blocked_attention": False,
     "data.shift_windows": False,
     "data.special_tokens": False,
-    "data.prefer_conversations": False,
     "tokenizer.digits": False,
     "counts.init": False,
     "counts.induction_head": False,
@@ -33,7 +32,7 @@ ADDED: dict[str, Any] = {
 
 # Keys that are gone. If a value of one changed what a run learned, translate it in
 # `migrate_config` before it is dropped.
-REMOVED: tuple[str, ...] = ()
+REMOVED: tuple[str, ...] = ("steps_from_data",)
 
 # The first releases stored this as the steps of a run in minutes that had not fixed its length.
 _OPEN_STEPS = 10**12
@@ -43,6 +42,8 @@ def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a stored config with today's keys. `config` may be changed in place."""
     if version == 1 and config.get("minutes") and config.get("steps") == _OPEN_STEPS:
         config["steps"] = None
+    if version == 1 and isinstance(config.get("data"), dict):
+        _restore_open_text_field(config["data"])
 
     for old_key, new_key in RENAMED.items():
         section, name = _locate(config, old_key)
@@ -56,6 +57,15 @@ def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         section, name = _locate(config, key)
         section.pop(name, None)
     return config
+
+
+def _restore_open_text_field(data: dict[str, Any]) -> None:
+    """Turn the filled-in default of data.text_field back into the null that was asked for."""
+    knew_preference = data.get("version", 1) >= 3
+    preferred = data.get("prefer_conversations")
+    data["prefer_conversations"] = None if knew_preference else False
+    if data.get("text_field") == "text" and (preferred or not knew_preference):
+        data["text_field"] = None
 
 
 def _locate(config: dict[str, Any], key: str, create: bool = False) -> tuple[dict[str, Any], str]:

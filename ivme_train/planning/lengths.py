@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ivme_train.config.run import Config, RunSpec
+from ivme_train.config.run import DEFAULT_STEPS, Config, RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
@@ -30,7 +30,9 @@ def exact_steps(config: Config, train_tokens: Callable[[], float]) -> int:
     """For any length but minutes. Only one in epochs waits for the text to be tokenized."""
     if config.tokens:
         return -(-config.tokens // config.step_tokens)
-    return config.steps or epoch_steps(config, config.epochs or 0, train_tokens())
+    if config.epochs:
+        return epoch_steps(config, config.epochs, train_tokens())
+    return config.steps or DEFAULT_STEPS
 
 
 def steps_in_minutes(config: Config, machine: Machine, spent: float = cost.START_SECONDS) -> int:
@@ -86,12 +88,17 @@ def settled_length(
         steps = expected = _steps(config, saved, lambda: data().facts["train_tokens"])
     if warmup is None:
         warmup = min(config.schedule.default_warmup, expected // 5)
-    eval_from = config.eval_from
+    eval_every, eval_from = config.eval_every, config.eval_from
+    if eval_every == "auto":
+        # Scoring the whole vocabulary can take as long as 100 steps with a sampled softmax.
+        eval_every = saved.eval_every if saved else 1000 if config.softmax_samples else 250
+    elif eval_from == "auto":
+        eval_from = None
     if eval_from == "auto":
         eval_from = saved.eval_from if saved else _first_validation(config, data())
     minutes = None if steps else config.minutes
     chosen = {"steps": steps, "minutes": minutes, "warmup": warmup, "eval_from": eval_from}
-    return chosen | {"tokens": None, "epochs": None, "steps_from_data": False}
+    return chosen | {"tokens": None, "epochs": None, "eval_every": eval_every}
 
 
 def _steps(config: Config, saved: RunSpec | None, train_tokens: Callable[[], float]) -> int:

@@ -14,13 +14,28 @@ STARVED_SHARE = 0.5
 
 
 def rate_warnings(spec: RunSpec) -> list[str]:
+    """Return what is known to be wrong with a run's rates before it trains."""
     is_muons_scale = spec.optim.main == "muon" and spec.optim.muon.scale == "shape"
     if spec.init_from and spec.lr * spec.lr_scale >= (0.01 if is_muons_scale else 2e-3):
         return [
             f"lr={spec.lr:g} suits random weights, and may undo what the model from init_from has "
             "learned. recipe=finetune has rates for this."
         ]
+    if is_muons_scale and not spec.init_from and _starves_the_embedding(spec):
+        return [
+            f"adamw_lr={spec.adamw_lr:g} starves the embedding in a run this short. "
+            "Try adamw_lr=3e-3, or optim=muon_tuned."
+        ]
     return []
+
+
+def _starves_the_embedding(spec: RunSpec) -> bool:
+    """Return whether a short run gives the embedding a rate far below Muon's."""
+    rule = spec.optim.groups.get("embedding")
+    if not rule or rule.optimizer != "adamw":
+        return False
+    is_short = spec.steps < MEASURED_STEPS.stop if spec.steps else (spec.minutes or 0) <= 60
+    return is_short and 0 < spec.peak_rate(rule) < min(3e-3, spec.lr * spec.lr_scale / 10)
 
 
 def advice(spec: RunSpec, log: Iterable[Record]) -> list[str]:

@@ -192,6 +192,5 @@ def split_checkpoint(path: Path) -> tuple[Path, int | None]:
 
 
 def config_yaml(config: Config) -> str:
-    unresolved = ("auto", "steps_from_data")
-    values = {k: v for k, v in config.to_dict().items() if v or k not in unresolved}
+    values = {key: value for key, value in config.to_dict().items() if value or key != "auto"}
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
