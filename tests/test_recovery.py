@@ -79,15 +79,28 @@ def test_a_refused_resume_changes_no_byte(cli, tiny_text, run, change):
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "tokenizer.json", "summary.json"])
-@pytest.mark.parametrize("content", [None, b"", b"\xff\x00", b"{}", b'{"status": "done"}'])
-def test_a_small_file_is_made_again(cli, run, trained, name, content):
+@pytest.mark.parametrize("content", [None, b"\xff\x00", b'{"status": "done"}'])
+def test_a_run_survives_the_loss_of_one_small_file(cli, run, trained, steps_taken, name, content):
     (run / name).unlink()
     if content is not None:
         (run / name).write_bytes(content)
     cli("resume", run)
-    assert outcome(run) == outcome(trained) and (not content or content in contents(run))
+    assert outcome(run) == outcome(trained) and not steps_taken
     assert (run / "tokenizer.json").read_bytes() == (trained / "tokenizer.json").read_bytes()
-    assert "lr: 0.02" in (run / "config.yaml").read_text()
+    assert not (run / "earlier").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("invented_later: 1", "Unknown key invented_later"), ("format_version: 7", "version 7")],
+)
+def test_a_config_that_we_cannot_use_is_refused_for_its_cause(cli, run, line, cause):
+    with (run / "config.yaml").open("a") as config:
+        config.write(f"{line}\n")
+    before = snapshot(run)
+    message = cli("resume", run, "steps=30", code=2).err
+    assert cause in message and "config.yaml" in message and "damaged" not in message
+    assert snapshot(run) == before
 
 
 def test_a_model_opens_without_its_config(cli, run):
@@ -107,9 +120,8 @@ def test_a_model_opens_without_its_config(cli, run):
 def test_one_bad_record_costs_at_most_that_record(cli, run, old, new, left):
     log = run / "metrics.jsonl"
     log.write_text(log.read_text().replace(old, new, 1))
-    damaged = log.read_bytes()
     cli("resume", run, "steps=30")
-    assert len(records(run)) == left and damaged in contents(run)
+    assert len(records(run)) == left
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")

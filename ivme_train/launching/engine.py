@@ -23,12 +23,11 @@ from ivme_train.planning.cost import run_seconds, steps_per_validation
 from ivme_train.planning.lengths import most_steps
 from ivme_train.planning.resolve import Resolved
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.begin import begin, repair
 from ivme_train.runs.checkpoint import OPTIMIZER, WEIGHTS, Inputs, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import rounding_changes, schedule_of
 from ivme_train.runs.records import Record, Summary
-from ivme_train.runs.start import Start, decide, refuse_other_inputs
+from ivme_train.runs.start import Start, begin, decide
 from ivme_train.runtime.devices import describe_hardware
 from ivme_train.runtime.machine import Machine
 from ivme_train.runtime.world import World
@@ -74,7 +73,7 @@ def execute(decision: Decision, world: World, listener: RunListener, options: Op
     watch = world.everywhere(lambda: _watcher(run) if world.is_leader else None)
     _announce(start, spec, world, listener)
     with explaining(RunFolder.of(spec)):
-        world.from_leader(lambda: begin(start, spec, inputs, data.tokenizer, listener))
+        world.from_leader(lambda: begin(start, spec, inputs, data, listener))
     info = _info(run, start, run.expected_steps(time.monotonic() - options.started))
     clock = Clock(options.started, decision.spent_seconds, info)
     return train(info, decision.state, inputs, world, listener, clock, options.controls, watch)
@@ -175,10 +174,6 @@ def _loaded(run: Resolved, start: Start) -> Decision:
 def _done(run: Resolved, start: Start) -> Summary:
     folder, final = RunFolder.of(run.spec), start.checkpoint
     assert final
-    if not (tokenizer := folder.read_tokenizer(final.inputs.tokenizer_sha256)):
-        refuse_other_inputs(final, run.spec, run.inputs())
-        tokenizer = run.data().tokenizer
-    repair(folder, final.spec, tokenizer, run.listener)
     run.listener.notice("This run is done already. A larger steps= extends it:")
     run.listener.notice(f"  {folder.resume_command} steps={2 * final.step}")
     return folder.summary() | {"out": run.spec.out}

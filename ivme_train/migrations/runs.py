@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from ivme_train.migrations.config import migrate_config
@@ -39,3 +40,10 @@ def migrate_summary(summary: dict[str, Any], version: int) -> dict[str, Any]:
     # The first release recorded only the size of its validation text, so that has to identify it.
     data.setdefault("val_digest", f"{data.get('val_bytes')} bytes")
     return summary
+
+
+def tokenizer_settings_file(folder: Path) -> Path:
+    """Return the path of a folder's tokenizer settings, which one release called manners.json."""
+    earlier_name = folder / "manners.json"
+    current_name = folder / "tokenizer_settings.json"
+    return earlier_name if earlier_name.exists() and not current_name.exists() else current_name

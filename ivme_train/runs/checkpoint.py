@@ -1,4 +1,8 @@
-"""A checkpoint: two safetensors files and state.json, each under a checksum."""
+"""A checkpoint: a folder with the weights, the optimizers' state and state.json.
+
+state.json holds the SHA-256 of the other two files and a checksum of its own, so a checkpoint that
+was copied in part or has decayed on disk is never used.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,9 @@ from ivme_train.migrations import check_version, migrate, versioned
 if TYPE_CHECKING:
     from torch import Tensor
 
-WEIGHTS, OPTIMIZER, STATE = "model.safetensors", "optimizer.safetensors", "state.json"
+WEIGHTS = "model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+STATE = "state.json"
 
 
 class DamagedCheckpoint(Exception):
@@ -47,7 +53,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a run learns from, known by content. Older checkpoints have only the fingerprint."""
+    """The hashes of what a run learns from. None means unknown, or that there is none."""
 
     fingerprint: str  # of the tokens that come before the decay
     tokenizer_sha256: str | None = None
@@ -56,8 +62,9 @@ class Inputs:
     has_chats: bool | None = None
 
     def changed_text(self, other: Inputs) -> tuple[str, str] | None:
-        """The first two fingerprints that should be equal and are not."""
-        ours, theirs = self.source_fingerprints or {}, other.source_fingerprints or {}
+        """Return the first pair of fingerprints that should be equal and are not, or None."""
+        ours = self.source_fingerprints or {}
+        theirs = other.source_fingerprints or {}
         pairs = [
             (self.fingerprint, other.fingerprint),
             *((ours[n], theirs[n]) for n in ours if n in theirs),
@@ -66,6 +73,7 @@ class Inputs:
 
     @classmethod
     def of(cls, data: Dataset, config: DataConfig, parent_sha256: str | None = None) -> Inputs:
+        """Return the hashes of a prepared dataset."""
         each = {name: source.facts["fingerprint"] for name, source in data.sources.items()}
         stable = joined_hash([each[name] for name in config.weights(decaying=False)])
         return cls(
@@ -77,37 +85,41 @@ class Inputs:
         )
 
     def parent_differs(self, other: Inputs) -> bool:
+        """Return whether both name the weights of a parent, and those are not the same."""
         return len({self.parent_sha256, other.parent_sha256} - {None}) > 1
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A saved step of a run. Its tensors stay on disk until `tensors` is called."""
+
     path: Path
     spec: RunSpec
     progress: Progress
     inputs: Inputs
     processes: int
-    sha256: dict[str, str]
+    sha256: dict[str, str]  # of each file of tensors, by its name
     from_earlier_release: bool = False
 
     @classmethod
     def open(cls, path: Path) -> Checkpoint:
-        """Reads the state alone. `verify` checks the tensors."""
+        """Read a checkpoint's state.json. The tensors are checked by `verify`."""
         stored = read_json(path / STATE)
         check_version(stored, path)  # A newer format may compute its checksum differently.
         state = migrate("checkpoint", unsealed(stored), path)
         if not state:
             raise DamagedCheckpoint(f"{STATE} is missing, or fails its checksum")
         try:
-            spec, progress = RunSpec.from_dict(state["config"]), Progress(**state["progress"])
-            inputs = Inputs(**{f.name: state.get(f.name) for f in dataclasses.fields(Inputs)})  # type: ignore[arg-type]
-            hashes = {
-                name: state["sha256"][name]
-                for name in (WEIGHTS, OPTIMIZER)
-                if name in state["sha256"]
-            }
-            is_earlier = state.get("from_earlier_release", False)
-            return cls(path, spec, progress, inputs, state["processes"], hashes, is_earlier)
+            hashes = state["sha256"]
+            return cls(
+                path=path,
+                spec=RunSpec.from_dict(state["config"]),
+                progress=Progress(**state["progress"]),
+                inputs=Inputs(**{key.name: state[key.name] for key in dataclasses.fields(Inputs)}),
+                processes=state["processes"],
+                sha256={name: hashes[name] for name in (WEIGHTS, OPTIMIZER) if name in hashes},
+                from_earlier_release=state.get("from_earlier_release", False),
+            )
         except (InputError, KeyError, TypeError) as error:
             raise InputError(
                 f"{path} is intact, but not as this ivme-train writes it ({error}). "
@@ -116,14 +128,16 @@ class Checkpoint:
 
     @property
     def step(self) -> int:
+        """The number of steps that were done when it was saved."""
         return self.progress.step
 
     @property
     def is_resumable(self) -> bool:
-        """One that is kept only for its validation score has no optimizer's state."""
+        """Whether it has the optimizers' state, which one kept for its score alone does not."""
         return OPTIMIZER in self.sha256
 
     def verify(self, names: tuple[str, ...] = (WEIGHTS, OPTIMIZER)) -> None:
+        """Raise DamagedCheckpoint unless each of these files matches its checksum."""
         for name in names:
             try:
                 digest = file_sha256(self.path / name)
@@ -133,13 +147,14 @@ class Checkpoint:
                 raise DamagedCheckpoint(f"{name} fails its checksum")
 
     def tensors(self, name: str) -> dict[str, Tensor]:
+        """Load the tensors of WEIGHTS or OPTIMIZER onto the CPU."""
         from safetensors.torch import load
 
         # Cloning aligns the memory as a fresh run's is, and alignment can change the rounding.
         return {key: value.clone() for key, value in load((self.path / name).read_bytes()).items()}
 
     def save(self, weights: dict[str, Tensor], optimizer: dict[str, Tensor] | None) -> None:
-        """Fills in `sha256` as it writes."""
+        """Write the checkpoint atomically, and fill in `sha256` on the way."""
         from safetensors.torch import save
 
         with atomic(self.path) as partial:
@@ -154,6 +169,7 @@ class Checkpoint:
             self._write_state(partial)
 
     def copy(self, path: Path, **changes: Any) -> None:
+        """Copy the checkpoint to `path`, with new values for some of its fields."""
         with atomic(path) as partial:
             partial.mkdir()
             for name in self.sha256:

@@ -1,4 +1,4 @@
-"""Takes a folder for one process, and leaves no trace of a command that was refused."""
+"""Chooses the folder of a run or a sweep, and locks it for one process."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ LOCK = ".lock"
 
 
 def output_path(out: str | None) -> Path:
+    """Return the absolute path that out= names, or a new one under outputs/."""
     if out is None:
         out = f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
     return user_path(out)
 
 
 def refuse_foreign(path: Path, kind: str) -> None:
-    """Raises unless the folder is new, or holds only what a killed start leaves behind."""
+    """Raise InputError unless the folder is new, or holds only what a killed start leaves behind.
+
+    `kind` is what the folder was expected to be, such as "run".
+    """
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Give out= a new or empty folder.")
     for entry in path.glob("*"):
@@ -41,12 +45,17 @@ def refuse_foreign(path: Path, kind: str) -> None:
 
 @contextlib.contextmanager
 def claim(path: Path) -> Iterator[None]:
-    """Holds the folder for this process. The system frees the lock when the process dies."""
+    """Make the folder if need be, and lock it for this process.
+
+    The system frees the lock when the process dies. Folders that are still empty at the end are
+    removed again, so a refused command leaves no trace.
+    """
     created = [folder for folder in (path, *path.parents) if not folder.exists()]
-    had_lock, lock = (path / LOCK).exists(), filelock.FileLock(path / LOCK)
+    had_lock = (path / LOCK).exists()
+    lock = filelock.FileLock(path / LOCK)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0.5)  # a report may be probing the lock
+        lock.acquire(timeout=0.5)  # A report may be probing the lock.
     except filelock.Timeout:
         raise InputError(
             f"{path} is in use by another process. Stop that one, or choose another out=."
@@ -58,9 +67,9 @@ def claim(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if os.name == "nt":  # which cannot remove an open file
+        if os.name == "nt":  # Windows cannot remove an open file.
             lock.release()
-        with contextlib.suppress(OSError):  # it fails for a folder that is in use by now
+        with contextlib.suppress(OSError):  # A folder that holds files stays.
             if not had_lock:
                 (path / LOCK).unlink(missing_ok=True)
             for folder in created:
@@ -69,6 +78,7 @@ def claim(path: Path) -> Iterator[None]:
 
 
 def is_claimed(path: Path) -> bool:
+    """Return whether a live process holds this folder."""
     if not (path / LOCK).exists():
         return False
     try:

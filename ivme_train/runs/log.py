@@ -1,4 +1,4 @@
-"""metrics.jsonl: one strict-JSON record a line."""
+"""A run's log, metrics.jsonl, and the steps at which it gets each kind of record."""
 
 from __future__ import annotations
 
@@ -12,23 +12,31 @@ from ivme_train.files import atomic
 from ivme_train.runs.records import Record, is_record
 
 # Only a key can look like this in JSON, so lines are told apart without parsing them.
-_VALIDATED, _WATCHED = b'"val_loss":', b'"samples": ['
+_VALIDATED = b'"val_loss":'
+_WATCHED = b'"samples": ['
 
 
 def is_due(step: int, every: int | None) -> bool:
+    """Return whether something that happens every `every` steps, or never, is due."""
     return bool(every and step % every == 0)
 
 
 def logs_at(step: int, spec: RunSpec) -> bool:
+    """Return whether this step gets a training record."""
     return step in (1, spec.steps) or is_due(step, spec.log_every)
 
 
 def watches_at(step: int, spec: RunSpec) -> bool:
+    """Return whether the samples and benchmarks of `watch` are due after this step."""
     return spec.watch.is_on and is_due(step, spec.watch.every)
 
 
 def _early_validations(spec: RunSpec) -> list[int]:
-    """eval_from times 1, 2, 3, 4, 6, 8, 12 and so on. They must not depend on the run's length."""
+    """Return the steps of the validations that come before the first regular one.
+
+    They are eval_from times 1, 2, 3, 4, 6, 8, 12 and so on. They must not depend on the run's
+    length, or an extended run would differ from a fresh one.
+    """
     if not (spec.eval_from and spec.eval_every):
         return []
     steps = (spec.eval_from * base << doubling for base in (1, 3) for doubling in range(32))
@@ -36,16 +44,21 @@ def _early_validations(spec: RunSpec) -> list[int]:
 
 
 def validates_at(step: int, spec: RunSpec) -> bool:
+    """Return whether the model is validated after this step. It always is after the last."""
     is_early = step < (spec.eval_every or 0) and step in _early_validations(spec)
     return is_early or is_due(step, spec.eval_every)
 
 
 def validations_between(first: int, last: int, spec: RunSpec) -> int:
+    """Return the number of validations between two steps."""
     early = sum(first < step < last for step in _early_validations(spec))
-    return early + (last // spec.eval_every - first // spec.eval_every if spec.eval_every else 0)
+    regular = last // spec.eval_every - first // spec.eval_every if spec.eval_every else 0
+    return early + regular
 
 
 class Log:
+    """A file with one strict-JSON record a line. Iterating over it yields the records."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -53,26 +66,33 @@ class Log:
         return _records(self._lines())
 
     def thinned(self, most: int) -> tuple[list[Record], list[Record]]:
-        """About `most` training records and as many validation ones. Only those are parsed."""
-        training, validation = list[bytes](), list[bytes]()
+        """Return about `most` training records and as many validation records, evenly spaced.
+
+        Only those are parsed, so a long log stays quick to draw.
+        """
+        training: list[bytes] = []
+        validation: list[bytes] = []
         for line in self._lines():
-            if _WATCHED not in line:
-                (validation if _VALIDATED in line else training).append(line)
+            if _WATCHED in line:
+                continue
+            if _VALIDATED in line:
+                validation.append(line)
+            else:
+                training.append(line)
 
         def spaced(lines: list[bytes]) -> list[Record]:
-            return list(_records(lines[:-1][:: 1 + len(lines) // most] + lines[-1:]))
+            stride = 1 + len(lines) // most
+            return list(_records(lines[:-1:stride] + lines[-1:]))
 
         return spaced(training), spaced(validation)
 
     def validations(self) -> list[Record]:
+        """Return the validation records."""
         return list(_records(line for line in self._lines() if _VALIDATED in line))
 
     def watched(self) -> list[Record]:
+        """Return the records with the samples and benchmark scores of `watch`."""
         return list(_records(line for line in self._lines() if _WATCHED in line))
-
-    def is_damaged(self) -> bool:
-        """A last line that a kill cut short is no damage."""
-        return any(line.endswith(b"\n") and not any(_records([line])) for line in self._lines())
 
     def _lines(self) -> Iterator[bytes]:
         if self.path.is_file():
@@ -80,20 +100,23 @@ class Log:
                 yield from file
 
     def append(self, record: Record) -> None:
+        """Add a record at the end."""
         with self.path.open("ab") as file:
             file.write(_line(record))
 
     def sync(self) -> None:
+        """Wait until the records so far are on the disk."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
 
     def replace(self, records: Iterable[Record]) -> None:
+        """Replace the whole log atomically. `records` may be read from this same log."""
         with atomic(self.path) as partial, partial.open("wb") as file:
             file.writelines(map(_line, records))
 
 
 def _records(lines: Iterable[bytes]) -> Iterator[Record]:
-    """Passes over a line that is damaged, or that a kill or a running writer left incomplete."""
+    """Parse lines, and skip any that is no record, such as one that a kill left incomplete."""
     for line in lines:
         try:
             record = json.loads(line, parse_constant=lambda _: None)

@@ -15,20 +15,24 @@ C = TypeVar("C", bound=Config)
 
 
 def relocated(saved: C, folder: Path) -> C:
-    """A path that is gone is looked for where it would be, had it moved with the run."""
+    """Return a saved config with its paths as they are now that its run is in `folder`.
+
+    A path that is gone is looked for where it would be, had it moved with the run.
+    """
     run = folder.parent.parent if folder.parent.name == "earlier" else folder
 
     def followed(path: str) -> str:
         if not os.path.isabs(path) or saved.out in (None, str(run)) or _is_there(path):
             return path
-        for escape in (str, glob.escape):  # a pattern's folders are saved escaped
-            way = os.path.relpath(path, escape(str(saved.out)))
-            if _is_there(moved := os.path.normpath(os.path.join(escape(str(run)), way))):
+        for escape in (str, glob.escape):  # The folders of a pattern are saved escaped.
+            from_run = os.path.relpath(path, escape(str(saved.out)))
+            moved = os.path.normpath(os.path.join(escape(str(run)), from_run))
+            if _is_there(moved):
                 return moved
         return path
 
-    def text(path: str) -> str:
-        """A relative path means text that travels inside the run."""
+    def followed_text(path: str) -> str:
+        # A relative path means text that travels inside the run.
         return path if path.startswith(hub.PREFIX) else followed(str(folder / path))
 
     name = saved.tokenizer.name
@@ -36,10 +40,11 @@ def relocated(saved: C, folder: Path) -> C:
         saved,
         out=str(folder),
         init_from=saved.init_from and followed(saved.init_from),
-        data=saved.data.with_paths(text),
+        data=saved.data.with_paths(followed_text),
         tokenizer=dataclasses.replace(saved.tokenizer, name=name and followed(name)),
     )
 
 
 def _is_there(path: str) -> bool:
+    """Return whether a path exists, or a pattern matches anything."""
     return os.path.lexists(path) or any(glob.iglob(path, recursive=True))

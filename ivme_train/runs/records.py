@@ -1,4 +1,7 @@
-"""The forms of a run's log records and of its summary. What does not fit counts as missing."""
+"""The fields that readers rely on in a run's log records and in its summary.
+
+A run may come from anyone, so each record is checked. One that does not fit counts as missing.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,11 @@ Summary = dict[str, Any]
 
 
 class Form(BaseModel, strict=True, allow_inf_nan=False, defer_build=True):
-    """Names what readers rely on. Further fields pass."""
+    """The base of the forms. A value may have more fields than its form names."""
 
     @classmethod
     def fits(cls, value: object) -> bool:
+        """Return whether a value has this form."""
         try:
             cls.model_validate(value)
         except ValidationError:
@@ -23,6 +27,8 @@ class Form(BaseModel, strict=True, allow_inf_nan=False, defer_build=True):
 
 
 class GroupForm(Form):
+    """The statistics of one parameter group in a training record."""
+
     optimizer: str
     lr: float | None
     grad_norm: float | None
@@ -33,6 +39,8 @@ class GroupForm(Form):
 
 
 class TrainingForm(Form):
+    """The record of a training step."""
+
     step: int
     phase: Literal["warmup", "stable", "decay"]
     loss: float | None
@@ -43,12 +51,16 @@ class TrainingForm(Form):
 
 
 class SourceForm(Form):
+    """The score on one source of a mixture."""
+
     val_loss: float | None
     val_bpb: float | None
     epochs: float
 
 
 class ValidationForm(Form):
+    """The record of a validation."""
+
     step: int
     val_loss: float | None
     val_bpb: float | None
@@ -56,26 +68,36 @@ class ValidationForm(Form):
 
 
 class SampleForm(Form):
+    """One prompt of `watch`, and the model's continuation."""
+
     prompt: str
     text: str
 
 
 class WatchForm(Form):
+    """The record of the samples and benchmark scores of `watch`."""
+
     step: int
     samples: list[SampleForm]
     tasks: dict[str, dict[str, float]]
 
 
 class DataForm(Form):
+    """The part of a summary that describes the text."""
+
     fingerprint: str
     val_bytes: int = 0
 
 
 class HardwareForm(Form):
+    """The part of a summary that describes the machine."""
+
     threads: int
 
 
 class SummaryForm(Form):
+    """A run's summary.json."""
+
     status: Literal["done", "stopped", "diverged", "failed"]
     steps: int
     val_loss: float | None
@@ -91,15 +113,17 @@ class SummaryForm(Form):
 
 
 def is_validation(record: Record) -> bool:
+    """Return whether a record is that of a validation."""
     return "val_loss" in record
 
 
 def is_watched(record: Record) -> bool:
-    """It holds the samples and benchmark scores of `watch`."""
+    """Return whether a record holds the samples and benchmark scores of `watch`."""
     return "samples" in record
 
 
 def is_record(value: object) -> bool:
+    """Return whether a value is one of the three kinds of record."""
     if not isinstance(value, dict):
         return False
     if is_validation(value):
@@ -108,5 +132,7 @@ def is_record(value: object) -> bool:
 
 
 def is_summary(value: Summary) -> bool:
-    scored = value.get("status") != "done" or None not in map(value.get, ("val_loss", "val_bpb"))
-    return scored and SummaryForm.fits(value)
+    """Return whether a value is a summary. That of a run which is done must have its scores."""
+    if not SummaryForm.fits(value):
+        return False
+    return value["status"] != "done" or None not in (value["val_loss"], value["val_bpb"])

@@ -1,11 +1,11 @@
-"""Opens a trained model."""
+"""Opens the model of a run, for sampling, scoring and export."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal
 
 from ivme_train import targets
 from ivme_train.config.checks import Count, check
@@ -37,6 +37,8 @@ class LanguageModel:
 
 @dataclass(frozen=True)
 class Trained(LanguageModel):
+    """The model of one of our runs, with the run and the checkpoint that it came from."""
+
     folder: RunFolder
     checkpoint: Checkpoint
 
@@ -44,16 +46,23 @@ class Trained(LanguageModel):
 def find_weights(
     run: str | os.PathLike[str], listener: Listener, step: Step = None
 ) -> tuple[RunFolder, Checkpoint]:
-    """`run` is a run, a sweep or a checkpoint's folder. Without a step, the newest weights."""
+    """Return the run and the checkpoint that a user means by a path and a step.
+
+    `run` is a run, a sweep or a checkpoint's folder. Without a step, it means the newest weights.
+    """
     path, named = split_checkpoint(user_path(run))
     if named and step:
         raise InputError(f"{run} is one checkpoint already. Leave out the step, or name its run.")
     folder = run_or_best_job(path, listener)
-    spec, step = folder.spec(), check(Step, step, "--step") or named
-    if step == "best" and not (step := folder.best_validation().get("step")):
-        raise InputError(f"{folder.path} has kept no validated weights yet. Leave out the step.")
-    latest = cast(int | None, step)
-    checkpoint = next(folder.checkpoints(listener, (WEIGHTS,), latest), None)
+    spec = folder.spec()
+    latest = check(Step, step, "--step") or named
+    if latest == "best":
+        latest = folder.best_validation().get("step")
+        if not latest:
+            raise InputError(
+                f"{folder.path} has kept no validated weights yet. Leave out the step."
+            )
+    checkpoint = folder.newest_with_weights(listener, latest)
     if latest and not (checkpoint and checkpoint.step == latest):
         kept = ", ".join(map(str, sorted(folder.checkpoint_steps()))) or "none"
         raise InputError(f"{folder.path} has no weights of step {latest}. Its steps are: {kept}.")
@@ -66,6 +75,7 @@ def find_weights(
 
 
 def own_tokenizer(folder: RunFolder, checkpoint: Checkpoint) -> Tokenizer:
+    """Return the tokenizer that a checkpoint was trained with, or raise InputError."""
     tokenizer = folder.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
     if not tokenizer or tokenizer.size > checkpoint.spec.model.vocab_size:
         raise InputError(
@@ -76,12 +86,12 @@ def own_tokenizer(folder: RunFolder, checkpoint: Checkpoint) -> Tokenizer:
 
 
 def stopping_after_replies(tokenizer: Tokenizer) -> Tokenizer:
-    """Older runs and base models do not list their template's end marker as a stop token."""
+    """Return the tokenizer with its template's end marker as a stop token, which it may lack."""
     return tokenizer.with_settings(generation=for_chat_training(tokenizer).settings.generation)
 
 
 def trained_context(spec: RunSpec) -> int:
-    """Positions past seq_len were never trained, unless a parent's were."""
+    """Return the number of positions that were trained: seq_len, or all of a parent's."""
     return spec.model.context if spec.init_from else spec.seq_len
 
 
@@ -92,9 +102,10 @@ def open_trained(
     step: Step = None,
     trust: bool = False,
 ) -> Trained:
-    """`trust` lets the run import the model class that it names."""
+    """Load a run's model in eval mode. `trust` lets the run import the class that it names."""
     folder, checkpoint = find_weights(run, listener, step)
-    spec, tokenizer = checkpoint.spec, own_tokenizer(folder, checkpoint)
+    spec = checkpoint.spec
+    tokenizer = own_tokenizer(folder, checkpoint)
     if trust and spec.model._target_:
         targets.allow([spec.model._target_])
     shape = dataclasses.replace(spec.model, context=trained_context(spec))

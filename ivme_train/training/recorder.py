@@ -15,7 +15,7 @@ from ivme_train.events import Listener
 from ivme_train.model.build import weights_of
 from ivme_train.model.protocol import Model
 from ivme_train.optim.statistics import finite
-from ivme_train.runs.checkpoint import Checkpoint, Inputs, Progress
+from ivme_train.runs.checkpoint import Inputs, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import is_due, validates_at, watches_at
@@ -189,7 +189,6 @@ class Recorder:
     def _write(
         self, progress: Progress, weights: dict[str, Tensor], optimizer: dict[str, Tensor] | None
     ) -> None:
-        self._folder.log.sync()  # a checkpoint must never be ahead of the log
-        path = self._folder.checkpoint_path(progress.step)
-        checkpoint = Checkpoint(path, self._spec, progress, self._inputs, self._world.size, {})
-        checkpoint.save(weights, optimizer)
+        self._folder.save_checkpoint(
+            self._spec, progress, self._inputs, self._world.size, weights, optimizer
+        )
