@@ -7,10 +7,22 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import exit_code, outcome, prose, read_json, signal_during_step, snapshot, spawn
+from helpers import (
+    ROOT,
+    exit_code,
+    outcome,
+    prose,
+    read_json,
+    signal_during_step,
+    snapshot,
+    spawn,
+    summary,
+)
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
+from ivme_train.config.identity import THE_RUN, differences
 from ivme_train.planning import sources
+from ivme_train.runs.folder import RunFolder
 from ivme_train.sweeps import task
 
 
@@ -159,3 +171,37 @@ def test_jobs_that_differ_in_plain_values_are_composed_once(cli, small, monkeypa
     for job in jobs():
         saved = Path("sweep", job["dir"], "config.yaml").read_text()
         assert f"adamw_lr: {job['values']['lr']}\n" in saved
+
+
+@pytest.fixture
+def released():
+    """The command of a released sweep, in which one job is done, one stopped and two pending."""
+    shutil.copytree(ROOT / "tests/fixtures/52eb3b9", ".", dirs_exist_ok=True)
+    common = [o for o in jobs()[0]["overrides"] if not o.startswith(("lr=", "decay_frac="))]
+    return ["-m", *common, "lr=0.01,0.02", "decay_frac=0.2,0.5"]
+
+
+@pytest.mark.parametrize("resuming", [False, True])
+def test_a_released_sweep_ends_as_its_release_would_have_ended_it(cli, released, resuming):
+    finished = summary(Path("sweep", jobs()[0]["dir"]))
+    shown = cli(*(["resume", "sweep"] if resuming else released)).out
+    expected = {
+        name: job["val_bpb"] for name, job in read_json(Path("expected.json"))["sweep"].items()
+    }
+    assert {job["dir"]: job["val_bpb"] for job in jobs()} == pytest.approx(expected, rel=1e-4)
+    assert summary(Path("sweep", jobs()[0]["dir"])) == finished
+    assert "Validation text 2" not in shown and "  ivme-train " not in shown
+
+
+def test_a_value_that_joins_a_released_sweep_gets_its_settings_and_its_split(cli, released):
+    cli(*released[:-2], "lr=0.04", "decay_frac=0.2")
+    old, new = (Path("sweep", jobs()[number]["dir"]) for number in (0, -1))
+    changes = differences(RunFolder(old).spec(), RunFolder(new).spec(), *THE_RUN)
+    assert changes == {"lr": (0.01, 0.04)}
+    assert summary(new)["data"]["val_digest"] == summary(old)["data"]["val_digest"]
+    assert "seed: 0 -> 1" in cli(*released, "seed=1", "optim=muon_hybrid", code=2).err
+
+
+def test_a_config_may_name_the_sweeper_by_its_released_path(cli, small):
+    sweeper = "hydra.sweeper._target_=ivme_train.cli.hydra_edge.TrunkSweeper"
+    assert "11 saved" in cli("-m", *small, sweeper, "decay_frac=0.2,0.5", "dry_run=true").out

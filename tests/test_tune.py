@@ -34,7 +34,7 @@ from ivme_train.tuning.search_space import default_keys, search_space
 
 @cache
 def space_of(*overrides, steps=10_000):
-    config = config_of(*overrides)
+    config = config_of("optim=muon_hybrid", *overrides)
     return search_space(config, default_keys(config, repeats_text=False), steps)
 
 
@@ -54,7 +54,7 @@ def searched(loss, *overrides, cost=3.8):
 
 def parabolas(best, cliff=math.inf):
     """The exponents are not the tuner's. AdamW's is the fit of arXiv:2409.19913, and Muon's best
-    rate did not move in the scans of docs/tuning.md."""
+    rate did not move in the scans of docs/sweeps.md."""
     exponents = {"lr": 0, "adamw_lr": -0.32}
 
     def loss(values, share):
@@ -108,7 +108,7 @@ def test_each_optimizer_has_its_own_keys():
 
 @pytest.fixture(scope="module")
 def command(small):
-    return ["tune", *small, "steps=40", "log_every=10", "--over", "adamw_lr,lr", "--cost", "3"]
+    return ["tune", *small, "steps=40", "log_every=10", "--over", "adamw_lr,lr", "--cost", "3.5"]
 
 
 @pytest.fixture(scope="module")
@@ -139,14 +139,15 @@ def test_a_search_keeps_to_its_budget_and_its_disk(cli, small, command, steps_ta
         sizes.append(sum(path.stat().st_size for path in Path("search").rglob("*")))
 
     monkeypatch.setattr(Checkpoint, "save", save)
-    wide = ["model.ngrams=2", "model.ngram_rows=8000"]
+    wide = ["model.ffn=1024", "save_every=10"]
     shown = cli(*command[:1], *wide, *command[1:], "out=search").out
-    assert len(steps_taken) - 40 == round(40 * index()["cost"]) <= 3 * 40
+    assert len(steps_taken) - 40 == round(40 * index()["cost"]) <= 3.5 * 40
     needed = re.search(r"needs up to ([\d.]+) MB of disk", shown)
     assert max(sizes) < 1e6 * float(needed[1]) < 2 * max(sizes)
     assert needed.start() < shown.index("done") and "edge" not in shown
     winner = Path("search", index()["best"]["dir"])
-    assert {path.parent.parent for path in Path("search").glob("*/checkpoints/*")} == {winner}
+    kept = {path.parent.parent for path in Path("search").glob("*/checkpoints/*")}
+    assert kept == {*Path("search").glob("winner-*"), *Path("search").glob("untuned-*")}
     cli(*shlex.split(re.search(r"^  ivme-train (.*)", shown, re.MULTILINE)[1]), "out=again")
     assert outcome("again") == outcome(winner)
 
@@ -163,9 +164,22 @@ def test_a_finished_search_stands_for_its_winner(cli, small, command, winner, st
     assert Path("search/report.html").exists() and Path("search/leaderboard.csv").exists()
     cli(*command, "out=search")
     assert not steps_taken
-    assert "--cost: 3.0 -> 4.0" in cli(*command[:-2], "out=search", code=2).err
+    assert "--cost: 3.5 -> 4.0" in cli(*command[:-2], "out=search", code=2).err
     cli(*small, "steps=40", "log_every=10", "out=untuned")
     assert best < summary("untuned")["val_bpb"] - 0.1
+    (own,) = Path("search").glob("untuned-*")
+    assert outcome(own) == outcome("untuned")
+
+
+def test_a_search_that_its_trials_mislead_ends_with_the_starting_settings(cli, small, monkeypatch):
+    monkeypatch.setattr("ivme_train.tuning.tune.search", lambda *arguments: {"lr_scale": 1e-4})
+    shown = cli("tune", *small, "--over=lr_scale", "out=search").out
+    cli(*small, "out=plain")
+    best = index()["best"]
+    assert outcome(Path("search", best["dir"])) == outcome("plain")
+    assert best["val_bpb"] == summary("plain")["val_bpb"] and "lr_scale=1.0" in best["overrides"]
+    assert "the starting settings are the best" in shown
+    assert best["dir"] in cli("sample", "search", "--length", 1).err
 
 
 def test_a_killed_search_resumes_to_the_same_winner(cli, command, winner):
@@ -186,6 +200,7 @@ def test_without_its_plan_a_search_is_still_a_search(
         plan.write_text(content)
     assert winner.name in cli("sample", "search", "--length", 1).err
     shutil.rmtree(winner)
+    shutil.rmtree(*Path("search").glob("untuned-*"))
     before = snapshot("search")
     assert "no winner yet" in cli("export", "search", "--format=hf", "--out=hf", code=2).err
     assert "search.json is missing or damaged" in cli("resume", "search", code=2).err
@@ -193,7 +208,7 @@ def test_without_its_plan_a_search_is_still_a_search(
     assert "other settings" in cli("tune", "seed=1", *command[1:], "out=search", code=2).err
     assert snapshot("search") == before
     cli(*command, "out=search")
-    assert outcome(winner) == expected and len(steps_taken) == 40
+    assert outcome(winner) == expected and len(steps_taken) == 2 * 40
     cli("resume", "search")
 
 
@@ -218,7 +233,7 @@ def test_a_winner_that_was_extended_before_it_ended_is_labelled_as_it_is(cli, wi
     shutil.rmtree(winner / "earlier", ignore_errors=True)
     steps_taken.clear()
     shown = cli("resume", "search").out
-    assert not steps_taken and index()["jobs"][-1]["values"]["steps"] == 50
+    assert not steps_taken and index()["jobs"][-2]["values"]["steps"] == 50
     assert "steps=50" in shown and "steps=50" in index()["best"]["overrides"]
 
 
@@ -238,6 +253,7 @@ def ending_badly(monkeypatch, is_bad):
 
 def test_a_diverged_winner_is_a_failure(cli, winner, monkeypatch):
     shutil.rmtree(winner)
+    shutil.rmtree(*Path("search").glob("untuned-*"))
     ending_badly(monkeypatch, lambda config: True)
     for _ in range(2):
         shown = cli("resume", "search", code=1)
@@ -267,29 +283,37 @@ def test_changed_text_is_refused_though_most_checkpoints_are_gone(cli, small, mo
         return real(config, *rest)
 
     monkeypatch.setattr(task, "launch", execute)
-    cli("tune", *small[:-1], mixture, "steps=4", "--over=lr", "--cost=3", "out=search", code=1)
+    cli("tune", *small[:-1], mixture, "steps=4", "--over=lr", "--cost=4", "out=search", code=1)
     assert len(list(Path("search").glob("*/checkpoints/*"))) == 1
     Path("b.txt").write_text(prose(400, seed=7), encoding="utf-8")
     assert "fingerprint has changed" in cli("resume", "search", code=2).err
 
 
 @pytest.mark.parametrize("repeating", [False, True])
-def test_a_released_search_goes_on_with_the_same_trials(cli, steps_taken, repeating):
-    """It was stopped at step 5 of its third trial.
-
-    Other CPUs round differently, so no trial has a rate high enough to amplify that.
-    """
-    shutil.copytree(ROOT / "tests/fixtures/format-1-search", ".", dirs_exist_ok=True)
-    expected, plan = read_json(Path("expected.json")), read_json(Path("search/search.json"))
+@pytest.mark.parametrize("release", ["format-1-search", "52eb3b9"])
+def test_a_released_search_keeps_its_trials_and_goes_on(cli, steps_taken, release, repeating):
+    """Each has two finished trials of 20 steps, and was stopped in its third."""
+    shutil.copytree(ROOT / "tests/fixtures" / release, ".", dirs_exist_ok=True)
+    before = index()["jobs"]
+    stopped_at = summary(Path("search", before[2]["dir"]))["steps"]
     assert len(re.findall(r"^\d .* done", cli("report", "search").out, re.MULTILINE)) == 2
-    again = ["tune", *plan["overrides"], "--over=adamw_lr,lr", "--cost=6"]
-    cli(*(again if repeating else ["resume", "search"]))
-    scores = {job["dir"]: job["val_bpb"] for job in index()["jobs"]}
-    assert scores == pytest.approx(expected["val_bpb"], rel=1e-3)
-    assert len(steps_taken) == 15 + 5 * 20 + 30
-    assert index()["cost"] == pytest.approx(expected["cost"])
-    assert list(index()["jobs"][0]) == expected["job_fields"]
-    assert all(checkpoint_steps(Path("search", name)) for name in scores)
+    overrides = read_json(Path("search/search.json"))["overrides"]
+    cli(
+        *(
+            ["tune", *overrides, "--over=adamw_lr,lr", "--cost=6"]
+            if repeating
+            else ["resume", "search"]
+        )
+    )
+
+    *trials, winner = index()["jobs"]
+    assert [job["dir"] for job in trials[:3]] == [job["dir"] for job in before]
+    assert [job["val_bpb"] for job in trials[:2]] == [job["val_bpb"] for job in before[:2]]
+    assert len(steps_taken) == 20 * (len(trials) - 2) - stopped_at + 30
+    assert index()["best"]["dir"] == winner["dir"] and index()["cost"] <= 6
+    folders = [Path("search", job["dir"]) for job in index()["jobs"]]
+    assert len({summary(folder)["data"]["fingerprint"] for folder in folders}) == 1
+    assert all(map(checkpoint_steps, folders)) == (release == "format-1-search")
 
 
 def test_a_sized_run_in_minutes_is_tuned_on_another_launcher(cli, small):

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from ivme_train.errors import InputError
-from ivme_train.migrations import runs
+from ivme_train.migrations import runs, sweeps
 from ivme_train.migrations.config import migrate_config
 
 # Raise this when a file that we write would mislead or confuse the previous release.
@@ -29,6 +29,8 @@ _MIGRATIONS: dict[Kind, Callable[[dict[str, Any], int], dict[str, Any]]] = {
     "config": migrate_config,
     "checkpoint": runs.migrate_checkpoint,
     "summary": runs.migrate_summary,
+    "sweep": sweeps.migrate_sweep,
+    "search": sweeps.migrate_search,
 }
 
 

@@ -11,8 +11,8 @@ from ivme_train.reporting.advice import advice
 from ivme_train.reporting.display import Display, validation_text
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
-from ivme_train.runs.ranking import NOISE
 from ivme_train.runs.records import Summary
+from ivme_train.sweeps.comparison import NOISE
 from ivme_train.targets import is_built_in
 from ivme_train.text import command_line
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from ivme_train.config.run import LENGTHS
 from ivme_train.reporting.advice import advice
-from ivme_train.runs.ranking import Row, is_tie, is_within_standard_error, seed_noise
-from ivme_train.runs.sweep_index import TRIAL
+from ivme_train.runs.ranking import Row
+from ivme_train.runs.sweep_index import TRIAL, UNTUNED, WINNER
+from ivme_train.sweeps.comparison import is_tie, is_within_standard_error, seed_noise
 
 TIES_NAMED = 3
 RATE_KEYS = ("lr", "lr_scale", "adamw_lr")
@@ -80,9 +81,13 @@ def _listed(places: list[int]) -> str:
 
 def _search_findings(rows: list[Row]) -> Iterator[str]:
     """Whether the search has gained anything over its first trial, which has the given settings."""
-    trials = [row for row in rows if not row.entries[0].is_winner]
-    if any(row.entries[0].is_winner and row.diverged for row in rows):
-        yield "The winner diverged at full length. The runs that have a score are short trials."
+    trials = [row for row in rows if row.entries[0].is_trial]
+    full_length = [row for row in rows if not row.entries[0].is_trial]
+    if any(_dir(row).startswith(WINNER) and row.diverged for row in full_length):
+        yield "The trials' winner diverged at full length."
+    if full_length and full_length[0].scores and _dir(full_length[0]).startswith(UNTUNED):
+        yield "At full length the starting settings are the best, so they are the result."
+        return
     first = next((row for row in trials if _dir(row).startswith(f"{TRIAL}01-")), None)
     if not first or first.mean is None or len(trials) < 2:
         return

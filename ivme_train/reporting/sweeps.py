@@ -25,6 +25,7 @@ from ivme_train.reporting.leaderboard import show_leaderboard, write_csv
 from ivme_train.reporting.overview import show_exports
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.entries import Entry, read_entries
+from ivme_train.runs.folder import CONFIG
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import winners
 from ivme_train.runs.records import Record, Summary
@@ -153,7 +154,7 @@ class SweepTerminal(Terminal, SweepListener):
         for best in winners(entries):
             self._show_command("To repeat the winner:", best)
         for entry in entries:
-            if entry.is_winner and entry.status == "diverged":
+            if entry.in_search and not entry.is_trial and entry.status == "diverged":
                 self._show_command("The settings that diverged:", entry)
         try:
             write_report(path / "report.html", entries, path.name)
@@ -163,7 +164,10 @@ class SweepTerminal(Terminal, SweepListener):
 
     def _show_command(self, heading: str, entry: Entry) -> None:
         assert entry.job
-        if overrides := [o for o in entry.job.overrides if key_of(o) not in ("out", "threads")]:
+        overrides = [o for o in entry.job.overrides if key_of(o) not in ("out", "threads")]
+        if entry.job.defaults_changed:  # Its overrides would give another run today.
+            self.notice(f"{heading} see {entry.folder.path / CONFIG}")
+        elif overrides:
             threads = f"threads={entry.summary['hardware']['threads']}"
             self.notice(heading)
             self.notice(f"  {self._command([*overrides, threads])}", "bold")
@@ -201,7 +205,7 @@ class SearchTerminal(SweepTerminal, SearchListener):
 
     def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
         if finished:
-            self.notice("The winner is finished already.")
+            self.notice("This run is finished already.")
 
     @contextlib.contextmanager
     def task(self, description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
@@ -217,7 +221,7 @@ class SearchTerminal(SweepTerminal, SearchListener):
                 "another out=."
             )
         else:
-            self.notice(f"{need}. In the end, only the winner keeps its checkpoints.")
+            self.notice(f"{need}. In the end, only full-length runs keep checkpoints.")
 
     def searching(self, search: Search, space: list[Hyperparameter], shares: list[float]) -> None:
         self.has_planned = True
@@ -231,6 +235,9 @@ class SearchTerminal(SweepTerminal, SearchListener):
     def chose(self, cost: float) -> None:
         self.has_chosen = True
         self.notice(f"\nThe trials cost {cost:.2f} runs. Now the winner, at full length.", "bold")
+
+    def checking_start(self) -> None:
+        self.notice("\nNow the starting settings, at full length. The better run counts.", "bold")
 
     def concluded(self, path: Path) -> None:
         if self.has_chosen and read_jobs(path):

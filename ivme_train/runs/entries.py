@@ -17,7 +17,7 @@ from ivme_train.runs.claim import is_claimed
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
 from ivme_train.runs.sweep_index import (
-    WINNER,
+    TRIAL,
     SavedJob,
     cell,
     is_search,
@@ -29,8 +29,10 @@ from ivme_train.runs.sweep_index import (
 
 @dataclass(frozen=True)
 class Entry:
+    """One run as a report sees it. `sweep` and `job` are set if it belongs to a sweep."""
+
     folder: RunFolder
-    values: dict[str, Any]
+    values: dict[str, Any]  # The settings that tell this run from the others, by key.
     status: str
     summary: Summary
     spec: RunSpec | None = None
@@ -40,31 +42,38 @@ class Entry:
 
     @property
     def val_bpb(self) -> float | None:
+        """The final score, or None unless the run is done."""
         return self.summary.get("val_bpb") if self.status == "done" else None
 
     @property
     def tokens(self) -> int | None:
+        """The number of tokens that the run has trained on."""
         steps = self.summary.get("steps")
         return steps * self.spec.step_tokens if steps and self.spec else None
 
     @property
     def standard_error(self) -> float | None:
-        """Of val_bpb, from the size of the validation text. Older runs did not record it."""
+        """The standard error of `val_bpb` that comes from the size of the validation text."""
         error = self.summary.get("val_bpb_stderr")
         return error if self.val_bpb is not None and isinstance(error, float) else None
 
     @property
     def in_search(self) -> bool:
+        """Whether the run was trained by `tune`."""
         return bool(self.sweep and is_search(self.sweep))
 
     @property
-    def is_winner(self) -> bool:
-        """Whether it is the one job of a search that has the full length."""
-        return bool(self.job and self.job.dir.startswith(f"{WINNER}-"))
+    def is_trial(self) -> bool:
+        """Whether this is one of a search's short trials."""
+        return bool(self.job and self.job.dir.startswith(TRIAL)) and self.in_search
 
 
 def read_entries(paths: Sequence[Path]) -> list[Entry]:
-    """One sweep's jobs are told apart by their overrides, any other runs by their configs too."""
+    """Return the runs in these folders, each of which is a run, a sweep or a folder of them.
+
+    The jobs of a lone sweep are told apart by their swept values. Any other runs are told apart by
+    their names and by every setting in which they differ.
+    """
     entries = []
     for path in paths:
         found = list(_find(path, depth=2))
@@ -92,12 +101,14 @@ def read_entries(paths: Sequence[Path]) -> list[Entry]:
 
 
 def _short_names(paths: set[Path]) -> dict[Path, str]:
+    """Name each path by its last part, or by as much as it takes to tell the paths apart."""
     if len({path.name for path in paths}) == len(paths):
         return {path: path.name for path in paths}
     return {path: os.path.relpath(path, os.path.commonpath(paths)) for path in paths}
 
 
 def _find(path: Path, depth: int) -> Iterator[Entry]:
+    """Yield the runs at `path`, or else those up to `depth` folders below it."""
     if is_sweep(path):
         for job in {job.dir: job for job in read_jobs(path)}.values():
             yield _entry(job.folder, path, job)

@@ -1,4 +1,4 @@
-"""Ranks runs by validation bits per byte."""
+"""Ranks runs by validation bits per byte, and finds the run that a sweep's folder stands for."""
 
 from __future__ import annotations
 
@@ -17,18 +17,17 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.sweep_index import is_search, is_sweep
 from ivme_train.text import command_line
 
-NOISE = 0.005  # bits per byte, between seeds
-
 
 @dataclass(frozen=True)
 class Row:
-    """Runs that differ only in their seed, best first."""
+    """One setting in a ranking: the runs that differ only in their seed, best first."""
 
     values: dict[str, Any]
     entries: list[Entry]
 
     @property
     def label(self) -> str:
+        """The setting's name in a legend."""
         first = self.entries[0]
         if len(self.entries) == 1:
             return first.label
@@ -39,23 +38,27 @@ class Row:
 
     @property
     def scores(self) -> list[float]:
+        """The score of each seed that is done."""
         return [entry.val_bpb for entry in self.entries if entry.val_bpb is not None]
 
     @property
     def mean(self) -> float | None:
+        """The mean score, or None if no seed is done."""
         return statistics.fmean(self.scores) if self.scores else None
 
     @property
     def standard_error(self) -> float | None:
-        """Seeds do not shrink it, because all of them are scored on the same text."""
+        """The error from the text's size. Seeds share the text, so they do not shrink it."""
         return max(filter(None, (entry.standard_error for entry in self.entries)), default=None)
 
     @property
     def diverged(self) -> bool:
+        """Whether any seed diverged."""
         return any(entry.status == "diverged" for entry in self.entries)
 
     @property
     def status(self) -> str:
+        """The status of a lone run, or a count such as "2 done, 1 diverged"."""
         counts = Counter(entry.status for entry in self.entries)
         if len(self.entries) == 1:
             return self.entries[0].status
@@ -63,24 +66,41 @@ class Row:
 
 
 def best_first(entries: list[Entry]) -> list[Entry]:
+    """Return the entries by their score, with those that have none last."""
     return sorted(entries, key=lambda entry: math.inf if entry.val_bpb is None else entry.val_bpb)
 
 
 def by_validation_text(entries: list[Entry]) -> list[list[Entry]]:
-    """Only runs that were scored on the same text compare. Older ones recorded just its size."""
-    facts = [entry.summary.get("data", {}) for entry in entries]
-    texts = [(str(data.get("val_bytes", "")), str(data.get("val_digest", ""))) for data in facts]
-    digests = {size: digest for size, digest in texts if digest}
+    """Group the runs by the text that they were scored on, since only those of one text compare.
+
+    Two runs share a text if its digest is equal, or the fingerprint of all their tokens. A run
+    without a summary has no score yet, and joins the first group.
+    """
+    group_of: dict[str, int] = {}  # by digest and by fingerprint
+    for entry in entries:
+        marks = _text_marks(entry)
+        joined = {group_of[mark] for mark in marks if mark in group_of}
+        number = min(joined, default=len(group_of))
+        if len(joined) > 1:
+            group_of = {mark: number if n in joined else n for mark, n in group_of.items()}
+        group_of |= dict.fromkeys(marks, number)
     groups = defaultdict(list)
-    first = next((text for text in texts if text[0]), ("", ""))
-    for entry, text in zip(entries, texts, strict=True):
-        size, digest = text if text[0] else first
-        groups[size, digest or digests.get(size)].append(entry)
+    for entry in entries:
+        marks = _text_marks(entry)
+        groups[group_of[marks[0]] if marks else 0].append(entry)
     return list(groups.values())
 
 
+def _text_marks(entry: Entry) -> list[str]:
+    data = entry.summary.get("data")
+    return [str(data["val_digest"]), data["fingerprint"]] if data else []
+
+
 def rank(entries: list[Entry]) -> list[Row]:
-    """By the mean over seeds. Settings that diverged with any seed come after all that did not."""
+    """Return a row for each setting, ordered by its mean over seeds.
+
+    Settings that diverged with any seed come after all that did not.
+    """
     alike, repeats = defaultdict(list), Counter[Any]()
     for entry in entries:
         settings = tuple(item for item in entry.values.items() if item[0] not in ("seed", "run"))
@@ -95,50 +115,22 @@ def rank(entries: list[Entry]) -> list[Row]:
     return sorted(rows, key=lambda row: (row.mean is None, row.diverged, row.mean or 0))
 
 
-def seed_noise(rows: list[Row]) -> tuple[float, int]:
-    """The pooled deviation between seeds, and its degrees of freedom: 0 if none were swept."""
-    seeded = [row.scores for row in rows if len(row.scores) > 1]
-    freedom = sum(len(scores) - 1 for scores in seeded)
-    squares = sum(statistics.pvariance(scores) * len(scores) for scores in seeded)
-    return math.sqrt(squares / freedom) if freedom else NOISE, freedom
-
-
-def is_tie(one: Row, other: Row, noise: tuple[float, int]) -> bool:
-    """Whether another seed could well reverse their order."""
-    if one.mean is None or other.mean is None or one.diverged != other.diverged:
-        return False
-    margin, freedom = noise
-    if freedom:  # about Student's t at 95%
-        margin *= (2 + 4 / freedom) * math.sqrt(1 / len(one.scores) + 1 / len(other.scores))
-    return abs(one.mean - other.mean) <= margin
-
-
-def is_within_standard_error(one: Row, other: Row) -> bool:
-    """Whether the validation text is too small to confirm the difference between two scores.
-
-    Runs that are scored on one text find the same passages hard, so their errors mostly cancel.
-    At a correlation of 7/8, one standard error of a score is two of the difference.
-    """
-    if one.mean is None or other.mean is None or one.diverged != other.diverged:
-        return False
-    return abs(one.mean - other.mean) < max(one.standard_error or 0, other.standard_error or 0)
-
-
 def winners(entries: list[Entry]) -> list[Entry]:
-    """The best finished run on each validation text. A search's short trials never count."""
-    if entries and entries[0].in_search:
-        entries = [entry for entry in entries if entry.is_winner]
+    """Return the best finished run on each validation text. A search's trials never count."""
+    entries = [entry for entry in entries if not entry.is_trial]
     best = (rank(group)[0].entries[0] for group in by_validation_text(entries))
     return [entry for entry in best if entry.val_bpb is not None]
 
 
 def run_or_best_job(path: str | os.PathLike[str], listener: Listener) -> RunFolder:
+    """Return the run at `path`, or the best job if `path` holds a sweep or a search."""
     folder = user_path(path)
     if not is_sweep(folder):
         return RunFolder(folder)
     entries = read_entries([folder])
     best = winners(entries)
-    if not best and any(entry.is_winner and entry.status == "diverged" for entry in entries):
+    full_length = [entry for entry in entries if not entry.is_trial]
+    if not best and is_search(folder) and any(entry.status == "diverged" for entry in full_length):
         raise InputError(
             f"The winner of the search {folder} diverged, so there is no model. Train again with "
             "lower rates, starting from the overrides under best in its sweep.json."

@@ -30,6 +30,7 @@ from ivme_train.runtime.machine import Machine
 from ivme_train.runtime.signals import StopRequest
 from ivme_train.sweeps import additions
 from ivme_train.sweeps.jobs import Job, Request, with_folders
+from ivme_train.sweeps.resuming import with_saved_settings
 from ivme_train.sweeps.task import (
     STOP_FILE,
     Launch,
@@ -89,6 +90,7 @@ def run_sweep(
     if is_search(path):
         raise InputError(f"{path} holds a search by ivme-train tune. Choose another out=.")
     with contextlib.nullcontext() if dry_run else claim(path):
+        requests = with_saved_settings(path, requests, listener)
         outcome = run_jobs(path, requests, Sources(), launcher, listener, dry_run)
         if not dry_run:
             listener.concluded(path)
@@ -114,12 +116,10 @@ def run_jobs(
             f"Finished jobs are kept as they were trained ({changes}). "
             "To train them again, choose another out=."
         )
-    if launcher.shares_trunks:
-        to_run = [job for at, job in distinct.items() if at not in finished]
-        waves = plan([(_trunk_key(job), schedule_of(job.spec)) for job in to_run])
-    else:
-        to_run, waves = jobs, [[Assignment(index) for index in range(len(jobs))]]
-    listener.planned(to_run, waves, len(finished) if launcher.shares_trunks else 0)
+    to_run = [job for at, job in distinct.items() if at not in finished]
+    keys = [_trunk_key(job) if launcher.shares_trunks else job.folder.path for job in to_run]
+    waves = plan([(key, schedule_of(job.spec)) for key, job in zip(keys, to_run, strict=True)])
+    listener.planned(to_run, waves, len(finished))
     if dry_run:
         listener.previewed(to_run, waves)
         return Outcome()
@@ -127,7 +127,7 @@ def run_jobs(
     works = _works(to_run, waves, saved, launcher)
     make_listener = listener.job_listener()
     task = Task(path, works, sources, make_listener, launcher.kind, launcher.workers, os.getpid())
-    stopped_by = _launch(task, jobs, launcher, listener)
+    stopped_by = _launch(task, jobs, launcher)
     unfinished = sum(not job.folder.is_finished() for job in to_run)
     if not unfinished:
         _remove_branch_points(list(distinct.values()))
@@ -162,8 +162,8 @@ def _checked_jobs(
     if not jobs:
         return []
     jobs = with_folders(jobs, saved, path)
-    if not requests[0].dir:
-        additions.refuse_other_settings(path, jobs, saved)
+    if new := [job for job in jobs if not job.request.dir]:
+        additions.refuse_other_settings(path, new, saved)
     by_data = defaultdict(list)
     for job in jobs:
         by_data[job.run.data().facts["fingerprint"]].append(job)
@@ -225,19 +225,19 @@ def _works(
     return [[work(assignment) for assignment in wave] for wave in waves]
 
 
-def _launch(task: Task, jobs: list[Job], launcher: Launcher, listener: Listener) -> int:
+def _launch(task: Task, jobs: list[Job], launcher: Launcher) -> int:
     """Returns the signal that stopped the sweep, if one did."""
     path, errors = task.sweep, dict[Path, str]()
     remove_partials(path)
     (path / STOP_FILE).unlink(missing_ok=True)
-    write_index(path, [_to_save(path, job, errors) for job in jobs], listener)
+    write_index(path, [_to_save(path, job, errors) for job in jobs])
     try:
         with StopRequest(on_signal=functools.partial(ask_to_stop, path)):
             results = zip(task.works, launcher.launch(task), strict=False)
             errors = {Path(str(work.config.out)): error for work, error in results if error}
     finally:
         stopped_by = stop_signal(path)
-        write_index(path, [_to_save(path, job, errors) for job in jobs], listener)
+        write_index(path, [_to_save(path, job, errors) for job in jobs])
     for leftover in [path / STOP_FILE, *path.glob(".slot-*")]:
         with contextlib.suppress(OSError):  # Windows keeps a file that a worker still has open
             leftover.unlink()
@@ -253,6 +253,7 @@ def _to_save(path: Path, job: Job, errors: Mapping[Path, str]) -> SavedJob:
         errors.get(job.folder.path),
         None if job.spec.minutes else job.spec.steps,
         job.config.to_dict(),
+        job.request.defaults_changed,
     )
 
 

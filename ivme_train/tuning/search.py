@@ -9,18 +9,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Final
 
 import numpy as np
 
-from ivme_train.runs.ranking import NOISE
+from ivme_train.sweeps.comparison import NOISE
 from ivme_train.tuning.search_space import Hyperparameter, values_at
 
-# A saved search goes on with the version that it began with, so that its trials repeat.
-VERSION: Final = 2
+# Where the budget allows, a trial has at least this share of the run, and this many steps.
 SHORTEST_SHARE, SHORTEST_STEPS = 1 / 8, 20
 TRIALS_PER_KEY, SPARE_TRIALS = 3, 4
-STRIDE = 2  # on a hyperparameter's logarithmic scale
+STRIDE = 2  # How far the search moves while the loss falls, on a key's logarithmic scale.
 SMALLEST_GAIN = NOISE / 2  # Trials share their seed, which cancels part of the noise.
 
 Values = dict[str, float]
@@ -31,7 +29,10 @@ Trials = Callable[[list[Values], float], list[float | None]]
 
 
 def trial_shares(budget: float, keys: int, steps: int) -> list[float]:
-    """The length of each round's trials. A large budget buys a second round of longer ones."""
+    """Return the length of each round's trials, as a share of the run's `steps`.
+
+    `budget` counts whole runs. A large one buys a second round of longer trials.
+    """
     trials = TRIALS_PER_KEY * keys + SPARE_TRIALS
     shortest = min(1, max(SHORTEST_SHARE, SHORTEST_STEPS / steps))
     second = min(1, (budget - trials * shortest) / (TRIALS_PER_KEY * keys + 1))
@@ -40,24 +41,24 @@ def trial_shares(budget: float, keys: int, steps: int) -> list[float]:
     return [min(1, max(budget / trials, min(shortest, budget / 3)))]
 
 
-def search(
-    space: Sequence[Hyperparameter], shares: Sequence[float], trials: Trials, version: int = VERSION
-) -> Values:
-    """The best settings for the full length."""
+def search(space: Sequence[Hyperparameter], shares: Sequence[float], trials: Trials) -> Values:
+    """Return the best settings for the full length, after a round of trials for each share."""
     point: Point = (0.0,) * len(space)
     for share in shares:
-        point = _Round(space, share, trials, version).improve(point)
+        point = _Round(space, share, trials).improve(point)
     return values_at(space, point, 1)
 
 
 @dataclass(frozen=True)
 class _Round:
+    """One pass over all hyperparameters, with trials of one length."""
+
     space: Sequence[Hyperparameter]
     share: float
     trials: Trials
-    version: int
 
     def improve(self, start: Point) -> Point:
+        """Search each axis in turn from `start`, and return the estimated minimum."""
         centre = self._without_divergence(start)
         estimate = list(centre)
         for axis in range(len(self.space)):
@@ -70,7 +71,10 @@ class _Round:
         return self.trials([values_at(self.space, at, self.share) for at in points], self.share)
 
     def _without_divergence(self, centre: Point) -> Point:
-        """Any of the rates may be why a run diverges, so all come down together."""
+        """Return a point whose trial does not diverge, if lower rates give one.
+
+        Any of the rates may be why a run diverges, so all come down together.
+        """
         if not any(parameter.is_rate for parameter in self.space):
             return centre
         for _ in range(SPARE_TRIALS):
@@ -81,7 +85,7 @@ class _Round:
         return centre
 
     def _try(self, scores: dict[float, float], centre: Point, axis: int, *positions: float) -> None:
-        """Adds the scores of these positions on one axis."""
+        """Train these positions on one axis, and add their results to `scores`."""
         parameter = self.space[axis]
         new = {parameter.value(at, self.share): at for at in positions[::-1]}
         for at in scores:  # Several positions round to one value, above all at a range's end.
@@ -92,24 +96,24 @@ class _Round:
                 scores[at] = score
 
     def _bracket(self, centre: Point, axis: int) -> dict[float, float]:
-        """Scores by position on one axis, until the best one has a worse one on either side."""
-        here, scores = centre[axis], dict[float, float]()
+        """Return scores by position on one axis, up to a worse one on each side of the best."""
+        here = centre[axis]
+        scores: dict[float, float] = {}
         self._try(scores, centre, axis, here)
         if not scores:
             return scores
         self._try(scores, centre, axis, here - 1, here + 1)
         reached = here
-        while (best := _best(scores, here)) != reached and best in (min(scores), max(scores)):
+        best = _best(scores, here)
+        while best != reached and best in (min(scores), max(scores)):
             reached = best
             self._try(scores, centre, axis, best + math.copysign(STRIDE, best - here))
+            best = _best(scores, here)
         return scores
 
     def _refine(self, scores: dict[float, float], centre: Point, axis: int) -> tuple[float, float]:
-        """The position from which later axes are searched, and the estimate of the minimum."""
+        """Return the position from which later axes are searched, and the estimated minimum."""
         here, least_gain = centre[axis], SMALLEST_GAIN / 2
-        if self.version == 1:
-            self._try(scores, centre, axis, round(2 * _vertex(scores, here, least_gain)) / 2)
-            return _best(scores, here), _vertex(scores, here, least_gain)
         fits = 1
         # The momentum moves lr too, and would be credited with any gain that lr has left over.
         if self.space[axis].key == "lr":
@@ -126,16 +130,20 @@ def _moved(point: Point, axis: int, to: float) -> Point:
 
 
 def _best(scores: dict[float, float], start: float) -> float:
-    """Of the positions that are about as good as any, the nearest to the start."""
+    """Return the position nearest to `start` among those that are about as good as any."""
     good = (at for at, score in scores.items() if score <= min(scores.values()) + SMALLEST_GAIN)
     return min(good, key=lambda at: (abs(at - start), scores[at]))
 
 
 def _vertex(scores: dict[float, float], start: float, least_gain: float) -> float:
-    """The minimum of a parabola through the best position and its two neighbours."""
+    """Return the minimum of a parabola through the best position and its two neighbours.
+
+    The best position stands if the parabola promises less than `least_gain`.
+    """
     best, positions = _best(scores, start), sorted(scores)
     around = positions[max(0, positions.index(best) - 1) : positions.index(best) + 2]
-    if len(around) < 3 or math.inf in (heights := [scores[at] for at in around]):
+    heights = [scores[at] for at in around]
+    if len(around) < 3 or math.inf in heights:
         return best
     curvature, slope, _ = np.polyfit(np.subtract(around, best), heights, 2)
     if curvature <= 0 or slope**2 / (4 * curvature) < least_gain:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from ivme_train.config.checks import Positive, Section, Several, Text, check
-from ivme_train.config.identity import settings
-from ivme_train.config.roles import Role
+from ivme_train.config.checks import Flag, Positive, Section, Several, Text, check
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.files import read_json
+from ivme_train.migrations import migrate
 from ivme_train.runs.moving import relocated
 from ivme_train.runs.sweep_index import (
     SEARCH_FILE,
@@ -25,44 +23,50 @@ from ivme_train.tuning.search_space import Hyperparameter
 
 @dataclass(frozen=True)
 class Search(Section):
-    """search.json: all that is needed to go on."""
+    """The content of search.json, which is all that a search needs to go on."""
 
     config: Config  # of the whole run, with its shape and warm-up settled
     overrides: list[str]
-    over: Several[Text]
-    cost: Positive
+    over: Several[Text]  # the keys to search
+    cost: Positive  # in whole runs
     steps: Positive  # of the whole run, estimated if its length is in minutes
     train_tokens: Positive
-    version: Literal[1, 2] = 1
+    checks_start: Flag  # One run of the cost trains the starting settings at full length.
+    keeps_trials: Flag = False  # Finished trials keep their checkpoints.
+    defaults_changed: Flag = False  # since the overrides were typed
 
 
 class SearchListener(SweepListener):
+    """Hears the events of a search, beside those of the small sweeps that it runs."""
+
     def needs_disk(self, needed: int, free: int) -> None:
-        """In bytes."""
+        """The search may need this many bytes, and the disk has `free`."""
 
     def searching(self, search: Search, space: list[Hyperparameter], shares: list[float]) -> None:
-        pass
+        """The search is planned, with trials that have these shares of the run's length."""
 
     def chose(self, cost: float) -> None:
-        pass
+        """The trials are over, at this cost in whole runs, and their winner is trained next."""
+
+    def checking_start(self) -> None:
+        """The starting settings are trained next, to be compared with the winner."""
 
 
 def read_search(path: Path) -> Search | None:
+    """Return the search in this folder, or None if its search.json is missing or damaged."""
+    stored = migrate("search", read_json(path / SEARCH_FILE), path / SEARCH_FILE)
     try:
-        saved: Search = check(Search, read_json(path / SEARCH_FILE))
+        saved: Search = check(Search, stored)
     except InputError:
         return None
     return dataclasses.replace(saved, config=relocated(saved.config, path / WINNER))
 
 
 def saved_search(path: Path) -> Search:
+    """Return the search in this folder, or say how to restore its search.json."""
     if saved := read_search(path):
         return saved
     raise InputError(
         f"{path / SEARCH_FILE} is missing or damaged. Repeat the ivme-train tune command with "
         f"out={command_line(path)}, which writes it again and keeps all that is finished."
     )
-
-
-def on_this_machine(saved: Config, now: Config) -> Config:
-    return saved.changed(settings(now, Role.RUNTIME, Role.FREE, Role.LOCATION))

@@ -14,7 +14,7 @@ from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError, suggest
 
 # The best value is proportional to the run's length raised to these exponents. For a momentum,
-# that holds for 1 - momentum. AdamW's is from arXiv:2409.19913, and docs/tuning.md has the rest.
+# that holds for 1 - momentum. AdamW's is from arXiv:2409.19913, and docs/sweeps.md has the rest.
 ADAMW_EXPONENT, MUON_EXPONENT = -0.3, -0.1
 EXPONENTS = {"momentum": -0.3, "decay_frac": 0.3, "weight_decay": -0.5, "warmup": 1.0}
 # In a very short run the embedding has few steps to leave its initial values, so adamw_lr must
@@ -26,18 +26,18 @@ UNIT_FROM_ZERO = 0.02
 
 @dataclass(frozen=True)
 class Hyperparameter:
-    """It is searched on a logarithmic scale, where position 0 is the run's own value."""
+    """A setting that is searched on a logarithmic scale, whose position 0 is the run's value."""
 
     key: str
     start: float
-    exponent: float
+    exponent: float  # The best value goes with this power of the run's length.
     is_rate: bool = False
     is_integer: bool = False
     is_momentum: bool = False
     short_run_share: float = 0  # SHORT_RUN_STEPS as a share of the run, where that applies
 
     def value(self, position: float, share: float = 1) -> float:
-        """For a run that has this share of the full length."""
+        """Return the value at `position`, for a run that has this share of the full length."""
         base = 3 if self.is_rate or self.key.endswith("weight_decay") else 2
         factor: float = base**position * share**self.exponent
         if share < self.short_run_share:
@@ -59,9 +59,10 @@ class Hyperparameter:
 def values_at(
     space: Sequence[Hyperparameter], point: Sequence[float], share: float
 ) -> dict[str, float]:
-    """Muon's best rate is proportional to sqrt(1 - momentum), so it moves with the momentum.
+    """Return each key's value at `point`, for a run that has this share of the full length.
 
-    Every Muon update has the same size. More momentum only makes successive updates more alike.
+    Muon's best rate is proportional to sqrt(1 - momentum), so it moves with the momentum: every
+    Muon update has the same size, and more momentum only makes successive updates more alike.
     """
     positions = {parameter.key: at for parameter, at in zip(space, point, strict=True)}
     if "lr" in positions:
@@ -74,7 +75,7 @@ def _rounded(value: float) -> float:
 
 
 def default_keys(config: Config, repeats_text: bool) -> list[str]:
-    """The keys that gain most come first."""
+    """Return the keys that are searched without --over, with those that gain most first."""
     keys = ["adamw_lr", *(f"optim.custom.{name}.lr" for name in config.optim.custom)]
     keys += ["lr", "optim.muon.momentum"]
     if not config.schedule.custom:
@@ -85,6 +86,7 @@ def default_keys(config: Config, repeats_text: bool) -> list[str]:
 
 
 def search_space(config: Config, keys: Sequence[str], steps: float) -> list[Hyperparameter]:
+    """Return a hyperparameter for each key, and refuse a key that cannot be tuned."""
     numeric = {
         key: value
         for key, value in config.flat.items()
@@ -101,8 +103,8 @@ def search_space(config: Config, keys: Sequence[str], steps: float) -> list[Hype
                 f"--over cannot tune {key}={config.flat[key]}. It takes settings of the model or "
                 "the optimizer that have a number to start from. Sweep any other with -m."
             )
-        for sentence in ignored_overrides(config, [key]):
-            raise InputError(f"{sentence} Remove it from --over.")
+        if sentences := ignored_overrides(config, [key]):
+            raise InputError(f"{sentences[0]} Remove it from --over.")
     return [_hyperparameter(config, key, steps) for key in dict.fromkeys(keys)]
 
 

@@ -19,12 +19,12 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import LENGTHS, Config
 from ivme_train.errors import InputError
 from ivme_train.files import write_json
+from ivme_train.migrations import versioned
 from ivme_train.model.build import empty_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.begin import set_aside
 from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.sweep_index import (
@@ -33,19 +33,25 @@ from ivme_train.runs.sweep_index import (
     is_search,
     read_jobs,
 )
+from ivme_train.sweeps.resuming import on_this_machine, same_overrides
 from ivme_train.sweeps.sweep import Launcher, Outcome
 from ivme_train.tuning.rounds import Interrupted, Rounds
-from ivme_train.tuning.search import VERSION, search, trial_shares
-from ivme_train.tuning.search_plan import Search, SearchListener, on_this_machine, read_search
+from ivme_train.tuning.search import search, trial_shares
+from ivme_train.tuning.search_plan import Search, SearchListener, read_search
 from ivme_train.tuning.search_space import default_keys, search_space, values_at
 
-DEFAULT_COST, TRIALS_AT_ONCE = 4.0, 2
+DEFAULT_COST = 4.0  # in whole runs
+# A lower cost would leave no trials after paying for the starting settings at full length.
+LEAST_COST_TO_CHECK_START = 2
+TRIALS_AT_ONCE = 2
 # The optimizer's tensors for each weight. AdamW has two, and so we assume for any other.
-STATE_TENSORS = {"frozen": 0, "rowwise": 0, "muon": 1}
+STATE_TENSORS = {"frozen": 0, "muon": 1}
 
 
 @dataclass(frozen=True)
 class Asked:
+    """What a tune command asks for. `cost` and `over` are None where it leaves them open."""
+
     config: Config
     overrides: list[str]
     cost: float | None = None
@@ -55,6 +61,7 @@ class Asked:
 def tune(
     path: Path, wanted: Asked | Search, launcher: Launcher, listener: SearchListener
 ) -> Outcome:
+    """Run a new or a saved search in `path`, and train its winner at full length."""
     if not is_search(path):
         refuse_foreign(path, "search")
     targets.allow(wanted.config.targets)
@@ -65,7 +72,8 @@ def tune(
         rounds = Rounds(path, plan, sources, launcher, listener)
         rounds.refuse_unfair(space)
         shares = trial_shares(rounds.budget, len(space), round(plan.steps))
-        if is_unsaved := not read_search(path):
+        is_unsaved = not read_search(path)
+        if is_unsaved:
             rounds.refuse_other_trials(values_at(space, [0] * len(space), shares[0]), shares[0])
             free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
             listener.needs_disk(_disk_bytes(plan, shares), free)
@@ -73,15 +81,14 @@ def tune(
         if dry_run:
             return Outcome()
         if is_unsaved:
-            set_aside(path / SEARCH_FILE, listener)
-            write_json(path / SEARCH_FILE, dataclasses.asdict(plan))
+            write_json(path / SEARCH_FILE, versioned(dataclasses.asdict(plan)))
         try:
-            begun = next((job for job in read_jobs(path) if job.dir.startswith(WINNER)), None)
+            begun = rounds.saved_job(WINNER)
             if begun and begun.config:
                 values = {each.key: begun.config.flat[each.key] for each in space}
             else:
-                values = search(space, shares, rounds.trials, plan.version)
-            rounds.train_winner(values, begun)
+                values = search(space, shares, rounds.trials)
+            rounds.finish(values)
         except Interrupted as interrupted:
             return interrupted.outcome
         finally:
@@ -90,13 +97,14 @@ def tune(
 
 
 def _disk_bytes(plan: Search, shares: list[float]) -> int:
-    """The most that the folder holds at one time."""
+    """Return the most that the search's folder holds at one time."""
     config = plan.config
     groups = split_parameters(empty_model(config.model), config.optim.groups)
     checkpoint = sum(4 * g.size * (1 + STATE_TENSORS.get(g.rule.optimizer, 2)) for g in groups)
     # Beside its newest checkpoints, a run holds the start of its decay and the one being written.
-    # The winner also holds its best weights, and the best trial so far keeps one checkpoint.
-    checkpoints = 1 + max(3 * TRIALS_AT_ONCE, config.keep_checkpoints + 3)
+    # A full-length run also holds its best weights, and the best trial so far keeps one checkpoint.
+    full_length = (config.keep_checkpoints + 3) * (2 if plan.checks_start else 1)
+    checkpoints = 1 + max(3 * TRIALS_AT_ONCE, full_length)
     log_and_tokenizer = 200_000 + 100 * config.model.vocab_size
     return checkpoints * checkpoint + math.ceil(plan.cost / shares[0] + 1) * log_and_tokenizer
 
@@ -108,6 +116,7 @@ def _planned(
     launcher: Launcher,
     listener: SearchListener,
 ) -> Search:
+    """Return the search to run, and refuse one that differs from what the folder holds."""
     if isinstance(wanted, Search):
         return wanted
     asked, saved = wanted.config, read_search(path)
@@ -122,12 +131,17 @@ def _planned(
     steps, tokens = run.expected_steps(), run.data().facts["train_tokens"]
     over = wanted.over or default_keys(config, steps * run.spec.step_tokens > MANY_EPOCHS * tokens)
     cost = DEFAULT_COST if wanted.cost is None else check(Positive, wanted.cost, "--cost")
-    plan = Search(config, wanted.overrides, tuple(over), cost, steps, tokens, VERSION)
+    checks_start = cost >= LEAST_COST_TO_CHECK_START
+    plan = Search(config, wanted.overrides, tuple(over), cost, steps, tokens, checks_start)
     if not saved:
         return plan
     # What model=auto chose depends on the machine, so the saved choice stands.
     changes = differences(saved.config, config, *THE_RUN)
     changes = {key: pair for key, pair in changes.items() if key not in (asked.auto or ())}
+    if saved.defaults_changed and same_overrides(saved.overrides, plan.overrides):
+        listener.notice("The defaults have changed since this search began. It keeps its settings.")
+        changes = {}
+        plan = dataclasses.replace(plan, over=tuple(wanted.over or saved.over))
     changes |= {
         f"--{name}": (getattr(saved, name), getattr(plan, name))
         for name in ("over", "cost")
