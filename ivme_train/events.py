@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 
 
 class Listener:
-    """Hears nothing. Subclasses override what they show."""
+    """Receives messages and progress. This base shows nothing; subclasses override its methods."""
 
     def notice(self, message: str) -> None:
-        pass
+        """Tell the user something that needs no action."""
 
     def warning(self, message: str) -> None:
-        pass
+        """Tell the user that something is probably wrong."""
 
     @contextlib.contextmanager
     def task(self, description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-        """Wraps long work. Call the yielded function with each amount that is done."""
+        """Show the progress of long work. Call the yielded function with each amount done."""
         yield lambda amount: None

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial"
-# Any other OSError may pass, and says nothing about the file.
+# The errors which mean that a file is not there. Any other OSError may be temporary.
 ABSENT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path that exists as typed wins over reading ~ as the home folder."""
+    """Return a typed path as an absolute one. A ~ is the home folder unless it exists as typed."""
     return Path(os.path.abspath(path if os.path.lexists(path) else os.path.expanduser(path)))
 
 
@@ -36,6 +36,7 @@ def absolute_pattern(pattern: str) -> str:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of entries, to the disk."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -46,6 +47,7 @@ def sync(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Remove a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -53,23 +55,25 @@ def remove(path: Path) -> None:
 
 
 def partial_name(path: Path) -> Path:
+    """Return a new hidden name beside `path`, for work that is not finished."""
     return path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex[:8]}{PARTIAL}")
 
 
 def discard(path: Path) -> None:
-    """Renames first, so that a kill never leaves half a folder under its real name."""
+    """Remove a folder by renaming it first, so that a kill never leaves half of it in place."""
     remove(path.rename(partial_name(path)))
 
 
 def remove_partials(folder: Path, name: str | None = None) -> None:
-    """Clears what killed writers of `name`, or of anything, left. No writer may be at work."""
-    for path in folder.glob(f".{glob.escape(name[:64]) if name else '*'}.{'?' * 8}{PARTIAL}"):
+    """Remove what killed writers of `name`, or of any file, left. No writer may be at work."""
+    stem = glob.escape(name[:64]) if name else "*"
+    for path in folder.glob(f".{stem}.????????{PARTIAL}"):
         remove(path)
 
 
 @contextlib.contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Yields a free path for a file or a new folder, then syncs that and renames it to `target`."""
+    """Yield a free path for a file or a new folder, then sync that and rename it to `target`."""
     partial = partial_name(target)
     try:
         yield partial
@@ -83,16 +87,18 @@ def atomic(target: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with atomic(path) as partial:
         partial.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a file of strict JSON atomically."""
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing or damaged."""
+    """Return the JSON object in a file, or an empty dict if the file is missing or damaged."""
     try:
         value = json.loads(path.read_bytes(), parse_constant=lambda _: None)
     except (*ABSENT, ValueError, RecursionError):
@@ -101,26 +107,29 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def checksum(value: Any) -> str:
+    """Return the SHA-256 of a value's JSON."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def sealed(value: dict[str, Any]) -> dict[str, Any]:
+    """Return a dict with its own checksum added, so that `unsealed` can notice damage."""
     return value | {"checksum": checksum(value)}
 
 
 def unsealed(value: dict[str, Any]) -> dict[str, Any]:
-    """Empty unless it is as `sealed` left it."""
+    """Return the content of a sealed dict, or an empty dict if its checksum does not match."""
     content = {key: item for key, item in value.items() if key != "checksum"}
     return content if value.get("checksum") == checksum(content) else {}
 
 
 def file_sha256(path: Path) -> str:
+    """Return the SHA-256 of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """For files that are never changed in place. A hard link takes no space."""
+    """Hard-link a file that is never changed in place, or copy it where links are not possible."""
     try:
         os.link(source, target)
     except OSError:

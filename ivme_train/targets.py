@@ -1,4 +1,4 @@
-"""Imports the code that a config names, and only what the user has typed or trusted."""
+"""Imports the code that a config names as a _target_, if the user has typed or trusted it."""
 
 from __future__ import annotations
 
@@ -15,21 +15,26 @@ _allowed: set[str] = set()
 
 
 def allow(targets: Iterable[str]) -> None:
+    """Let this process import these targets."""
     _allowed.update(targets)
 
 
 def is_built_in(target: str) -> bool:
-    """torch's optimizers and our adapter for transformers' models need no trust."""
+    """Return whether a target needs no trust: a torch optimizer, or our transformers adapter."""
     is_optimizer = re.fullmatch(r"torch\.optim\.([a-z_]+\.)?[A-Z][A-Za-z]*", target)
     return bool(is_optimizer) or target == "ivme_train.hf.adapter.TransformersModel"
 
 
 def is_allowed(target: str) -> bool:
+    """Return whether the user has typed or trusted this target."""
     return target in _allowed
 
 
 def imported(target: str, key: str) -> Any:
-    """The working folder is searched too, as it is for a script."""
+    """Import and return a target. `key` is the setting that names it, for messages.
+
+    The working folder is searched too, as it is for a script.
+    """
     is_own = not is_built_in(target)
     if is_own and not is_allowed(target):
         raise InputError(

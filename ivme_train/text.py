@@ -11,19 +11,19 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Spells out control characters other than tab and newline."""
+    """Return the text with its control characters spelled out, other than tab and newline."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def command_line(*words: str | os.PathLike[str]) -> str:
-    """The words, quoted for this system's shell."""
+    """Join the words into a command, quoted for this system's shell."""
     if sys.platform != "win32":
         return shlex.join(map(str, words))
     return " ".join(_quoted_for_windows(str(word)) for word in words)
 
 
 def _quoted_for_windows(word: str) -> str:
-    """Double quotes suit cmd and PowerShell alike, but both expand some characters inside them."""
+    """Quote a word for cmd and PowerShell. Both expand some characters inside double quotes."""
     if re.fullmatch(r"[\w\\/:.=+-]+", word):
         return word
     if re.search(r'[$`"%!“”„]|\\$', word):  # PowerShell's single quotes expand nothing
@@ -32,5 +32,5 @@ def _quoted_for_windows(word: str) -> str:
 
 
 def with_line_ends(typed: str) -> str:
-    """A line end is hard to type in a shell, so a backslash and an n stand for one."""
+    """Turn each backslash and n into a line end, which is hard to type in a shell."""
     return typed.replace(r"\n", "\n")

@@ -12,7 +12,9 @@ def inspect_command(arguments: Namespace) -> int:
     if arguments.package and not arguments.cfg:
         raise InputError(f"-p chooses what --cfg prints. Use --cfg job -p {arguments.package}.")
     composer = Composer(arguments.config_dir, arguments.config_name)
-    if arguments.cfg == "job" and not arguments.package:  # as checked, with model=auto's recipe
+    if arguments.shell_completion:
+        composer.complete(arguments.overrides, arguments.parser)
+    elif arguments.cfg == "job" and not arguments.package:
         from ivme_train.runs.folder import config_yaml
 
         config = composer.compose(arguments.overrides, arguments.multirun).config()

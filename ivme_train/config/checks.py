@@ -22,10 +22,13 @@ from ivme_train.errors import InputError, suggest
 
 T = TypeVar("T")
 MOST_SUGGESTED = 12
+LISTS_EVERY_KEY = "ivme-train --cfg job lists every key."
+# Hydra's flags for instantiate(), which users copy along with a _target_. We have no use for them.
+HYDRA_FLAGS = ("_partial_", "_convert_", "_recursive_")
 
 
 def _numeric(value: Any) -> Any:
-    """pydantic alone would read true as 1, or else refuse 1e4 as a whole number."""
+    """Accept any finite number. pydantic alone would read true as 1, or refuse 1e4 as an int."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and abs(value) < 1e300):
         raise ValueError("not a finite number")
@@ -33,18 +36,19 @@ def _numeric(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    """pydantic's own text refuses file names that are not valid in this locale."""
+    """Accept any text that is not empty. pydantic's own check refuses undecodable file names."""
     if not (isinstance(value, str) and value):
         raise ValueError("not text")
     return value
 
 
 def _listed(value: Any) -> Any:
+    """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple) else [value]
 
 
 def _arguments(value: Any) -> dict[str, Any]:
-    """Plain data alone, with tuples for lists, so that a saved run repeats it and it hashes."""
+    """Accept a mapping of plain data, which a run can save. Lists become tuples, which hash."""
 
     def frozen(item: Any) -> Any:
         if isinstance(item, list | tuple):
@@ -55,16 +59,17 @@ def _arguments(value: Any) -> dict[str, Any]:
 
     if not isinstance(value, dict | None):
         raise ValueError("not a mapping")
-    return {str(key): frozen(item) for key, item in (value or {}).items() if key not in HYDRAS_OWN}
+    return {str(key): frozen(item) for key, item in (value or {}).items() if key not in HYDRA_FLAGS}
 
 
 def _call(value: Any) -> dict[str, Any]:
+    """Accept an empty mapping, or one with a _target_ and its arguments."""
     if value and not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
         raise ValueError("no target")
     return _arguments(value)
 
 
-HYDRAS_OWN = ("_partial_", "_convert_", "_recursive_")
+# The last annotation of each kind describes it in error messages.
 Arguments = Annotated[dict[str, Any], PlainValidator(_arguments), "a mapping of names to values"]
 Call = Annotated[dict[str, Any], PlainValidator(_call), "a _target_ and its arguments"]
 Whole = Annotated[int, BeforeValidator(_numeric)]
@@ -83,9 +88,11 @@ Several = Annotated[tuple[T, ...], Field(min_length=1), BeforeValidator(_listed)
 
 
 class Section:
-    """The base of the dataclasses that hold settings. conf/ has the values for new runs.
+    """The base of the dataclasses that hold settings.
 
-    A field with a default is one that saved runs may lack: that default is how they behaved.
+    The files in conf/ hold the defaults and explain each key. A field's own default only lets code
+    build a section without naming a feature that it does not use. What a stored config lacks is
+    filled in by `migrations`.
     """
 
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
@@ -93,19 +100,23 @@ class Section:
 
 @functools.cache
 def field_types(section: Any) -> dict[str, Any]:
+    """Return the annotated type of each field of a section."""
     hints = get_type_hints(section, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(section)}
 
 
 def is_section(kind: Any) -> bool:
+    """Return whether this type is a section, and so has keys of its own."""
     return dataclasses.is_dataclass(kind)
 
 
 def bare(kind: Any) -> Any:
+    """Return the type without its `Annotated` wrapper."""
     return get_args(kind)[0] if get_origin(kind) is Annotated else kind
 
 
 def dotted_keys(section: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the key of every setting and subsection, as an override names it."""
     for name, kind in field_types(section).items():
         yield prefix + name
         if is_section(bare(kind)):
@@ -116,24 +127,35 @@ _adapter = functools.cache(TypeAdapter[Any])
 
 
 def check(kind: Any, value: Any, key: str = "") -> Any:
-    """`value` as a `kind`, which may be a whole section. `key` is its name in messages."""
+    """Return `value` as a `kind`, which may be a whole section, or raise InputError.
+
+    `key` is the value's name in the message.
+    """
     try:
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing, and the first is the better clue.
-        first = min(error.errors(), key=lambda e: e["type"] != "unexpected_keyword_argument")
-    if isinstance(cause := first.get("ctx", {}).get("error"), InputError):
+        problems = error.errors()
+    # A misspelt key also leaves the right one missing, and the misspelling is the better clue.
+    unknown = [problem for problem in problems if problem["type"] == "unexpected_keyword_argument"]
+    first = (unknown or problems)[0]
+    cause = first.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):
         raise cause
-    for part in first["loc"]:
+    raise InputError(_explain(kind, value, key, first["loc"]))
+
+
+def _explain(kind: Any, value: Any, key: str, location: tuple[int | str, ...]) -> str:
+    """Follow pydantic's location into `value`, and say what is wrong with the setting there."""
+    for part in location:
         if not isinstance(value, dict):
             break
         prefix = f"{key}." if key else ""
-        if is_section(section := bare(kind)):
+        section = bare(kind)
+        if is_section(section):
             if part not in field_types(section):
-                few = len(keys := list(dotted_keys(section, prefix))) <= MOST_SUGGESTED
-                otherwise = None if few else "ivme-train --cfg job lists every key."
-                advice = suggest(f"{prefix}{part}", keys, otherwise)
-                raise InputError(f"Unknown key {prefix}{part}. {advice}")
+                keys = list(dotted_keys(section, prefix))
+                otherwise = LISTS_EVERY_KEY if len(keys) > MOST_SUGGESTED else None
+                return f"Unknown key {prefix}{part}. {suggest(f'{prefix}{part}', keys, otherwise)}"
             kind = field_types(section)[str(part)]
         elif get_origin(section) is dict:
             kind = get_args(section)[1]
@@ -141,15 +163,17 @@ def check(kind: Any, value: Any, key: str = "") -> Any:
             break
         key = f"{prefix}{part}"
         if part not in value:
-            raise InputError(f"{key} is missing: set it to {_describe(kind)}.")
+            return f"{key} is missing: set it to {_describe(kind)}."
         value = value[part]
-    raise InputError(f"{key or 'A config'} must be {_describe(kind)}, not {value!r}.")
+    return f"{key or 'A config'} must be {_describe(kind)}, not {value!r}."
 
 
 def _describe(kind: Any) -> str:
+    """Return the values of this kind in words, such as 'a number above 0 or null'."""
     origin, args = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        return next((a for a in reversed(args) if isinstance(a, str)), None) or _describe(args[0])
+        descriptions = [argument for argument in args if isinstance(argument, str)]
+        return descriptions[-1] if descriptions else _describe(args[0])
     if origin in (Union, UnionType):
         return " or ".join(map(_describe, args))
     if origin is Literal:

@@ -17,6 +17,8 @@ SampleSize = Annotated[Count, Field(ge=2**13, le=2**28), "a whole number from 8,
 
 @dataclass(frozen=True)
 class CountsConfig(Section):
+    """How a run uses the n-gram counts of its text: for its first weights, and as soft targets."""
+
     init: Flag = False
     induction_head: Flag = False
     neighbors: Neighbors = 0
@@ -25,7 +27,7 @@ class CountsConfig(Section):
     sample_tokens: SampleSize = 2**23
 
     def check_init(self, model: ModelConfig) -> None:
-        """Refuses a model that `init` cannot start."""
+        """Raise InputError if `init` cannot start this model."""
         if model._target_:
             raise InputError("counts.init cannot start a model._target_. Use counts.init=false.")
         if model.tie_embeddings:
@@ -33,9 +35,8 @@ class CountsConfig(Section):
                 "counts.init gives the embedding and the head different values. "
                 "Use model.tie_embeddings=false, or counts.init=false."
             )
-        if self.induction_head and not (
-            "a" in model.layer_kinds.partition("c")[2] and model.qk_norm
-        ):
+        attends_after_convolution = "a" in model.layer_kinds.partition("c")[2]
+        if self.induction_head and not (attends_after_convolution and model.qk_norm):
             raise InputError(
                 "counts.induction_head needs a convolution and, after it, attention with QK-norm, "
                 "as in recipe=quick. For this model, use counts.induction_head=false."

@@ -25,6 +25,8 @@ from ivme_train.errors import InputError
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens"]
 DEFAULT_FIELD = "text"
+# The keys of `data` that a source of a mixture can set for itself.
+READING_KEYS = ("path", "val_path", "format", "text_field", "encoding", "separator", "max_bytes")
 Paths = Several[Text] | None
 
 
@@ -45,6 +47,8 @@ class SourceConfig(Section):
 
 @dataclass(frozen=True)
 class DataConfig(Section):
+    """Where the text is, how it is read, and how much of it is held out."""
+
     path: Annotated[Paths, Role.LOCATION]
     val_path: Annotated[Paths, Role.LOCATION]
     text_field: Text | None
@@ -81,6 +85,7 @@ class DataConfig(Section):
 
     @property
     def field_name(self) -> str:
+        """The field or column that holds a record's text."""
         return self.text_field or DEFAULT_FIELD
 
     @property
@@ -91,37 +96,50 @@ class DataConfig(Section):
         return self.prefer_conversations
 
     def parts(self) -> dict[str, DataConfig]:
-        """Each source as a text of its own. data.path is one source without a name."""
-        if self.sources and (self.path or self.val_path):  # a prepared folder is opened by now
+        """Return each source as a config of its own. data.path is one source, with the name ''."""
+        if self.sources and (self.path or self.val_path):
             raise InputError(
                 "data.sources takes the place of data.path and data.val_path. Move those into a "
                 "source, as in 'data.sources={main:{path:books},code:{path:src}}'."
             )
 
-        def alone(source: SourceConfig) -> DataConfig:
-            own = {k: v for k, v in vars(source).items() if v and not k.endswith("weight")}
-            return replace(self, **own, sources={})
-
-        return {name: alone(source) for name, source in self.sources.items()} or {"": self}
+        if not self.sources:
+            return {"": self}
+        parts = {}
+        for name, source in self.sources.items():
+            own = {key: getattr(source, key) for key in READING_KEYS if getattr(source, key)}
+            parts[name] = replace(self, **own, sources={})
+        return parts
 
     def weights(self, decaying: bool) -> dict[str, float | None]:
-        """Of the sources that are drawn from, by name. None stands for a source's size."""
-        weights = {
-            name: s.decay_weight if decaying and s.decay_weight is not None else s.weight
-            for name, s in sorted(self.sources.items())
-        }
-        return {n: w for n, w in weights.items() if w != 0} if weights else {"": None}
+        """Return the weight of each source that is drawn from, before the decay or during it.
+
+        None means that the source has no weight of its own, and is weighted by its size.
+        """
+        if not self.sources:
+            return {"": None}
+        weights = {}
+        for name, source in sorted(self.sources.items()):
+            has_decay_weight = decaying and source.decay_weight is not None
+            weights[name] = source.decay_weight if has_decay_weight else source.weight
+        return {name: weight for name, weight in weights.items() if weight != 0}
 
     def shares(self, decaying: bool, sizes: Mapping[str, float]) -> dict[str, Fraction]:
-        """Of the training tokens. The sources without a weight divide a weight of 1 by `sizes`."""
-        pooled = {n: Fraction(sizes[n]) for n, w in self.weights(False).items() if w is None}
+        """Return each source's exact share of the training tokens.
+
+        The sources without a weight have a weight of 1 together, which they divide by `sizes`.
+        """
+        unweighted = [name for name, weight in self.weights(False).items() if weight is None]
+        pooled_size = sum(Fraction(sizes[name]) for name in unweighted)
         exact = {
-            name: pooled[name] / sum(pooled.values()) if weight is None else Fraction(str(weight))
+            name: Fraction(sizes[name]) / pooled_size if weight is None else Fraction(str(weight))
             for name, weight in self.weights(decaying).items()
         }
         return {name: weight / sum(exact.values()) for name, weight in exact.items()}
 
     def with_paths(self, change: Callable[[str], str]) -> DataConfig:
+        """Return a copy with `change` applied to every path, those of the sources included."""
+
         def changed(text: DataConfig | SourceConfig) -> dict[str, Any]:
             both = {"path": text.path, "val_path": text.val_path}
             return {key: paths and tuple(map(change, paths)) for key, paths in both.items()}
@@ -132,6 +150,8 @@ class DataConfig(Section):
 
 @dataclass(frozen=True)
 class TokenizerConfig(Section):
+    """The tokenizer to use, or how to train one."""
+
     name: Text | None
     sample_bytes: Count
     digits: Flag = False

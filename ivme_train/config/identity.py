@@ -1,4 +1,4 @@
-"""When two configs are the same run. All of it follows from the role that each field declares."""
+"""Decides when two configs are the same run, from the role that each field declares."""
 
 from __future__ import annotations
 
@@ -7,71 +7,86 @@ import functools
 import hashlib
 import json
 from collections.abc import Collection, Sequence
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 from ivme_train.config.checks import bare, field_types, is_section
 from ivme_train.config.optim import GroupRule
 from ivme_train.config.roles import Role
-from ivme_train.config.run import OPEN_STEPS, Config
+from ivme_train.config.run import Config
 
-Differences = dict[str, tuple[Any, Any]]
+Differences = dict[str, tuple[Any, Any]]  # the old and the new value of each key
+# The roles of the settings that decide what a run learns.
 THE_RUN = (Role.DEFINES, Role.RATES)
 MOST_LISTED = 4
 
 
+class _Declaration(NamedTuple):
+    role: Role
+    default: Any  # dataclasses.MISSING if the field has none
+    kind: Any
+
+
 @functools.cache
-def _declared(key: str) -> tuple[Role, Any, Any]:
-    """A key's role, the value that it has in a saved run which lacks it, and its type."""
+def _declared(key: str) -> _Declaration:
+    """Look up a dotted key in the schema. A key without a role has that of its section."""
     kind, role, default = Config, Role.DEFINES, dataclasses.MISSING
     for name in key.split("."):
-        if get_origin(section := bare(kind)) is dict:  # the user chose this name
+        section = bare(kind)
+        if get_origin(section) is dict:  # the user chose this name
             kind, default = get_args(section)[1], dataclasses.MISSING
         elif is_section(section):
             kind = field_types(section)[name]
             default = getattr(section, name, dataclasses.MISSING)
-            default = dataclasses.MISSING if section is GroupRule else default  # always saved
-        role = next((r for r in getattr(kind, "__metadata__", ()) if isinstance(r, Role)), role)
-    return role, default, kind
+            if section is GroupRule:  # Every field of a split rule is part of the digest.
+                default = dataclasses.MISSING
+        for annotation in getattr(kind, "__metadata__", ()):
+            if isinstance(annotation, Role):
+                role = annotation
+    return _Declaration(role, default, kind)
 
 
 def role(key: str) -> Role:
-    return _declared(key)[0]
+    """Return the role of a dotted key."""
+    return _declared(key).role
 
 
 def declared_type(key: str) -> Any:
-    return _declared(key)[2]
+    """Return the annotated type of a dotted key."""
+    return _declared(key).kind
 
 
 def settings(config: Config, *roles: Role, also: Collection[str] = ()) -> dict[str, Any]:
-    """Leaves out a key at its default, so that adding a key changes no run's identity."""
+    """Return the settings that have one of these roles, and those named in `also`.
+
+    A key at its field's default is left out, so that adding a key changes no run's identity.
+    """
     return {
         key: value
         for key, value in config.flat.items()
-        if (role(key) in roles or key in also) and value != _declared(key)[1]
+        if (role(key) in roles or key in also) and value != _declared(key).default
     }
 
 
 def digest(config: Config, also: Collection[str] = (), roles: Sequence[Role] = THE_RUN) -> str:
-    """Names the run. `also` adds keys that are not part of its identity."""
-    named = settings(config, *roles, also=also)
-    if config.minutes and "steps" in named:
-        named["steps"] = OPEN_STEPS
-    text = json.dumps(named)
+    """Return a short hash that names the run. `also` adds keys that are not in its identity."""
+    text = json.dumps(settings(config, *roles, also=also))
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def differences(old: Config, new: Config, *roles: Role) -> Differences:
+    """Return the settings with one of these roles in which two configs differ."""
     pairs = {key: (old.flat.get(key), new.flat.get(key)) for key in old.flat | new.flat}
     return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and role(key) in roles}
 
 
 def varying_keys(configs: Sequence[Config]) -> list[str]:
+    """Return the keys whose value is not the same in all of these configs."""
     keys = dict.fromkeys(key for config in configs for key in config.flat)
     return [key for key in keys if len({config.flat.get(key) for config in configs}) > 1]
 
 
 def listed(changes: Differences) -> str:
-    """The first few, since another recipe or model changes many keys at once."""
+    """Format the first few changes for a message, one on each line."""
     lines = [f"{key}: {old} -> {new}" for key, (old, new) in changes.items()]
     if len(lines) > MOST_LISTED + 1:
         lines[MOST_LISTED:] = [f"and {len(lines) - MOST_LISTED} more"]

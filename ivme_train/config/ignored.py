@@ -1,4 +1,4 @@
-"""Overrides that the chosen options would ignore."""
+"""Finds the overrides that the chosen options would ignore, so that they can be refused."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from ivme_train.errors import InputError
 
 
 def key_of(override: str) -> str:
+    """Return the key of an override, without its value and without Hydra's + or ~."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def idle_groups(model: ModelConfig) -> set[str]:
-    """The built-in split rules for parts that this model lacks."""
+    """Return the names of the built-in split rules for parts that this model lacks."""
     present = {
         "attention": "a" in model.pattern,
         "convolution": "c" in model.pattern,
@@ -25,13 +26,14 @@ def idle_groups(model: ModelConfig) -> set[str]:
 
 
 def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
-    """A sentence for each override that the chosen options would ignore."""
+    """Return a sentence for each override that the chosen options would ignore."""
     idle = set() if config.init_from or config.model._target_ else idle_groups(config.model)
     rules = [rule for name, rule in config.optim.groups.items() if name not in idle]
     trained = [rule for rule in rules if rule.optimizer != "frozen"]
     optimizers = {rule.optimizer for rule in trained}
     rate_keys = set(map(config.rate_key, trained))
     wsd = config.schedule.name == "wsd"
+    # For a key or a section: whether it has no effect in this config, and why.
     unused: dict[str, tuple[object, str]] = {
         "adamw_lr": ("adamw_lr" not in rate_keys, "no trained group takes its rate from it"),
         "lr": ("lr" not in rate_keys, "no trained group takes its rate from it"),
@@ -77,14 +79,16 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
     }
     sentences = []
     for key in map(key_of, overrides):
+        # These two also apply to a parent's model. Naming its class is how a user trusts it.
+        if key in ("model.dropout", "model._target_"):
+            continue
         for prefix, (applies, reason) in unused.items():
-            if key in ("model.dropout", "model._target_"):  # the second trusts a parent's code
-                break
             if applies and (key == prefix or key.startswith(f"{prefix}.")):
                 sentences.append(f"{key} has no effect: {reason}.")
     return sentences
 
 
 def refuse_ignored(config: Config, overrides: Iterable[str]) -> None:
+    """Raise InputError if the chosen options would ignore one of these overrides."""
     if sentences := ignored_overrides(config, overrides):
         raise InputError(f"{sentences[0]} Remove that override.")

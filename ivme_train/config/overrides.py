@@ -12,24 +12,25 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from ivme_train.config.checks import Several, check, dotted_keys
+from ivme_train.config.checks import LISTS_EVERY_KEY, dotted_keys
 from ivme_train.config.data import SourceConfig
 from ivme_train.config.ignored import key_of
 from ivme_train.config.optim import GroupRule
 from ivme_train.config.run import Config, flatten
 from ivme_train.errors import InputError, suggest
-from ivme_train.files import absolute_pattern
 from ivme_train.text import with_line_ends
 
 BUILT_IN = Path(str(files("ivme_train.conf")))
 KNOWN_KEYS = tuple(dotted_keys(Config))
-PATH_LISTS = {"data.path", "data.val_path"}
-# The user makes up the keys of these sections.
+# The user makes up the keys of these sections, so they need no + to add one.
 OPEN_SECTIONS = ("data.sources", "optim.custom", "schedule.custom", "model.arguments")
+UNCHECKED_PREFIXES = ("hydra.", "hydra/", "optim.custom.", "schedule.custom.", "model.arguments.")
+# The values of TEXT_KEYS are paths and names, which may hold characters of Hydra's grammar.
+PATH_LISTS = {"data.path", "data.val_path"}
 NEVER_SWEPT = {"out", "data.separator"}
-AS_TYPED = (
-    PATH_LISTS | NEVER_SWEPT | {"init_from", "tokenizer.name", "data.text_field", "data.encoding"}
-)
+NAMES = {"init_from", "tokenizer.name", "data.text_field", "data.encoding"}
+TEXT_KEYS = PATH_LISTS | NEVER_SWEPT | NAMES
+# Keys that users know from other programs, each with ours.
 OTHER_NAMES = {
     "hydra.run.dir": "out",
     "hydra.sweep.dir": "out",
@@ -42,14 +43,17 @@ OTHER_NAMES = {
 
 
 def quoted(text: str) -> str:
-    """Hydra's spelling of exactly this text. Backslashes double only before a $, ' or the end."""
+    """Return Hydra's spelling of exactly this text.
+
+    Its grammar wants backslashes doubled only before an interpolation, a quote or the end.
+    """
     literal = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
     escaped = re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and r"\'"), literal)
     return f"'{escaped}'"
 
 
 def as_typed_again(override: str) -> str:
-    """A path that exists needs none of Hydra's quotes on our command line."""
+    """Undo the quoting of a path that exists, for a command that we show to the user."""
     key, _, value = override.partition("=")
     bare = value[1:-1]
     return f"{key}={bare}" if value == quoted(bare) and os.path.exists(bare) else override
@@ -66,7 +70,7 @@ def keys_set_by(override: str) -> list[str]:
 
 
 def from_mapping(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Overrides for a dict, whose keys may be dotted, nested or both."""
+    """Yield the overrides for a dict, whose keys may be dotted, nested or both."""
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
@@ -79,6 +83,7 @@ def from_mapping(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]
 
 
 def _as_hydra_value(value: Any) -> str:
+    """Return a Python value in Hydra's syntax."""
     if isinstance(value, str | os.PathLike):
         return quoted(os.fspath(value))
     if isinstance(value, list | tuple):
@@ -86,26 +91,11 @@ def _as_hydra_value(value: Any) -> str:
     return "null" if value is None else str(value).lower()
 
 
-def as_mixture(saved: dict[str, Any], typed: Any) -> dict[str, Any]:
-    """A run's data.path becomes a source: the typed one that has its path, or else `main`."""
-    if saved["sources"] or not isinstance(typed, dict):
-        return saved
-    if not saved["path"]:
-        raise InputError(
-            "A run on the built-in text takes no sources. Start from it with init_from=."
-        )
-
-    def is_same(source: Any) -> bool:
-        paths = source.get("path", ()) if isinstance(source, dict) else ()
-        listed = check(Several[Any], paths or "?")
-        return [absolute_pattern(str(path)) for path in listed] == list(saved["path"])
-
-    name = next((name for name, source in typed.items() if is_same(source)), "main")
-    source = {key: saved[key] for key in ("path", "val_path")}
-    return saved | {"path": None, "val_path": None, "sources": {name: source}}
-
-
 def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) -> str:
+    """Check the key of a KEY=VALUE argument, and return it as an override for Hydra.
+
+    `groups` are the names of the config groups, such as model and optim.
+    """
     target, equals, value = argument.partition("=")
     key = key_of(argument)
     if not equals and not argument.startswith("~"):
@@ -117,49 +107,55 @@ def for_hydra(argument: str, groups: Collection[str], sweeping: bool = False) ->
         _check_key(key, groups)
     if key.startswith(OPEN_SECTIONS) and not argument.startswith("~"):
         target = f"++{key}"
+    # A source's keys are read as those of `data` are.
     key = re.sub(r"^data\.sources\.[^.]+", "data", key)
-    if key in AS_TYPED and equals:
-        value = _as_typed(key, value, sweeping)
+    if key in TEXT_KEYS and equals:
+        value = _quoted_value(key, value, sweeping)
     return f"{target}{equals}{value}"
 
 
 def _check_key(key: str, groups: Collection[str]) -> None:
+    """Raise InputError, with the nearest known key, unless the schema has this one."""
     if key in OTHER_NAMES:
         raise InputError(f"There is no key {key}. Use {OTHER_NAMES[key]}= instead.")
-    if key.startswith(
-        ("hydra.", "hydra/", "optim.custom.", "schedule.custom.", "model.arguments.")
-    ):
+    if key.startswith(UNCHECKED_PREFIXES):
         return
     known = [*KNOWN_KEYS, *groups]
     if rule := re.match(r"optim\.groups\.[^.]+", key):
         known = [rule[0], *dotted_keys(GroupRule, f"{rule[0]}.")]
     if source := re.match(r"data\.sources\.[^.]+", key):
         known = [source[0], *dotted_keys(SourceConfig, f"{source[0]}.")]
-    if key not in known:
-        last = key.rpartition(".")[2]
-        same_ending = [name for name in known if name.rpartition(".")[2] == last]
-        if same_ending:
-            advice = f"Did you mean {' or '.join(same_ending)}?"
-        else:
-            advice = suggest(key, known, otherwise="ivme-train --cfg job lists every key.")
-        raise InputError(f"Unknown key {key}. {advice}")
+    if key in known:
+        return
+    last = key.rpartition(".")[2]
+    same_ending = [name for name in known if name.rpartition(".")[2] == last]
+    if same_ending:
+        raise InputError(f"Unknown key {key}. Did you mean {' or '.join(same_ending)}?")
+    raise InputError(f"Unknown key {key}. {suggest(key, known, LISTS_EVERY_KEY)}")
 
 
-def _as_typed(key: str, value: str, sweeping: bool) -> str:
-    if os.path.lexists(value) or os.path.lexists(os.path.expanduser(value)):
-        return quoted(value)
+def _quoted_value(key: str, value: str, sweeping: bool) -> str:
+    """Quote the value of a key in TEXT_KEYS, but keep any list or sweep that the user meant.
+
+    A path that exists wins over every other reading.
+    """
     if not value:
         raise InputError(f"{key}= is empty. Give it a value, or leave it out.")
+    if os.path.lexists(value) or os.path.lexists(os.path.expanduser(value)):
+        return quoted(value)
     in_hydra_quotes = re.fullmatch(r"""\[?\s*(['"]).*\1\s*\]?""", value, re.DOTALL)
     if value == "null" or in_hydra_quotes or (sweeping and value.startswith("choice(")):
         return value
     if key == "data.separator":
         return quoted(with_line_ends(value))
-    if key in PATH_LISTS and (lists := re.fullmatch(r"\[(.*)\]", value)) and not glob.glob(value):
-        return ",".join(f"[{_quoted_items(items)}]" for items in lists[1].split("],["))
+    is_bracketed = value.startswith("[") and value.endswith("]")
+    if key in PATH_LISTS and is_bracketed and not glob.glob(value):
+        lists = value[1:-1].split("],[")  # A sweep may give several.
+        return ",".join(f"[{_quoted_items(items)}]" for items in lists)
     return _quoted_items(value) if sweeping and key not in NEVER_SWEPT else quoted(value)
 
 
 def _quoted_items(text: str) -> str:
+    """Quote each item of a comma-separated list."""
     items = (item.strip() for item in text.split(","))
     return ",".join(item if item == "null" else quoted(item) for item in items)

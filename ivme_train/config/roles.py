@@ -6,7 +6,9 @@ import enum
 
 
 class Role(enum.Enum):
-    DEFINES = "changes what is learned, and is the role of a field that declares none"
+    """How a change of a setting affects a run. A field that declares no role has DEFINES."""
+
+    DEFINES = "changes what is learned"
     RATES = "reaches the weights only through each step's rate and batch"
     RUNTIME = "changes the rounding, not the mathematics"
     LOCATION = "says where the text is, which is known by its fingerprint and so may move"

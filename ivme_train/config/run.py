@@ -1,4 +1,4 @@
-"""What was asked for, and what runs. planning/resolve.py turns the first into the second."""
+"""The top level of the schema. conf/config.yaml has the meaning of each key."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ from ivme_train.errors import InputError
 
 LENGTHS = ("steps", "tokens", "epochs", "minutes")
 DEFAULT_STEPS = 500
-# Earlier releases stored this as the steps of a run in minutes, and sweeps name folders after it.
 OPEN_STEPS = 10**12
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -38,7 +37,7 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Section):
-    """What was asked for. It may leave choices open, as `auto` or null."""
+    """The settings that were asked for. They may leave choices open, as `auto` or null."""
 
     lr: Positive
     adamw_lr: Positive | None
@@ -75,7 +74,7 @@ class Config(Section):
     save_minutes: Annotated[NonNegative | None, Role.FREE]
     keep_checkpoints: Annotated[Count, Role.FREE]
     trackers: Annotated[Several[Literal["tensorboard", "wandb"]] | None, Role.FREE]
-    auto: Annotated[Several[Text] | None, Role.FREE] = None  # the keys left to model=auto
+    auto: Annotated[Several[Text] | None, Role.FREE] = None
     model: ModelConfig
     optim: OptimConfig
     schedule: Annotated[ScheduleConfig, Role.RATES]
@@ -85,8 +84,6 @@ class Config(Section):
     counts: CountsConfig = field(default_factory=CountsConfig)
 
     def __post_init__(self) -> None:
-        if self.minutes and self.steps == OPEN_STEPS:
-            object.__setattr__(self, "steps", None)
         lengths = [key for key in LENGTHS if getattr(self, key) is not None]
         if len(lengths) > 1 or not (lengths or self.init_from):
             raise InputError(
@@ -124,14 +121,16 @@ class Config(Section):
 
     @property
     def sequence_length(self) -> int:
+        """The tokens in each training sequence."""
         return self.seq_len or self.model.context
 
     @property
     def step_tokens(self) -> int:
+        """The tokens in each step, over all processes."""
         return self.batch_size * self.sequence_length
 
     def rate_key(self, rule: GroupRule) -> str:
-        """The setting that gives a group its peak rate."""
+        """Return the key of the setting that gives a group its peak rate."""
         if rule.optimizer in self.optim.custom:
             return f"optim.custom.{rule.optimizer}.lr"
         if rule.optimizer == "rowwise":
@@ -140,25 +139,30 @@ class Config(Section):
 
     @classmethod
     def from_dict(cls, values: Any) -> Self:
+        """Check nested plain data against the schema, and return it as this type."""
         parsed: Self = check(cls, values)
         return parsed
 
     @classmethod
     def of(cls, other: Config, **changes: Any) -> Self:
-        """The settings of a config or a spec as this type, with some changed."""
-        return cls(**{f.name: getattr(other, f.name) for f in dataclasses.fields(cls)} | changes)
+        """Return the settings of a config or a spec as this type, with some fields changed."""
+        values = {each.name: getattr(other, each.name) for each in dataclasses.fields(cls)}
+        return cls(**(values | changes))
 
     def changed(self, values: dict[str, Any]) -> Config:
-        """With new values for some dotted keys."""
+        """Return a checked copy with new values for some dotted keys."""
         settings = self.to_dict()
         for key, value in values.items():
             *sections, name = key.split(".")
-            functools.reduce(dict.__getitem__, sections, settings)[name] = value
+            section = settings
+            for section_name in sections:
+                section = section[section_name]
+            section[name] = value
         return Config.from_dict(settings)
 
     @property
     def targets(self) -> set[str]:
-        """The code that training would import."""
+        """The names of the code that training would import."""
         calls = [self.schedule.custom, *self.optim.custom.values()]
         named = [self.model._target_, *(call.get("_target_") for call in calls)]
         return set(filter(None, named)) | set(map(os.path.abspath, self.watch.task_folders))
@@ -168,10 +172,11 @@ class Config(Section):
         return Config.of(self, data=dataclasses.replace(self.data, version=begun.data.version))
 
     def reopened(self) -> Config:
-        """For a resume, which may be on another machine."""
+        """Return a copy that leaves the device open again, for a resume on another machine."""
         return Config.of(self, device="auto", precision="auto", compile="auto", threads=None)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the settings as nested plain data."""
         return dataclasses.asdict(self)
 
     @functools.cached_property
@@ -182,7 +187,7 @@ class Config(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec(Config):
-    """What runs, and what config.yaml holds: a config that leaves nothing open.
+    """The settings that a run trains with and saves as config.yaml. Nothing is left open.
 
     Its length is either `steps` or `minutes`. Only the run itself can turn minutes into steps, and
     it then saves a spec that has them.
@@ -202,19 +207,23 @@ class RunSpec(Config):
     out: Text
 
     def peak_rate(self, rule: GroupRule) -> float:
+        """Return the learning rate of a group in the stable phase."""
         if rule.optimizer == "frozen":
             return 0.0
         return float(self.flat[self.rate_key(rule)] * rule.lr_scale * self.lr_scale)
 
     @property
     def peak_rates(self) -> dict[str, float]:
-        """By the name of the group."""
+        """The peak rate of each group, by its name."""
         return {name: self.peak_rate(rule) for name, rule in self.optim.groups.items()}
 
 
 def flatten(values: Any, prefix: str = "") -> dict[str, Any]:
+    """Return the leaves of nested mappings by their dotted keys."""
     flat: dict[str, Any] = {}
-    for name, value in values.items() if isinstance(values, dict) else ():
+    if not isinstance(values, dict):
+        return flat
+    for name, value in values.items():
         if isinstance(value, dict):
             flat |= flatten(value, f"{prefix}{name}.")
         else:

@@ -10,6 +10,8 @@ from ivme_train.config.checks import Count, Section, Several, Text
 
 @dataclass(frozen=True)
 class WatchConfig(Section):
+    """The samples and benchmark scores that a run logs while it trains."""
+
     tasks: Several[Text] | None = None
     prompts: Several[Text] | None = None
     every: Count | None = None
@@ -18,9 +20,10 @@ class WatchConfig(Section):
 
     @property
     def is_on(self) -> bool:
+        """Whether there is anything to watch."""
         return bool(self.tasks or self.prompts)
 
     @property
     def task_folders(self) -> set[str]:
-        """Task definitions can run Python, so these need the same trust as a _target_."""
+        """The folders of task definitions, which can run Python and so need trust."""
         return {task for task in self.tasks or () if os.path.isdir(task)}
