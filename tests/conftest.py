@@ -61,8 +61,8 @@ def run(trained):
 
 @pytest.fixture
 def steps_taken(monkeypatch):
-    real, taken = Trainer.step, []
-    monkeypatch.setattr(Trainer, "step", lambda self, *a: taken.append(1) or real(self, *a))
+    real, taken = Trainer.train_step, []
+    monkeypatch.setattr(Trainer, "train_step", lambda self, *a: taken.append(1) or real(self, *a))
     return taken
 
 

@@ -176,14 +176,14 @@ def _child(arguments, environment, output, prelude):
 def signal_during_step(step, *numbers):
     from ivme_train.training.trainer import Trainer
 
-    real = Trainer.step
+    real = Trainer.train_step
 
     def signalled(self, at, *arguments):
         for number in numbers if at == step else ():
             signal.raise_signal(number)
         return real(self, at, *arguments)
 
-    Trainer.step = signalled
+    Trainer.train_step = signalled
 
 
 def die_at_sync(count):

@@ -12,13 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_distributed import on_ranks
 
-from ivme_train.config.run import Config
 from ivme_train.data.batch.sample import SPAN_TOKENS, training_sample
 from ivme_train.data.tokenize.chats import FILLER
 from ivme_train.model.build import model_from_weights, new_model, weights_of
 from ivme_train.model.count_init import start_from_counts
-from ivme_train.training.losses.protocol import PADDING, Batch
-from ivme_train.training.losses.soft_targets import CONTEXT_TOKENS, Contexts, SoftTargets
+from ivme_train.training.losses.soft_targets import CONTEXT_TOKENS, Contexts
 
 QUICK = ["recipe=quick", *SMALL, "softmax_samples=16", "steps=8"]
 
@@ -42,7 +40,8 @@ def test_neighbors_are_the_other_positions_with_the_longest_shared_context(text,
         return [*same, False].index(False)
 
     ids, count = torch.tensor([text[:-1]]), len(text) - 1
-    contexts, uniform = Contexts(torch.tensor(text), vocab_size), torch.full(ids.shape, 0.5)
+    contexts = Contexts(torch.tensor(text), torch.ones(len(text), dtype=torch.bool), vocab_size)
+    uniform = torch.full(ids.shape, 0.5)
     tokens, lengths = contexts.neighbors(ids, torch.arange(count), uniform)
     _, nearest = contexts.neighbors(ids, torch.tensor([-1, 1]), uniform)
     for own in range(count):
@@ -52,79 +51,11 @@ def test_neighbors_are_the_other_positions_with_the_longest_shared_context(text,
 
 
 def test_a_token_that_is_not_scored_is_context_but_never_a_target():
-    sample = torch.tensor([~5, ~6, 7, ~5, ~6, 8, ~9])
-    tokens, shared = Contexts(sample, 10).neighbors(
+    ids = torch.tensor([5, 6, 7, 5, 6, 8, 9])
+    tokens, shared = Contexts(ids, (ids == 7) | (ids == 8), 10).neighbors(
         torch.tensor([[5, 6]]), torch.arange(4), torch.zeros(1, 2)
     )
     assert set(tokens.flatten().tolist()) == {7, 8} and shared[0, 1].min() >= 2
-
-
-@pytest.fixture(scope="module")
-def softly():
-    text, generator = markov_text(20_000, 320)[0], torch.Generator().manual_seed(1)
-    head = (0.2 * torch.randn(320, 16, generator=generator)).requires_grad_()
-    hidden = torch.randn(3, 32, 16, generator=generator).requires_grad_()
-    windows = text[:99].view(3, 33)
-    targets = windows[:, 1:].masked_fill(torch.arange(32) > 28, PADDING)
-    config = config_of(*QUICK)
-
-    def softly(samples, seed=0, transform=None):
-        model = SimpleNamespace(head=head, transform_logits=transform)
-        objective = SoftTargets(text, Config.of(config, softmax_samples=samples, seed=seed))
-
-        def at(step, rows=slice(None)):
-            batch = Batch({"ids": windows[:, :-1]}, {"ids": targets}, {})
-            batch = objective.prepare(batch.rows(rows), step)
-            loss = objective.loss(model, hidden[rows], batch)
-            return loss, torch.autograd.grad(loss, [hidden, head]), objective.targets(batch)
-
-        return at
-
-    return softly, hidden, head, targets
-
-
-@pytest.mark.parametrize("transform", [None, torch.tanh])
-def test_the_gradient_is_that_of_the_soft_targets_and_the_value_that_of_the_true_ones(
-    softly, transform
-):
-    softly, hidden, head, targets = softly
-    loss, gradients, (tokens, weights) = softly(320, transform=transform)(1)
-    logits = (hidden.double() @ head.double().T).flatten(0, 1)
-    logits = transform(logits) if transform else logits
-    dense = torch.zeros(3, 32, 320).scatter_add(2, tokens, weights).flatten(0, 1).double()
-    assert torch.allclose(weights.sum(-1), (targets != PADDING).float())
-    assert weights[..., 1:].sum(-1).max() > 0.5
-    exact = torch.autograd.grad(F.cross_entropy(logits, dense, reduction="sum"), [hidden, head])
-    torch.testing.assert_close(gradients, exact, atol=1e-5, rtol=1e-4)
-    true = F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum")
-    assert loss.item() == pytest.approx(true.item(), rel=1e-5)
-    after_a_quarter_epoch = softly(320)(1 + 20_100 // 4 // 128)[2][1]
-    faded = after_a_quarter_epoch[..., 1:].sum() / weights[..., 1:].sum()
-    assert faded == pytest.approx(0.5, abs=0.01)
-
-
-def test_sampled_gradients_average_to_the_exact_one_however_the_batch_is_divided(softly):
-    sampled, exact = softly[0](96), softly[0](320)(1)[1][1]
-    gradients = torch.stack([softly[0](96, seed)(1)[1][1] for seed in range(40)])
-    assert (gradients.mean(0) - exact).norm() < 0.1 * exact.norm() < (gradients[0] - exact).norm()
-    parts = sampled(1, slice(0, 1))[1][1] + sampled(1, slice(1, 3))[1][1]
-    torch.testing.assert_close(parts, gradients[0])
-
-
-def test_a_long_sequence_samples_each_span_and_still_estimates_the_true_loss():
-    text, generator = markov_text(20_000, 640)[0], torch.Generator().manual_seed(1)
-    hidden, head = (
-        torch.randn(2, 512, 8, generator=generator),
-        0.3 * torch.randn(640, 8, generator=generator),
-    )
-    objective = SoftTargets(
-        text, config_of("recipe=quick", "model.vocab_size=640", "softmax_samples=256")
-    )
-    batch = Batch({"ids": text[:1024].view(2, -1)}, {"ids": text[1:1025].view(2, -1)}, {})
-    model = SimpleNamespace(head=head, transform_logits=None)
-    exact = F.cross_entropy(hidden.flatten(0, 1) @ head.T, text[1:1025], reduction="sum")
-    loss = objective.loss(model, hidden, objective.prepare(batch, 1))
-    assert loss.item() == pytest.approx(exact.item(), rel=0.005)
 
 
 def started(text, *overrides):

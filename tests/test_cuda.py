@@ -39,7 +39,7 @@ def test_a_captured_step_equals_a_launched_one(cli, small, options):
 
 @pytest.mark.parametrize("captured", ["true", "false"])
 def test_a_steady_step_never_waits(cli, small, monkeypatch, captured):
-    real = Trainer.step
+    real = Trainer.train_step
 
     def step(trainer, number, *arguments):
         torch.cuda.set_sync_debug_mode("error" if number > 5 else "default")
@@ -48,6 +48,6 @@ def test_a_steady_step_never_waits(cli, small, monkeypatch, captured):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(Trainer, "train_step", step)
     cli(*small, *EVERY_LEVER, "device=cuda", "log_every=5", f"cuda_graph={captured}", "out=run")
     assert summary("run")["status"] == "done"

@@ -30,7 +30,6 @@ from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.training.clock import fixed_if_due
 from ivme_train.training.trainer import Trainer
-from ivme_train.training.validation import Validation
 
 
 def saved(run):
@@ -45,13 +44,13 @@ def endless(small):
 @pytest.fixture
 def a_second_a_step(monkeypatch):
     """Time passes only in steps, so that what a run chooses does not depend on the machine."""
-    real, now = Trainer.step, [0.0]
+    real, now = Trainer.train_step, [0.0]
 
     def step(*arguments):
         now[0] += 1
         return real(*arguments)
 
-    monkeypatch.setattr(Trainer, "step", step)
+    monkeypatch.setattr(Trainer, "train_step", step)
     monkeypatch.setattr("ivme_train.planning.cost.step_seconds", lambda *_: 1.0)
     monkeypatch.setattr("ivme_train.planning.this_machine._remembered", lambda *_: 1e11)
     for name in ("monotonic", "perf_counter"):
@@ -100,9 +99,9 @@ def test_minutes_leave_time_to_validate(cli, endless, a_second_a_step, monkeypat
 
         return call
 
-    step, validate = Trainer.step, Validation.__call__
-    monkeypatch.setattr(Trainer, "step", counted(step))
-    monkeypatch.setattr(Validation, "__call__", counted(validate))
+    step, validate = Trainer.train_step, Trainer.score
+    monkeypatch.setattr(Trainer, "train_step", counted(step))
+    monkeypatch.setattr(Trainer, "score", counted(validate))
     sizes = ["model.vocab_size=2048", "batch_size=16", "optim=adamw", "eval_every=null"]
     Path("val.txt").write_text(prose(6000, seed=1), encoding="utf-8")
     cli(*endless, *recipe, *sizes, "data.val_path=val.txt", "minutes=1", "out=run")
@@ -111,7 +110,7 @@ def test_minutes_leave_time_to_validate(cli, endless, a_second_a_step, monkeypat
 
 def test_minutes_count_over_all_resumes(cli, endless, a_second_a_step, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "step", Trainer.step)
+        patch.setattr(Trainer, "train_step", Trainer.train_step)
         signal_during_step(10, signal.SIGINT)
         cli(*endless, "minutes=0.5", "out=run", code=130)
     before = snapshot("run")

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import EVERY_OPTION, config_of, loud_model, written
+from ivme_train.training.losses.protocol import PADDING, Batch
 
 from ivme_train.config.checks import check, field_types
 from ivme_train.config.model import ModelConfig
@@ -21,7 +22,6 @@ from ivme_train.model.dropout import drop, dropout_keys
 from ivme_train.model.size import flops_per_token, parameter_count
 from ivme_train.model.stock import stock_class
 from ivme_train.training.losses.cross_entropy import CrossEntropy
-from ivme_train.training.losses.protocol import PADDING, Batch
 from ivme_train.training.losses.sampled_softmax import (
     MaskedSampledSoftmax,
     SampledSoftmax,

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ivme_train
-from ivme_train.inference import likelihood
-from ivme_train.inference.likelihood import windows
+from ivme_train.training import scoring
+from ivme_train.training.scoring import Row, windows
 
 TEXTS = [prose(10 * (1 + seed % 4), seed)[: 9 + 17 * seed].strip() for seed in range(12)]
 
@@ -34,16 +34,18 @@ def plain_bits(model, ids, stride):
 @given(st.lists(st.integers(0, 30), max_size=6), st.integers(1, 9), st.integers(1, 9))
 def test_windows_score_each_token_once_with_the_promised_context(sizes, size, stride):
     stride, ids = min(size, stride), np.arange(1, 1 + sum(sizes))
-    rows = list(windows([0], np.split(ids, np.cumsum(sizes)[:-1].astype(int)), size, stride))
-    assert [i for row in rows for i in row if i >= 0] == ids.tolist()
+    parts = [Row.of(part, True) for part in np.split(ids, np.cumsum(sizes)[:-1].astype(int))]
+    rows = list(windows([Row.of([0], False), *parts], size, stride))
+    assert [i for row in rows for i in row.ids[row.loss_mask]] == ids.tolist()
     for number, row in enumerate(rows):
-        assert len(row) <= size + 1 and (row < 0).sum() == (size + 1 - stride if number else 1)
-        assert np.maximum(row, ~row).tolist() == [number * stride + i for i in range(len(row))]
+        assert len(row.ids) <= size + 1
+        assert (~row.loss_mask).sum() == (size + 1 - stride if number else 1)
+        assert row.ids.tolist() == [number * stride + i for i in range(len(row.ids))]
 
 
 @pytest.mark.parametrize("stride", [32, 7])
 def test_scores_are_those_of_a_plain_loop(cli, trained, stride, monkeypatch):
-    monkeypatch.setattr(likelihood, "SORTED_TOKENS", 100)
+    monkeypatch.setattr(scoring, "SORTED_TOKENS", 100)
     records = [{"id": f"\x1b{i}", "text": text} for i, text in enumerate(TEXTS)]
     records[3:3] = [{"text": ""}]
     written("a.jsonl", "\n".join(map(json.dumps, records)))

@@ -11,9 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from helpers import exit_code, outcome, prose, spawn, summary, written
+from helpers import WORDS, config_of, exit_code, outcome, prose, spawn, summary, written
 
 import ivme_train
+from ivme_train.events import Listener
+from ivme_train.model.build import new_model
+from ivme_train.planning.sources import Sources
+from ivme_train.training.validation import score_source
 
 
 def test_the_standard_error_is_the_spread_over_texts_of_that_kind(cli, small, trained):
@@ -29,7 +33,7 @@ def test_the_standard_error_is_the_spread_over_texts_of_that_kind(cli, small, tr
 
 
 def test_the_standard_error_follows_its_formula(cli, small):
-    text = "the cat sat on a mat and ran " * 40 + "zq" * 100  # ASCII, so tokens have whole bytes
+    text = "the cat sat on a mat and ran " * 60 + "zq" * 100  # ASCII, so tokens have whole bytes
     shown = cli(*small, f"data.val_path={written('val.txt', text)}", "out=run").out
     model, tokenizer = ivme_train.load("run")
     end = tokenizer.token_to_id("<|endoftext|>")
@@ -37,12 +41,27 @@ def test_the_standard_error_follows_its_formula(cli, small):
     windows = zip(ids[:-1].split(32), ids[1:].split(32), strict=True)
     nats = torch.cat([F.cross_entropy(model(x[None])[0], y, reduction="none") for x, y in windows])
     sizes = torch.tensor([len(tokenizer.decode([i])) for i in ids[1:].tolist()]).double()
-    block = torch.arange(len(nats)) * 50 // len(nats)
+    block = ((sizes.cumsum(0) - sizes) * 50 // len(text)).long().clamp(max=49)
     nats, sizes = (torch.bincount(block, part.detach().double()) for part in (nats, sizes))
     residuals = nats - sizes * nats.sum() / sizes.sum()
     expected = residuals.std() / math.sqrt(50) / sizes.mean() / math.log(2)
     assert summary("run")["val_bpb_stderr"] == pytest.approx(expected.item(), rel=1e-4)
     assert f"± {expected:.4f} bits per byte" in shown
+
+
+def test_blocks_hold_the_same_bytes_for_any_tokenizer_and_window(small):
+    text = prose(900, seed=3) + " 日本語のテキスト" * 40
+    blocks = []
+    for options in ([], ["model.vocab_size=262", "seq_len=7"]):
+        config = config_of(*small, f"data.val_path={written('val.txt', text)}", *options)
+        data = Sources().dataset(config, None, Listener())
+        model, window = new_model(config.model, 0), config.sequence_length
+        blocks.append(score_source(model, data.tokenizer, data.sources[""], window).block_bytes)
+    assert blocks[0].sum() == blocks[1].sum() == len(text.encode())
+    longest_token = max(len(word.encode()) + 1 for word in WORDS)
+    assert (
+        len(blocks[0]) == 50 and abs(blocks[0].cumsum() - blocks[1].cumsum()).max() < longest_token
+    )
 
 
 @pytest.mark.parametrize(

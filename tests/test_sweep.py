@@ -154,8 +154,10 @@ def test_divergence_is_a_result_and_failure_is_not(cli, small, monkeypatch):
     shown = cli("-m", *small, "adamw_lr=1e4,0.001", "steps=40,50", "out=sweep").out
     assert [job["status"] for job in index()["jobs"]] == ["diverged", "done"] * 2
     assert shown.index("diverged") < shown.index("done")
-    real = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda s, *a: 1 / 0 if s.spec.seed == 1 else real(s, *a))
+    real = Trainer.train_step
+    monkeypatch.setattr(
+        Trainer, "train_step", lambda s, *a: 1 / 0 if s.spec.seed == 1 else real(s, *a)
+    )
     cli("-m", *small, "seed=1,2", "out=other", code=1)
     assert [job["status"] for job in index("other")["jobs"]] == ["failed", "done"]
 
@@ -271,10 +273,10 @@ def test_a_finished_jobs_weights_are_freed_before_the_next_job(cli, small, monke
     monkeypatch.setenv("TTY_INTERACTIVE", "1")
     weights, held, start = [], [], Trainer.__init__
 
-    def watched(self, model, *rest):
+    def watched(self, *arguments):
         held.append(sum(weight() is not None for weight in weights))
-        weights.extend(map(weakref.ref, model.parameters()))
-        start(self, model, *rest)
+        start(self, *arguments)
+        weights.extend(map(weakref.ref, self.model.parameters()))
 
     torch.optim.SGD([torch.zeros(1)])  # its first use imports modules, which keep their callers
     monkeypatch.setattr(Trainer, "__init__", watched)

@@ -1,11 +1,10 @@
 import math
-import re
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EVERY_LEVER, EVERY_OPTION, config_of, data_of, outcome, prose, records, summary
+from helpers import EVERY_LEVER, config_of, data_of, outcome, prose, records, summary
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
@@ -118,37 +117,10 @@ def test_dividing_the_batch_changes_no_mathematics(cli, small, trained, division
         )
 
 
-def test_dividing_the_batch_changes_no_sample_mask_or_table(cli, small):
+def test_dividing_the_batch_changes_no_sample_or_mask(cli, small):
     cli(*small, *EVERY_LEVER, "out=whole")
     cli(*small, *EVERY_LEVER, "threads=2", "micro_batch_size=2", "out=divided")
     torch.testing.assert_close(weights("divided", 20), weights("whole", 20), atol=5e-3, rtol=0)
-
-
-def test_a_table_step_and_its_statistics_cover_only_the_rows_used(cli, small):
-    tables = ["model.ngrams=2", "model.ngram_rows=4000", "optim.rowwise.lr=0.05"]
-    shown = cli(
-        *small, *tables, "steps=2", "warmup=0", "decay_frac=0", "save_every=1", "out=run"
-    ).out
-    assert re.search(r"without tables +20 +30,880", shown)
-    assert summary("run")["params"] - summary("run")["table_params"] == 30880
-    first, second = (weights("run", step)["ngrams.weight"].double() for step in (1, 2))
-    sizes = first.square().mean(1).sqrt()
-    assert sizes[sizes > 0].tolist() == pytest.approx([0.05] * int((sizes > 0).sum()), rel=1e-4)
-    used = (second != first).any(1)
-    logged = records("run")[1]["groups"]["ngrams"]
-    assert 20 < used.sum() <= 4 * 32
-    assert logged["weight_rms"] == pytest.approx(
-        second[used].square().mean().sqrt().item(), rel=1e-5
-    )
-    assert logged["update_rms"] == pytest.approx(
-        (second - first)[used].square().mean().sqrt().item(), rel=1e-5
-    )
-
-
-@pytest.mark.parametrize("optimizer", ["adamw", "frozen"])
-def test_tables_may_go_to_another_optimizer(cli, small, optimizer):
-    cli(*small, *EVERY_OPTION, f"optim.groups.ngrams.optimizer={optimizer}", "out=run")
-    assert weights("run", 20)["ngrams.weight"].any() == (optimizer == "adamw")
 
 
 def test_logging_and_saving_do_not_change_the_weights(cli, small, trained):

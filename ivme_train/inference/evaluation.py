@@ -21,21 +21,18 @@ from ivme_train.data.read.corpus import Corpus, Piece
 from ivme_train.data.read.listing import list_files
 from ivme_train.data.split.validation import Reading
 from ivme_train.data.texts import Texts
-from ivme_train.data.tokenize.chats import BOUNDARY, write_chats
+from ivme_train.data.tokenize.chats import write_chats
 from ivme_train.data.tokenize.encode import write_tokens
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
-from ivme_train.inference.likelihood import Row, likelihoods, windows
+from ivme_train.inference.models import require_finite
 from ivme_train.runs.checkpoint import Inputs
 from ivme_train.runs.history import mixture_of
 from ivme_train.runs.start import refuse_other_inputs
 from ivme_train.runs.trained import LanguageModel, Trained
-from ivme_train.runtime.world import World
-from ivme_train.training.held_out import held_out_batches
-from ivme_train.training.validation import Score, scores
+from ivme_train.training.validation import score_source, validation_record
 
-READ_TOKENS = 2**16
 LARGEST_LOSS = 700  # Above this, the perplexity overflows.
 
 Scores = dict[str, Any]
@@ -167,10 +164,13 @@ def score_data(
     found = {}
     for name, source in data.sources.items():
         with listener.task(f"Scoring {name or opened.name}", source.facts["val_tokens"]) as advance:
-            found[name] = _score_source(opened, source, stride, advance)
+            found[name] = score_source(
+                opened.model, opened.tokenizer, source, opened.window, stride, advance=advance
+            )
+        require_finite(found[name].nats)
     seconds, facts = time.perf_counter() - started, data.facts
     steps = opened.checkpoint.step if isinstance(opened, Trained) else 0
-    overall = scores(found, data, mixture, steps)
+    overall = validation_record(found, mixture, steps)
     if overall["val_loss"] > LARGEST_LOSS:
         raise IvmeError("The model's loss is enormous: its run has diverged.")
     return overall | {
@@ -182,33 +182,3 @@ def score_data(
         "bytes_per_s": facts["val_bytes"] / seconds,
         "tokens_per_s": facts["val_tokens"] / seconds,
     }
-
-
-def _score_source(
-    opened: LanguageModel, source: Source, stride: int, advance: Callable[[int], None]
-) -> Score:
-    """The standard error comes from the same blocks of text as in validation."""
-    tokenizer, tokens = opened.tokenizer, source.tokens("val")
-    device = opened.model.head.device
-    blocks = held_out_batches(source, tokenizer.end_id, opened.window, 1, World(), device)
-    block_nats, count, done = np.zeros(blocks.block_count), blocks.block_count, 0
-    rows = _rows(source, tokenizer.end_id, opened.window, stride)
-    for number, (losses, _) in likelihoods(opened.model, rows, advance=advance):
-        if source.is_chat:
-            block_nats[number * count // source.facts["val_documents"]] += losses.sum()
-        else:
-            np.add.at(block_nats, (done + np.arange(len(losses))) * count // len(tokens), losses)
-        done += len(losses)
-    return Score(math.fsum(block_nats), block_nats, blocks.block_bytes(tokenizer))
-
-
-def _rows(source: Source, end_id: int, window: int, stride: int) -> Iterator[tuple[int, Row]]:
-    """Each with a number, which for a conversation is its place among them."""
-    tokens = source.tokens("val")
-    if not source.is_chat:
-        parts = (tokens[at : at + READ_TOKENS] for at in range(0, len(tokens), READ_TOKENS))
-        yield from enumerate(windows([end_id], parts, window, stride))
-        return
-    stored = tokens[:]
-    for number, ids in enumerate(np.split(stored, np.flatnonzero(stored == BOUNDARY) + 1)[:-1]):
-        yield from ((number, row) for row in windows(ids[:1], [ids[1:-1]], window, stride))

@@ -13,9 +13,10 @@ import numpy as np
 import yaml
 
 from ivme_train.errors import InputError, IvmeError, import_extra, suggest
-from ivme_train.inference.likelihood import Row, as_context, likelihoods
+from ivme_train.inference.models import require_finite
 from ivme_train.inference.sampling import Sampling, encode, stream_text
 from ivme_train.runs.trained import LanguageModel
+from ivme_train.training.scoring import Row, score_rows
 
 lm_eval = import_extra("lm_eval", "eval")
 TemplateLM: Any = import_extra("lm_eval.api.model", "eval").TemplateLM
@@ -44,8 +45,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         """Each request ends in a context's ids and a continuation's."""
         rows = ((i, row) for i, request in enumerate(requests) for row in self._rows(*request[-2:]))
         results = [(0.0, True)] * len(requests)
-        for i, (losses, is_greedy) in likelihoods(self._model, rows, greedy=True):
-            results[i] = (results[i][0] - float(losses.sum()), results[i][1] and is_greedy)
+        for i, score in score_rows(self._model, rows):
+            likelihood, is_greedy = results[i]
+            nats = require_finite(float(score.losses.sum()))
+            results[i] = (likelihood - nats, is_greedy and score.is_greedy)
         return results
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
@@ -81,8 +84,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         ids = context + continuation
         for start in range(len(context), len(ids), self._window):
             stop = min(start + self._window, len(ids))
-            earlier = as_context(ids[max(0, stop - self._window - 1) : start])
-            yield np.concatenate([earlier, ids[start:stop]])
+            earlier = ids[max(0, stop - self._window - 1) : start]
+            yield Row.of(earlier, False) + Row.of(ids[start:stop], True)
 
 
 class Tasks:

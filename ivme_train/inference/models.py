@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 
-from ivme_train.errors import InputError
+from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
 from ivme_train.hf.adapter import open_causal_model
@@ -57,3 +58,10 @@ def with_window(opened: LanguageModel, window: int | None, stride: int | None) -
             f"Use {window} or less."
         )
     return dataclasses.replace(opened, window=window)
+
+
+def require_finite(nats: float) -> float:
+    """Return a loss, or raise if the model that gave it has diverged."""
+    if not math.isfinite(nats):
+        raise IvmeError("The model's loss is not finite: its run has diverged.")
+    return nats

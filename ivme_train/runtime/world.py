@@ -51,8 +51,8 @@ class World:
         """For each flag, whether it is set on some rank."""
         return [total > 0 for total in self.sum_numbers([float(bool(flag)) for flag in flags])]
 
-    def leaders(self, number: int) -> int:
-        """The leader's number, on every rank."""
+    def broadcast(self, number: int) -> int:
+        """Return the leader's number on every rank."""
         return round(self.sum_numbers([number if self.is_leader else 0])[0])
 
     def share(self, total: int) -> range:

@@ -26,7 +26,7 @@ from ivme_train.runs.records import Summary
 from ivme_train.runtime.signals import STOP_SIGNALS
 from ivme_train.sweeps.jobs import Request
 from ivme_train.training.listener import RunListener
-from ivme_train.training.run import Controls
+from ivme_train.training.trainer import Controls
 
 STOP_FILE = ".stop"
 Launch = Literal["here", "joblib", "submitit"]

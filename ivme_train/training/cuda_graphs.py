@@ -11,14 +11,14 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ivme_train.training.losses.protocol import Batch
+from ivme_train.training.batch import Batch
 from ivme_train.training.metrics import Metrics
 
 Update = Callable[[Batch], Metrics]
 
 
 def captured(device: torch.device) -> Callable[[Update, Batch, Hashable], Metrics]:
-    """Gives a function that runs `update` on a batch. Each `variant` of it has its own graph."""
+    """Return a function that runs `update` on a batch. Each `variant` of it has its own graph."""
     graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Metrics]] = {}
     pool = torch.cuda.graph_pool_handle()  # the variants never overlap, so they share memory
     static: Batch | None = None

@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
-from ivme_train.optim.rowwise import sparse_parameters
+from ivme_train.runtime.compiler import Compile, compiler_for, eager
+from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
+from ivme_train.training.batch import Batch
 from ivme_train.training.distributed import GradientAllReduce
-from ivme_train.training.losses.protocol import Batch, Objective
-from ivme_train.training.replicas import Forward, Replicas
+from ivme_train.training.losses.objective import Objective
+from ivme_train.training.replicas import Forward, Replicas, divide_batch
 
 
 class Gradients:
+    """Computes the gradient of a step's batch, over micro-batches, threads and ranks."""
+
     def __init__(self, model: Model, spec: RunSpec, world: World) -> None:
-        self.model, self.replicas = model, Replicas(model, spec, world)
-        self._sparse, self._is_compiling = sparse_parameters(model), spec.compile
-        self._all_reduce = GradientAllReduce(model, self._sparse) if world.size > 1 else None
+        self.model = model
+        sequences = len(world.share(spec.batch_size))
+        replicas, self.micro_batch_rows = divide_batch(spec, sequences, world.size)
+        self.compile: Compile = eager
+        if spec.compile:
+            frozen = tuple(not parameter.requires_grad for parameter in model.parameters())
+            sizes = (spec.model, spec.seq_len, spec.batch_size, world.size, self.micro_batch_rows)
+            modes = (frozen, model.head.device, spec.precision, spec.tf32, spec.deterministic)
+            self.compile = compiler_for((sizes, modes, replicas), spec.threads // replicas)
+        self._replicas = Replicas(model, replicas, DTYPES[spec.precision], self.compile)
+        self._may_compile = spec.compile
+        self._all_reduce = GradientAllReduce(model) if world.size > 1 else None
 
     def backward(self, objective: Objective, batch: Batch, scale: Tensor | None) -> Tensor:
-        """Leaves the mean gradient, times `scale`. Returns this rank's part of the mean loss."""
-        micro_batches = batch.split(self.replicas.rows)
-        count = len(micro_batches)
+        """Set the gradients to those of the mean loss, times `scale`.
+
+        Return this rank's part of the mean loss.
+        """
+        micro_batches = batch.split(self.micro_batch_rows)
 
         def run(forward: Forward, model: Model, index: int) -> Tensor:
-            if self._all_reduce and index == count - 1:
+            if self._all_reduce and index == len(micro_batches) - 1:
                 self._all_reduce.before_last_micro_batch()
-            hidden = forward(**micro_batches[index].inputs)
-            loss = objective.loss(model, hidden, micro_batches[index]) / batch.shared["scored"]
+            micro_batch = micro_batches[index]
+            hidden = forward(**micro_batch.inputs)
+            loss = objective.loss(model, hidden, micro_batch) / batch.shared["scored_tokens"]
             (loss if scale is None else loss * scale).backward()
             return loss.detach()
 
@@ -39,11 +53,15 @@ class Gradients:
         if self._all_reduce:
             self._all_reduce.zero()
         with torch.enable_grad():
-            losses = self.replicas.map(run, count, may_compile=count if self._is_compiling else 0)
-        self._is_compiling = False
-        self.replicas.sum_gradients()
+            # The compiler patches global state, so the replicas take turns in the first step.
+            losses = self._replicas.map(run, len(micro_batches), in_turns=self._may_compile)
+        self._may_compile = False
+        self._replicas.sum_gradients()
         if self._all_reduce:
             self._all_reduce.finish()
-        for table in self._sparse:
-            table.grad = cast(Tensor, table.grad).coalesce()
         return torch.stack(losses).sum()
+
+    def multiply(self, factor: Tensor) -> None:
+        """Multiply every gradient in place."""
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        torch._foreach_mul_(gradients, factor)

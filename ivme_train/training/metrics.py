@@ -2,46 +2,49 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ivme_train.config.optim import GroupRule
+from ivme_train.config.run import RunSpec
 from ivme_train.optim import statistics
 from ivme_train.optim.groups import Group
+from ivme_train.runs.history import schedule_of
+from ivme_train.runs.records import Record
 from ivme_train.runtime.world import World
+from ivme_train.training.health import weight_rms
 
-# For "groups", and perhaps for "layers": each row's group and its number of weights.
-Tables = dict[str, list[tuple[Group, int]]]
+# The groups whose statistics are the rows of each table: "groups", and perhaps "layers".
+Tables = dict[str, list[Group]]
 
 
 class StepMeter:
-    """The statistics of a logged step. Create it before clipping and the update."""
+    """Measures a logged step's statistics. Create it before clipping and the update."""
 
     def __init__(self, groups: list[Group], detail: str, world: World) -> None:
+        """With a `detail` of "layers", every parameter also gets statistics of its own."""
         device = next(iter(groups[0].parameters.values())).device
-        self._rows = {"groups": groups}
+        self.tables: Tables = {"groups": groups}
         if detail == "layers":
-            self._rows["layers"] = statistics.one_by_one(groups)
-        self._grad_norms = [statistics.gradient_norms(g, device) for g in self._rows.values()]
-        self._meter, self._world = statistics.UpdateMeter(groups, device), world
-        self.errors = self._meter.errors
+            self.tables["layers"] = statistics.one_by_one(groups)
+        self._grad_norms = [statistics.gradient_norms(g, device) for g in self.tables.values()]
+        self._meter = statistics.UpdateMeter(groups, device)
+        self._world = world
+        self.errors = self._meter.errors  # which Muon fills in
 
     def numbers(self) -> list[Tensor]:
-        both = zip(self._rows.values(), self._grad_norms, strict=True)
+        """Return each table as a flat tensor. Call it after the update."""
+        both = zip(self.tables.values(), self._grad_norms, strict=True)
         return [self._meter.table(rows, norms, self._world.sum).flatten() for rows, norms in both]
-
-    def tables(self) -> Tables:
-        rows = self._rows.items()
-        return {name: [(g, self._meter.size(g)) for g in groups] for name, groups in rows}
 
 
 @dataclass(frozen=True)
 class Metrics:
+    """What a step measured, as one tensor on the device."""
+
     values: Tensor  # the loss, the loss scale, each group's gradient norm, and then the tables
     groups: int
     tables: Tables
@@ -50,50 +53,74 @@ class Metrics:
     def of(
         cls, loss: Tensor, group_norms: Tensor, scale: Tensor | None, meter: StepMeter | None
     ) -> Metrics:
-        scalars = [loss[None], (loss if scale is None else scale)[None]]
+        """Pack a step's measurements. Only a logged step has a `meter`."""
+        scalars = [loss[None], (torch.ones_like(loss) if scale is None else scale)[None]]
         values = torch.cat([*scalars, group_norms, *(meter.numbers() if meter else ())])
-        return cls(values, len(group_norms), meter.tables() if meter else {})
+        return cls(values, len(group_norms), meter.tables if meter else {})
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """What a step measured, as numbers on the host."""
+
     loss: float
-    loss_scale: float  # only of a run in fp16
+    loss_scale: float
     group_norms: list[float]
-    tables: dict[str, list[tuple[Group, int, list[float]]]]
+    tables: dict[str, list[tuple[Group, list[float]]]]
 
     @property
     def grad_norm(self) -> float:
+        """The norm of the whole gradient, before clipping."""
         return math.hypot(*self.group_norms)
 
     @property
     def skipped(self) -> bool:
+        """Whether the step changed no weight, because its loss or gradient was not finite."""
         return not (math.isfinite(self.loss) and math.isfinite(self.grad_norm))
 
-    def statistics(self, rate: Callable[[GroupRule], float]) -> dict[str, Any]:
-        """As the log holds them."""
-        return {
-            name: {g.name: statistics.describe(g, rate(g.rule), size, row) for g, size, row in rows}
-            for name, rows in self.tables.items()
+    def record(self, step: int, seconds: float, spec: RunSpec, groups: list[Group]) -> Record:
+        """Return the step's record for the log. `seconds` is what recent steps have each taken."""
+        schedule = schedule_of(spec)
+        multiplier = schedule.multiplier(step - 1)
+        record = {
+            "step": step,
+            "phase": schedule.phase(step - 1),
+            "loss": statistics.finite(self.loss),
+            "grad_norm": statistics.finite(self.grad_norm),
+            "tokens_per_s": spec.step_tokens / seconds,
         }
+        for name, rows in (self.tables or {"groups": self._rows_of_no_update(groups)}).items():
+            record[name] = {
+                g.name: statistics.describe(g, spec.peak_rate(g.rule) * multiplier, g.size, row)
+                for g, row in rows
+            }
+        if self.skipped:
+            record["skipped"] = True
+        return record
+
+    def _rows_of_no_update(self, groups: list[Group]) -> list[tuple[Group, list[float]]]:
+        """Return the table of a skipped step that was not measured."""
+        rms = weight_rms(groups)
+        return [
+            (group, [grad_norm, rms[group.name] * math.sqrt(group.size), 0, 0])
+            for group, grad_norm in zip(groups, self.group_norms, strict=True)
+        ]
 
 
 def read(steps: list[Metrics]) -> list[StepResult]:
-    """The one place where training waits for the device."""
+    """Fetch the metrics of some steps. This is the one place where training waits for a GPU."""
     numbers = iter(torch.cat([metrics.values for metrics in steps]).tolist())
 
     def take(count: int) -> list[float]:
-        return [next(numbers) for _ in range(count)]
+        return list(itertools.islice(numbers, count))
 
-    return [
-        StepResult(
-            next(numbers),
-            next(numbers),
-            take(metrics.groups),
-            {
-                name: [(group, size, take(statistics.COLUMNS)) for group, size in rows]
-                for name, rows in metrics.tables.items()
-            },
-        )
-        for metrics in steps
-    ]
+    results = []
+    for metrics in steps:
+        loss, loss_scale = take(2)
+        group_norms = take(metrics.groups)
+        tables = {
+            name: [(group, take(statistics.COLUMNS)) for group in groups]
+            for name, groups in metrics.tables.items()
+        }
+        results.append(StepResult(loss, loss_scale, group_norms, tables))
+    return results

@@ -1,98 +1,164 @@
-"""One training step, from a batch to an update.
+"""The trainer: one step from a batch to an update, and the loop that repeats it.
 
-On a GPU the step never reads a value back, so the host queues the next steps while the GPU works.
-Even the choice to skip a step is a tensor. `metrics.read` fetches what happened afterwards.
+It serves a fresh run, a resume, a sweep's branch and every rank. On a GPU a step never reads a
+value back, so the host queues the next steps while the GPU works. Even the choice to skip a step is
+a tensor, and the loop reads what happened afterwards.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ivme_train.config.run import RunSpec
-from ivme_train.data.dataset import Dataset
+from ivme_train.model.build import model_from_weights, weights_of
 from ivme_train.model.protocol import Model
 from ivme_train.optim import statistics
 from ivme_train.optim.groups import split_parameters
 from ivme_train.optim.hybrid import HybridOptimizer
-from ivme_train.optim.rowwise import use_sparse_gradients
-from ivme_train.runtime.devices import DTYPES, pinned
+from ivme_train.runs.checkpoint import Inputs, Progress
+from ivme_train.runs.history import schedule_of
+from ivme_train.runs.log import logs_at, validates_at, watches_at
+from ivme_train.runs.records import Record, Summary
+from ivme_train.runtime import devices
 from ivme_train.runtime.seeding import seeded
+from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
 from ivme_train.runtime.world import World
+from ivme_train.training import health, metrics, summary
+from ivme_train.training.batch import Batch, Loader
+from ivme_train.training.checkpointer import Checkpointer
+from ivme_train.training.clock import Clock, fixed_if_due
 from ivme_train.training.cuda_graphs import captured
 from ivme_train.training.distributed import MuonShards
+from ivme_train.training.failures import explained
 from ivme_train.training.gradients import Gradients
-from ivme_train.training.loader import Loader
+from ivme_train.training.listener import RunInfo, RunListener
 from ivme_train.training.loss_scale import LossScale
-from ivme_train.training.losses.choose import choose_objective
-from ivme_train.training.losses.protocol import Batch
-from ivme_train.training.metrics import Metrics, StepMeter
+from ivme_train.training.losses.objective import choose_objective
+from ivme_train.training.metrics import Metrics, StepMeter, StepResult
+from ivme_train.training.validation import score_source, validation_record
+
+# On a GPU, the host queues steps for about this long before it reads their metrics.
+SECONDS_AHEAD = 0.5
+MOST_STEPS_AHEAD = 100
+
+Watch = Callable[[Model], Record]  # gives samples and benchmark scores during training
+
+
+@dataclass
+class State:
+    """What a run starts from. The trainer takes the tensors out, so that none is held twice."""
+
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What a sweep or a cluster asks of one of its jobs."""
+
+    branch_points: frozenset[int] = frozenset()  # steps that later jobs start from
+    stop_signals: Sequence[str] = STOP_SIGNALS
+    stop_from_outside: Callable[[], int] = lambda: 0  # a signal that reached the sweep, or 0
+    save_signals: Sequence[str] = ()
 
 
 class Trainer:
+    """Holds a live run's model, optimizers and progress. `train` takes it to its end."""
+
     def __init__(
-        self, model: Model, spec: RunSpec, data: Dataset, world: World, loss_scale: float
+        self,
+        run: RunInfo,
+        state: State,
+        inputs: Inputs,
+        device: torch.device,
+        world: World,
+        listener: RunListener,
+        clock: Clock,
+        branch_points: frozenset[int] = frozenset(),
+        watch: Watch | None = None,
     ) -> None:
-        self.model, self.data, self.world, self.device = model, data, world, model.head.device
-        self.groups = split_parameters(model, spec.optim.groups)
+        self.spec = spec = run.spec
+        self.data = run.data
+        self.folder = run.folder
+        self.progress = state.progress
+        self.device = device
+        self.world = world
+        self.listener = listener
+        self.clock = clock
+        self._watch = watch
+
+        self.model = model_from_weights(spec.model, state.weights).to(device)
+        self.groups = split_parameters(self.model, spec.optim.groups)
         for group in self.groups:
             for parameter in group.parameters.values():
                 parameter.requires_grad_(group.rule.optimizer != "frozen")
-        use_sparse_gradients(model, self.groups)
         self.shards = MuonShards(self.groups, world)
         # Newton-Schulz squares numbers that are already too small for fp16.
-        dtype = torch.float32 if spec.precision == "fp16" else DTYPES[spec.precision]
+        dtype = torch.float32 if spec.precision == "fp16" else devices.DTYPES[spec.precision]
         self.optimizer = HybridOptimizer(
             self.groups, spec.optim, spec.peak_rates, dtype, self.shards.elsewhere, spec.seed
         )
-        self.gradients = Gradients(model, spec, world)
-        self.objective = choose_objective(spec, model, data, self.gradients.replicas.compile)
-        self.loss_scale = LossScale(loss_scale, self.device) if spec.precision == "fp16" else None
+        self.optimizer.load_tensors(state.optimizer)
+        state.weights, state.optimizer = {}, {}
+
+        self.gradients = Gradients(self.model, spec, world)
+        self.objective = choose_objective(spec, self.model, run.data, self.gradients.compile)
+        self.schedule = schedule_of(spec)
+        self.loader = Loader(run.data, spec, world, self.model, self.objective.prepare)
+        self.checkpointer = Checkpointer(run.folder, inputs, world, branch_points)
+        self.loss_scale = None
+        if spec.precision == "fp16":
+            self.loss_scale = LossScale(self.progress.loss_scale, device)
         self._captured = None
-        can_capture = model.static_graph and self.optimizer.is_asynchronous and world.size == 1
-        if spec.cuda_graph and self.device.type == "cuda" and can_capture:
-            self._captured = captured(self.device)
-        self.follow(spec)
+        can_capture = self.model.static_graph and self.optimizer.is_asynchronous and world.size == 1
+        if spec.cuda_graph and device.type == "cuda" and can_capture:
+            self._captured = captured(device)
+        self._first_step = self.progress.step + 1
+        self._seconds_since_log: list[float] = []
 
-    def follow(self, spec: RunSpec) -> None:
-        """A run in minutes learns late where its decay begins, and so which batches come next."""
-        self.spec = spec
-        self.loader = Loader(self.data, spec, self.world, self.model, self.objective)
-
-    def step(self, step: int, multiplier: float, measure: bool) -> Metrics:
-        """`multiplier` is the schedule's. With `measure`, the result has the groups' statistics."""
+    def train_step(self, step: int) -> Metrics:
+        """Update the weights once. Steps count from 1."""
         batch = self.loader.batch(step)
+        multiplier = self.schedule.multiplier(step - 1)
         if self.optimizer.is_asynchronous:
-            batch.shared["multiplier"] = pinned(torch.tensor(multiplier), self.device)
+            batch.shared["multiplier"] = devices.pinned(torch.tensor(multiplier), self.device)
         if self.loss_scale:
             self.loss_scale.grow_if_due(step)
-        update = functools.partial(self._update, step, multiplier, measure)
+        is_logged = logs_at(step, self.spec)
+        update = functools.partial(self._update, step, multiplier, is_logged)
         if self._captured:
-            return self._captured(update, batch, measure)
+            return self._captured(update, batch, is_logged)
         is_pinned = self.device.type == "cuda"
         batch = batch.map(lambda tensor: tensor.to(self.device, non_blocking=is_pinned))
         with self._random_numbers(step):
-            metrics = update(batch)
+            measured = update(batch)
             # Where reading is free, a step that overflowed fp16 is taken again at a lower scale.
             while not self.optimizer.is_asynchronous and self.loss_scale and self.loss_scale.fell:
-                metrics = update(batch)
-        return metrics
+                measured = update(batch)
+        return measured
 
-    def _update(self, step: int, multiplier: float, measure: bool, batch: Batch) -> Metrics:
+    def _update(self, step: int, multiplier: float, is_logged: bool, batch: Batch) -> Metrics:
+        """Do a step's work on the device: the backward pass, clipping and the optimizers."""
         scale = self.loss_scale.value if self.loss_scale else None
         loss = self.world.sum(self.gradients.backward(self.objective, batch, scale))
         if scale is not None:
-            self._multiply_gradients(1 / scale)
+            self.gradients.multiply(1 / scale)
         group_norms = statistics.gradient_norms(self.groups, self.device)
         grad_norm = statistics.total_norm(group_norms)
         # A bad step is skipped, not zeroed: Muon would still take a full step along its momentum.
         skip = ~(loss.isfinite() & grad_norm.isfinite())
-        meter = StepMeter(self.groups, self.spec.stats, self.world) if measure else None
-        if limit := self.spec.grad_clip:
-            self._multiply_gradients((limit / grad_norm).clamp(max=1).float())
+        meter = StepMeter(self.groups, self.spec.stats, self.world) if is_logged else None
+        if self.spec.grad_clip:
+            self.gradients.multiply((self.spec.grad_clip / grad_norm).clamp(max=1).float())
         rate = batch.shared.get("multiplier", multiplier)
         self.optimizer.step(step, rate, skip, meter.errors if meter else None)
         self.shards.share_weights()
@@ -100,14 +166,190 @@ class Trainer:
             self.loss_scale.update(overflowed=skip & loss.isfinite())
         return Metrics.of(loss, group_norms, scale, meter)
 
-    def _multiply_gradients(self, factor: Tensor) -> None:
-        grads = map(statistics.dense_gradient, self.model.parameters())
-        torch._foreach_mul_([grad for grad in grads if grad is not None], factor)
-
     def _random_numbers(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """Seed torch for a user's own model, so that a resumed run draws the same numbers."""
         if self.model.static_graph:
             return contextlib.nullcontext()
         return seeded(self.device, self.spec.seed, step, self.world.rank)
 
-    def weight_rms(self) -> dict[str, float]:
-        return statistics.weight_rms(self.groups, self.device)
+    def train(self, stop: StopRequest) -> Summary:
+        """Train until the run is done, diverged or stopped. Return that status, with its score."""
+        progress = self.progress
+        health.note_start(progress, self.groups)
+        if self.spec.init_from and progress.step == 0:
+            scores = self.score()
+            progress.parent_val_bpb = scores["val_bpb"]
+            self.listener.scored_parent(scores)
+
+        ahead = 1
+        while progress.step != self.spec.steps:
+            steps = self._steps_until_due(ahead)
+            started = time.perf_counter()
+            results = metrics.read([self.train_step(step) for step in steps])
+            step_seconds = (time.perf_counter() - started) / len(steps)
+            for result in results:
+                self._note_step(result, step_seconds)
+                if health.has_diverged(progress):
+                    self.checkpointer.save_best(self.spec)
+                    return health.diagnosis(progress, self.groups, self.spec)
+
+            step = progress.step
+            if step != self.spec.steps and validates_at(step, self.spec):
+                self.validate()
+            if step != self.spec.steps and watches_at(step, self.spec):
+                self.watch()
+            if self.optimizer.is_asynchronous:
+                fitting = int(SECONDS_AHEAD / step_seconds)
+                ahead = self.world.broadcast(max(1, min(fitting, MOST_STEPS_AHEAD)))
+            if self.spec.minutes:
+                self._fix_length_if_due(self.spec.minutes, ahead)
+            is_overdue = self.checkpointer.is_overdue(self.spec.save_minutes)
+            must_stop, must_save = self.world.any(
+                stop.signal, stop.take_save_request() or is_overdue
+            )
+            if must_stop or must_save or self.checkpointer.saves_at(step, self.spec):
+                self.save()
+            if must_stop and step != self.spec.steps:
+                return {"status": "stopped"}
+
+        scores = self.validate()
+        self.checkpointer.prune(self.spec)
+        epochs = max(self.loader.mixture.epochs(progress.step).values())
+        vocab_size = self.spec.model.vocab_size
+        if health.ended_badly(
+            scores["val_loss"], progress, self.groups, self.data, epochs, vocab_size
+        ):
+            return health.diagnosis(progress, self.groups, self.spec)
+        self.watch()
+        return {"status": "done"} | scores
+
+    def _steps_until_due(self, most: int) -> range:
+        """Return the next steps, up to the first after which the weights are scored or saved."""
+        steps = range(self.progress.step + 1, self.progress.step + most + 1)
+        for step in steps[:-1]:
+            is_scored = validates_at(step, self.spec) or watches_at(step, self.spec)
+            if is_scored or self.checkpointer.saves_at(step, self.spec):
+                return range(steps.start, step + 1)
+        return steps
+
+    def _note_step(self, result: StepResult, seconds: float) -> None:
+        """Count a step whose metrics have been read, and log it if it is due or was skipped."""
+        spec, progress = self.spec, self.progress
+        progress.step += 1
+        health.note_step(progress, result.loss, result.skipped, spec.model.vocab_size)
+        if not result.skipped and result.grad_norm > (spec.grad_clip or math.inf):
+            progress.clipped_steps += 1
+        if self.loss_scale:
+            health.note_loss_scale(progress, result.loss_scale, self.listener)
+        if progress.step != self._first_step:  # which includes compiling
+            progress.timed_steps += 1
+            progress.timed_seconds += seconds
+        self._seconds_since_log.append(seconds)
+        if result.tables or result.skipped:
+            pace = sum(self._seconds_since_log) / len(self._seconds_since_log)
+            self._seconds_since_log.clear()
+            self._log(result.record(progress.step, pace, spec, self.groups))
+        self.listener.stepped(progress, result.loss)
+
+    def _log(self, record: Record) -> None:
+        if self.world.is_leader:
+            self.folder.log.append(record)
+            self.listener.logged(record)
+
+    def score(self) -> Record:
+        """Return the model's scores on the held-out text."""
+        score = functools.partial(
+            score_source,
+            self.model,
+            self.data.tokenizer,
+            window=self.spec.seq_len,
+            dtype=devices.DTYPES[self.spec.precision],
+            batch_tokens=self.gradients.micro_batch_rows * self.spec.seq_len,
+            world=self.world,
+        )
+        self.model.eval()
+        try:
+            scores = {name: score(source) for name, source in self.data.sources.items()}
+        finally:
+            self.model.train()
+        return validation_record(scores, self.loader.mixture, self.progress.step)
+
+    def validate(self) -> Record:
+        """Score the model, log its scores, and keep its weights if they are the best so far."""
+        started = time.monotonic()
+        scores = self.score()
+        self.clock.validation_seconds = time.monotonic() - started
+        record = {"step": self.progress.step} | scores
+        self._log(record)
+        self.checkpointer.keep_if_best(record, self.progress, weights_of(self.model))
+        return scores
+
+    def watch(self) -> None:
+        """Log the samples and benchmark scores that the `watch` settings ask for."""
+        if self._watch:
+            self._log({"step": self.progress.step} | self._watch(self.model))
+
+    def save(self) -> None:
+        """Write a checkpoint of this step, unless there is one."""
+        if self.progress.step == self.checkpointer.saved_step:
+            return
+        # Only Muon's state is divided among the ranks.
+        muon = self.world.merged_on_leader(self.optimizer.muon_tensors())
+        optimizer = muon | self.optimizer.other_tensors()
+        self.progress.wall_seconds = self.clock.seconds
+        self.checkpointer.save(self.spec, self.progress, weights_of(self.model), optimizer)
+
+    def _fix_length_if_due(self, minutes: float, ahead: int) -> None:
+        """Turn a length in minutes into steps, at the last moment before the decay must begin."""
+        fitting = self.world.broadcast(self.clock.steps_that_fit(minutes, self.progress))
+        fixed = fixed_if_due(self.spec, self.progress.step, fitting, ahead)
+        if not fixed:
+            return
+        self.spec = fixed
+        self.schedule = schedule_of(fixed)
+        # The decay may have a mixture of its own, so the batches depend on where it begins.
+        self.loader = Loader(self.data, fixed, self.world, self.model, self.objective.prepare)
+        self.save()
+        self.world.from_leader(lambda: self.folder.write_spec(fixed))
+        self.listener.length_fixed(fixed)
+
+
+def train(
+    run: RunInfo,
+    state: State,
+    inputs: Inputs,
+    world: World,
+    listener: RunListener,
+    clock: Clock,
+    controls: Controls,
+    watch: Watch | None,
+) -> Summary:
+    """Set the process up and run a `Trainer`. Write the run's summary, however it ends."""
+    stop = StopRequest(
+        controls.stop_signals, controls.stop_from_outside, save_on=controls.save_signals
+    )
+    with devices.applied(run.spec) as device, stop:
+        result = summary.first_summary(run, sum(w.numel() for w in state.weights.values()))
+        try:
+            trainer = Trainer(
+                run, state, inputs, device, world, listener, clock, controls.branch_points, watch
+            )
+            listener.started(run)
+            result |= trainer.train(stop)
+        except KeyboardInterrupt:
+            result["status"] = "stopped"
+            raise
+        except Exception as error:
+            # Ctrl-C also reaches the C++ compiler, whose death then looks like a failure.
+            if not (stop.signal and isinstance(error, torch._dynamo.exc.TorchDynamoException)):
+                failure = explained(error, run.folder, run.spec)
+                result["error"] = str(failure)
+                raise failure from error.__cause__
+            result["status"] = "stopped"
+        finally:
+            result |= summary.totals(run, state.progress, clock.seconds)
+            if stop.signal:
+                result["signal"] = signal.Signals(stop.signal).name
+            summary.close(result, run.folder, world, listener)
+    summary.warn_if_worse_than_parent(result, listener)
+    return result

@@ -1,128 +1,166 @@
-"""Scores held-out text, every token exactly once, and says how sure the score is."""
+"""Scores held-out text by blocks, which say how sure a score is and let two runs be paired.
+
+Neighbouring tokens are about as hard as each other, so a block is a long stretch of text. Blocks
+are equal shares of the text's bytes. So they hold the same text for every model, whatever its
+tokenizer and its window.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.mixture import Mixture
-from ivme_train.data.dataset import Dataset
+from ivme_train.data.dataset import Source
+from ivme_train.data.tokenize.chats import BOUNDARY
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.model.protocol import Model
 from ivme_train.optim.statistics import finite
 from ivme_train.runs.records import Record
-from ivme_train.runtime.compiler import eager
-from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
-from ivme_train.training.held_out import HeldOut, held_out_batches
-from ivme_train.training.losses.cross_entropy import CrossEntropy
-from ivme_train.training.replicas import Forward, Replicas
+from ivme_train.training.scoring import Row, score_rows, windows
+
+MOST_BLOCKS = 50
+FEWEST_BLOCK_BYTES = 32
+READ_TOKENS = 2**16  # at a time
 
 
 @dataclass(frozen=True)
 class Score:
-    nats: float
-    # The text is cut into blocks, whose spread gives the standard error.
+    """A model's loss on one source's held-out text."""
+
     block_nats: NDArray[np.float64]
     block_bytes: NDArray[np.float64]
+    tokens: int
+    bytes: int
+
+    @property
+    def nats(self) -> float:
+        """The loss of the whole text."""
+        return float(self.block_nats.sum())
 
     @property
     def variance(self) -> float:
-        """Of `nats`, over texts of this kind and size. NaN if the text is a single block."""
+        """The variance of `nats` over texts of this kind and size. NaN for a single block."""
         count = np.count_nonzero(self.block_bytes)
         if count < 2 or not math.isfinite(self.nats):
             return math.nan
-        expected = self.block_bytes * (self.block_nats.sum() / self.block_bytes.sum())
+        expected = self.block_bytes * (self.nats / self.block_bytes.sum())
         return float(np.square(self.block_nats - expected).sum() * count / (count - 1))
 
 
-def score_batch(
-    loss: CrossEntropy, forward: Forward, model: Model, batches: HeldOut, index: int
-) -> NDArray[np.float64]:
-    """The nats of one batch, and then those of each block."""
-    ids, targets = batches[index]
-    total, losses = loss.score(model, forward(ids).detach(), targets)
-    blocks = np.bincount(
-        batches.blocks_of(index).ravel(), losses.cpu().numpy().ravel(), batches.block_count
-    )
-    return np.array([total.item(), *blocks])
+def validation_rows(source: Source, end_id: int, window: int, stride: int) -> Iterator[Row]:
+    """Yield rows that score each held-out token once. Each conversation is scored alone."""
+    tokens = source.tokens("val")
+    if source.is_chat:
+        stored = tokens[:]
+        for part in np.split(stored, np.flatnonzero(stored == BOUNDARY) + 1)[:-1]:
+            row = Row.of(np.maximum(part, ~part)[:-1], part[:-1] >= 0)
+            yield from windows([row], window, stride)
+        return
+    starts = range(0, len(tokens), READ_TOKENS)
+    text = (Row.of(tokens[start : start + READ_TOKENS], True) for start in starts)
+    yield from windows(itertools.chain([Row.of([end_id], False)], text), window, stride)
 
 
-class Validation:
-    def __init__(self, replicas: Replicas, spec: RunSpec, data: Dataset, world: World) -> None:
-        self._replicas, self._data, self._world = replicas, data, world
-        self._dtype, device = DTYPES[spec.precision], replicas.model.head.device
-        self._batches = {
-            name: held_out_batches(
-                source, data.tokenizer.end_id, spec.seq_len, replicas.rows, world, device
-            )
-            for name, source in data.sources.items()
-        }
-        # On a CPU, training's kernels are reused. They keep activations for a backward pass, for
-        # which a GPU may have no room beside its captured step.
-        self._reuses_kernels = spec.compile and spec.device == "cpu" and not spec.model._target_
-        self._compiled_loss = CrossEntropy(replicas.compile)
+def score_source(
+    model: Model,
+    tokenizer: Tokenizer,
+    source: Source,
+    window: int,
+    stride: int | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    batch_tokens: int | None = None,
+    world: World | None = None,
+    advance: Callable[[int], None] = lambda tokens: None,
+) -> Score:
+    """Score a source's held-out text, in windows that by default do not overlap.
 
-    def __call__(self, mixture: Mixture, step: int) -> Record:
-        model = self._replicas.model.eval()
-        try:
-            return scores({n: self._score(n) for n in self._batches}, self._data, mixture, step)
-        finally:
-            model.train()
+    The ranks of `world` take the windows in turn, and each gets the whole score. `advance` is told
+    of the tokens that are done. `dtype` and `batch_tokens` are as for `score_rows`.
+    """
+    world = world or World()
+    text_bytes = source.facts["val_bytes"]
+    count = max(1, min(MOST_BLOCKS, text_bytes // FEWEST_BLOCK_BYTES))
+    block_nats, block_bytes = np.zeros(count), np.zeros(count)
 
-    def _score(self, name: str) -> Score:
-        batches = self._batches[name]
-        # Conversations come in many shapes, each of which would be compiled.
-        compiled = self._reuses_kernels and not self._data.sources[name].is_chat
+    def own_rows() -> Iterator[tuple[NDArray[np.int64], Row]]:
+        """Yield this rank's rows, each with the blocks in which its scored tokens begin."""
+        bytes_before = 0
+        rows = validation_rows(source, tokenizer.end_id, window, stride or window)
+        for number, row in enumerate(rows):
+            sizes = token_bytes(tokenizer, model.config.vocab_size)[row.ids[row.loss_mask]]
+            starts = bytes_before + sizes.cumsum() - sizes
+            bytes_before += int(sizes.sum())
+            blocks = np.minimum(starts * count // max(1, text_bytes), count - 1)
+            np.add.at(block_bytes, blocks, sizes.astype(np.float64))
+            if number % world.size == world.rank:
+                yield blocks, row
 
-        def run(forward: Forward, model: Model, index: int) -> NDArray[np.float64]:
-            if compiled:
-                return score_batch(self._compiled_loss, forward, model, batches, index)
-            forward = model.for_training(self._dtype, eager)
-            return score_batch(CrossEntropy(), forward, model, batches, index)
-
-        with torch.set_grad_enabled(compiled):
-            parts = self._replicas.map(run, len(batches), may_compile=4 if compiled else 0)
-        own = [math.fsum(part[i] for part in parts) for i in range(1 + batches.block_count)]
-        nats, *block_nats = self._world.sum_numbers(own)
-        return Score(nats, np.array(block_nats), self._block_bytes[name])
-
-    @functools.cached_property
-    def _block_bytes(self) -> dict[str, NDArray[np.float64]]:
-        return {name: own.block_bytes(self._data.tokenizer) for name, own in self._batches.items()}
+    for blocks, score in score_rows(model, own_rows(), dtype, batch_tokens):
+        block_nats += np.bincount(blocks, score.losses, count)
+        advance(len(blocks))
+    block_nats = np.array(world.sum_numbers(block_nats.tolist()))
+    return Score(block_nats, block_bytes, source.facts["val_tokens"], text_bytes)
 
 
-def scores(found: dict[str, Score], data: Dataset, mixture: Mixture | None, steps: int) -> Record:
-    """Over all the validation text, so no weight has a say. Then each named source's own."""
+@functools.lru_cache(maxsize=4)
+def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> NDArray[np.int64]:
+    """Return how many bytes of UTF-8 each token stands for. A special token stands for none."""
+    backend = tokenizer.backend
+    # Some decoders drop the space that begins a text, so each token is decoded after another.
+    before = tokenizer.plain_ids(".")
+    before_bytes = len(backend.decode(before).encode())
+    sizes = np.zeros(max(vocab_size, tokenizer.size), np.int64)
+    texts = backend.decode_batch([[*before, token] for token in range(tokenizer.size)])
+    for token, text in enumerate(texts):
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            # It holds a part of a character, so its name is <0xAB> or has a letter for each byte.
+            name = backend.id_to_token(token) or ""
+            sizes[token] = 1 if name.startswith("<0x") else len(name)
+        else:
+            sizes[token] = max(0, len(text.encode()) - before_bytes)
+    return sizes
 
-    def scored(parts: list[Score], facts: dict[str, Any]) -> Record:
-        nats = math.fsum(part.nats for part in parts)
-        deviation = math.sqrt(sum(part.variance for part in parts))
-        return {
-            "val_loss": finite(nats / facts["val_tokens"]),
-            "val_bpb": finite(bits_per_byte(nats, facts["val_bytes"])),
-            "val_bpb_stderr": finite(bits_per_byte(deviation, facts["val_bytes"])),
-        }
 
-    overall = scored(list(found.values()), data.facts)
-    if "" in found or not mixture:
+def validation_record(
+    scores: dict[str, Score], mixture: Mixture | None = None, step: int = 0
+) -> Record:
+    """Return the sources' scores as the log holds them.
+
+    The overall score is over all the text, so no source's weight has a say. With the `mixture` that
+    trained up to `step`, each named source also gets its own.
+    """
+    overall = _figures(list(scores.values()))
+    if "" in scores or not mixture:
         return overall
-    seen, epochs = mixture.windows_seen(steps), mixture.epochs(steps)
-    return overall | {
-        "sources": {
-            name: scored([score], data.sources[name].facts)
-            | {"tokens_seen": seen[name] * mixture.batches[name].seq_len, "epochs": epochs[name]}
-            for name, score in found.items()
-        }
+    seen, epochs = mixture.windows_seen(step), mixture.epochs(step)
+    sources = {}
+    for name, score in scores.items():
+        tokens_seen = seen[name] * mixture.batches[name].seq_len
+        sources[name] = _figures([score]) | {"tokens_seen": tokens_seen, "epochs": epochs[name]}
+    return overall | {"sources": sources}
+
+
+def _figures(scores: list[Score]) -> Record:
+    nats = sum(score.nats for score in scores)
+    deviation = math.sqrt(sum(score.variance for score in scores))
+    text_bytes = sum(score.bytes for score in scores)
+    return {
+        "val_loss": finite(nats / sum(score.tokens for score in scores)),
+        "val_bpb": finite(bits_per_byte(nats, text_bytes)),
+        "val_bpb_stderr": finite(bits_per_byte(deviation, text_bytes)),
     }
 
 
 def bits_per_byte(nats: float, text_bytes: int) -> float:
-    """Unlike the loss per token, this compares across tokenizers."""
+    """Convert a text's loss to a figure that compares across tokenizers, as a token's does not."""
     return nats / math.log(2) / text_bytes

@@ -16,7 +16,7 @@ from ivme_train.launching.first_weights import first_weights
 from ivme_train.model.build import new_model
 from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.devices import applied
-from ivme_train.training.losses.choose import choose_objective
+from ivme_train.training.losses.objective import choose_objective
 
 
 def counting_seconds(spec: RunSpec) -> float:

@@ -81,7 +81,7 @@ def _in_own_process(side: Any, settings: list[str], steps: int) -> Row:
 
 
 def _ours(settings: list[str], steps: int) -> Row:
-    timer, real, events = Timer(steps), Trainer.step, list[Any]()
+    timer, real, events = Timer(steps), Trainer.train_step, list[Any]()
 
     def step(trainer: Trainer, number: int, *arguments: Any) -> Any:
         timer()
@@ -94,7 +94,7 @@ def _ours(settings: list[str], steps: int) -> Row:
         events.extend(profile.events())
         return metrics
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Trainer, "step", step):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Trainer, "train_step", step):
         train([*settings, f"out={out}"], quiet=True)
     calls = [event.name for event in events if event.name.startswith("cu")]
     return _result(timer) | {

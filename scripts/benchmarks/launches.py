@@ -15,7 +15,7 @@ from ivme_train.training.trainer import Trainer
 def counted_steps(overrides: list[str]) -> dict[int, dict[str, int]]:
     """Trains, and gives each step's launches, host reads, and shapes that were new."""
     steps: dict[int, dict[str, int]] = {}
-    real = Trainer.step
+    real = Trainer.train_step
 
     def step(trainer: Trainer, number: int, *arguments: Any) -> Any:
         before = counts.launches, counts.reads, len(counts.shapes), counts.copies
@@ -28,7 +28,7 @@ def counted_steps(overrides: list[str]) -> dict[int, dict[str, int]]:
         }
         return metrics
 
-    with simulated_gpu() as counts, mock.patch.object(Trainer, "step", step):
+    with simulated_gpu() as counts, mock.patch.object(Trainer, "train_step", step):
         train(overrides, quiet=True)
     return steps
 

@@ -24,9 +24,7 @@ from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.history import mixture_of, schedule_of
 from ivme_train.runtime.devices import applied
-from ivme_train.training.held_out import ScoredWindows
-from ivme_train.training.losses.protocol import PADDING
-from ivme_train.training.validation import bits_per_byte
+from ivme_train.training.validation import bits_per_byte, validation_rows
 
 PEER_COMMAND = [sys.executable, "-m", "benchmarks.peer"]  # which takes ivme-train's settings
 
@@ -77,14 +75,11 @@ def train_llama(spec: RunSpec, after_step: Pause) -> Any:
 def score_llama(model: Any, spec: RunSpec) -> float:
     """Bits per byte, on the windows that our own validation scores."""
     data = data_of(spec)
-    tokens, end, nats = data.sources[""].tokens("val"), data.tokenizer.end_id, 0.0
-    windows = ScoredWindows(tokens, range(len(tokens)), end, spec.seq_len, 8, model.device)
-    for index in range(len(windows)):
-        ids, targets = windows[index]
-        logits = model(input_ids=ids).logits.flatten(0, 1)
-        nats += F.cross_entropy(
-            logits, targets.flatten(), ignore_index=PADDING, reduction="sum"
-        ).item()
+    nats = 0.0
+    for row in validation_rows(data.sources[""], data.tokenizer.end_id, spec.seq_len, spec.seq_len):
+        ids = torch.from_numpy(row.ids).to(model.device)
+        logits = model(input_ids=ids[None, :-1]).logits[0]
+        nats += F.cross_entropy(logits, ids[1:], reduction="sum").item()
     return bits_per_byte(nats, data.facts["val_bytes"])
 
 

@@ -1,112 +1,160 @@
-"""Sampled softmax: a training step scores only part of the vocabulary.
+"""Sampled softmax: a training step scores only a part of the vocabulary, its candidates.
 
-In a small model the output layer is most of the work. A batch's targets are a fraction of the
-vocabulary, so they are scored in full, and an even sample stands in for all the other tokens.
+In a small model the output layer is most of the work. So each span of a sequence scores its own
+true tokens and a sample of the others. A sampled token's logit is raised by the logarithm of how
+many tokens it stands for, which makes the softmax's denominator right on average. Every shape is
+the same in every step.
+
+With `counts.neighbors`, the targets are soft. Without, each is the true token alone.
+
+Shapes: B rows, T positions, M neighbors, K candidates, C width, V vocabulary.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ivme_train.config.run import Config
 from ivme_train.model.protocol import Model
-from ivme_train.runtime.compiler import Compile, eager
-from ivme_train.training.losses.chunks import chunked_loss
-from ivme_train.training.losses.cross_entropy import chunk_loss
-from ivme_train.training.losses.protocol import PADDING, Batch
+from ivme_train.training.batch import IGNORE_INDEX, Batch
+from ivme_train.training.losses.known_gradients import with_gradients
+from ivme_train.training.losses.soft_targets import SoftTargets
 
-SIZE_MULTIPLE = 64  # few different shapes keep the matrix libraries' caches warm
-
-
-class Candidates(NamedTuple):
-    ids: Tensor  # [K]
-    offsets: Tensor  # [K], added to the logits: the log of how many tokens each stands for
-    places: Tensor  # [V], where each target is in `ids`
+SPAN_TOKENS = 256
+PRIOR_MASS = 0.3  # of the unigram distribution in choosing candidates, beside a target's 1
+RANDOM_NUMBERS = 2**16  # which are drawn once, so that a step needs no random state
 
 
-def sample_candidates(
-    targets: Tensor, vocab_size: int, samples: int, seed: int, step: int
-) -> Candidates:
-    """`targets` are those of the whole batch, so that dividing it changes nothing."""
-    is_target = torch.bincount(targets.flatten(), minlength=vocab_size) > 0
-    present, others = is_target.nonzero()[:, 0], (~is_target).nonzero()[:, 0]
-    count = min(len(others), samples + -(len(present) + samples) % SIZE_MULTIPLE)
-    offsets = torch.zeros(len(present) + count)
-    if count:
-        # A BPE numbers its tokens roughly by frequency, so even spacing also balances the sample.
-        phase = zlib.crc32(b"%d %d" % (seed, step)) % len(others)
-        offsets[len(present) :] = math.log(len(others) / count)
-        others = others[(torch.arange(count) * len(others) + phase) // count]
-    return Candidates(torch.cat([present, others]), offsets, is_target.cumsum(0) - 1)
+def span_tokens(seq_len: int) -> int:
+    """Return how many positions share their candidates. Fewer have fewer distinct targets."""
+    return seq_len if seq_len % SPAN_TOKENS else SPAN_TOKENS
 
 
 class SampledSoftmax:
-    """Multiplies by the candidates' rows of the head alone, so its shapes change each step."""
+    """The sampled loss, as an `Objective`."""
 
-    needs_whole_batch = True
-
-    def __init__(self, vocab_size: int, samples: int, seed: int) -> None:
-        self.vocab_size, self._samples, self._seed = vocab_size, samples, seed
-
-    def candidates(self, batch: Batch, step: int) -> Candidates:
-        targets = batch.targets["ids"].clamp(min=0)
-        return sample_candidates(targets, self.vocab_size, self._samples, self._seed, step)
-
-    def prepare(self, batch: Batch, step: int) -> Batch:
-        targets, (ids, offsets, places) = batch.targets["ids"], self.candidates(batch, step)
-        among_candidates = torch.where(targets == PADDING, PADDING, places[targets])
-        shared = batch.shared | {"candidates": ids, "offsets": offsets}
-        return Batch(batch.inputs, {"ids": among_candidates}, shared)
-
-    def loss(self, model: Model, hidden: Tensor, batch: Batch) -> Tensor:
-        head = F.embedding(batch.shared["candidates"], model.head)
-        run_chunk = functools.partial(_chunk_loss, batch.shared["offsets"])
-        return chunked_loss(run_chunk, hidden, head, batch.targets["ids"])
-
-
-def _chunk_loss(
-    offsets: Tensor, hidden: Tensor, head: Tensor, d_head: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    """As `chunk_loss`, in the few operations that suit eager mode."""
-    d_logits = torch.addmm(offsets.to(head.dtype), hidden, head.T).softmax(-1)
-    mask, targets = (targets != PADDING)[:, None], targets.clamp(min=0)[:, None]
-    chosen = d_logits.gather(-1, targets)
-    d_logits.scatter_(-1, targets, chosen - 1)
-    d_head += d_logits.T @ (hidden * mask)
-    return -(chosen.float().clamp(min=1e-37).log() * mask).sum(), d_logits @ head * mask
-
-
-class MaskedSampledSoftmax(SampledSoftmax):
-    """The same loss in static shapes: every logit is computed, and the others are masked."""
-
-    def __init__(self, vocab_size: int, samples: int, seed: int, compile: Compile = eager) -> None:
-        super().__init__(vocab_size, samples, seed)
-        self._chunk_loss = compile(_masked_chunk_loss)
+    def __init__(self, ids: Tensor, loss_mask: Tensor, config: Config) -> None:
+        """`ids` is a sample of the training tokens, on the device that trains."""
+        vocab_size = config.model.vocab_size
+        self._samples = config.softmax_samples or 0
+        self._seed = config.seed
+        self._step_tokens = config.step_tokens
+        self._soft_targets = None
+        if config.counts.neighbors:
+            self._soft_targets = SoftTargets(ids, loss_mask, config.counts, vocab_size)
+        frequency = (torch.bincount(ids[loss_mask], minlength=vocab_size) + 0.5) ** 0.75
+        self._prior = PRIOR_MASS * frequency / frequency.sum()
+        generator = torch.Generator().manual_seed(config.seed)
+        self._uniform = torch.rand(RANDOM_NUMBERS, generator=generator).to(ids.device)
 
     def prepare(self, batch: Batch, step: int) -> Batch:
-        candidates, offsets = self.candidates(batch, step), torch.full([self.vocab_size], -math.inf)
-        offsets[candidates.ids] = candidates.offsets
-        return dataclasses.replace(batch, shared=batch.shared | {"offsets": offsets})
+        """Return the batch with a seed for each row, and the weight of this step's neighbors."""
+        # A row's seed follows from its own tokens, so dividing the batch changes nothing.
+        salt = zlib.crc32(b"%d %d" % (self._seed, step))
+        seeds = [zlib.crc32(row.tobytes(), salt) for row in batch.inputs["ids"].numpy()]
+        shared = dict(batch.shared)
+        if self._soft_targets:
+            weight = self._soft_targets.neighbor_weight((step - 1) * self._step_tokens)
+            shared["neighbor_weight"] = torch.tensor(weight)
+        return Batch(batch.inputs, batch.targets | {"seeds": torch.tensor(seeds)}, shared)
 
     def loss(self, model: Model, hidden: Tensor, batch: Batch) -> Tensor:
-        offsets = batch.shared["offsets"]
-        run_chunk = functools.partial(self._chunk_loss, offsets, model.transform_logits)
-        return chunked_loss(run_chunk, hidden, model.head, batch.targets["ids"])
+        """Return the estimated loss of the true tokens. Its gradient is that of `targets`."""
+        tokens, weights = self.targets(batch)
+        loss_mask = batch.targets["ids"] != IGNORE_INDEX
+
+        # From here on, a row is one span of a sequence.
+        span = span_tokens(hidden.size(1))
+        starts = torch.arange(0, hidden.size(1), span, device=hidden.device)
+        seeds = (batch.targets["seeds"][:, None] + starts).flatten()
+        hidden, tokens, weights, loss_mask = (
+            x.reshape(len(seeds), span, -1) for x in (hidden, tokens, weights, loss_mask)
+        )
+        candidates, stands_for = self._candidates(tokens, weights, seeds)
+        places = self._places(candidates, tokens)
+        # A token that was not sampled weighs nothing, and the sampled ones make up for it.
+        weights = weights * F.pad(stands_for, (1, 0)).gather(1, places + 1).view(weights.shape)
+        places = places.clamp(min=0).view(weights.shape)
+        compute = functools.partial(
+            _loss_and_gradients,
+            offsets=stands_for.log(),
+            places=places,
+            weights=weights,
+            loss_mask=loss_mask,
+            transform=model.transform_logits,
+        )
+        return with_gradients(compute, hidden, F.embedding(candidates, model.head))
+
+    def targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the target tokens and their weights, [B, T, 1 + M]. The true token is first."""
+        ids, true = batch.inputs["ids"], batch.targets["ids"][..., None]
+        loss_mask = true != IGNORE_INDEX
+        true = true.clamp(min=0)
+        if not self._soft_targets:
+            return true, loss_mask.float()
+        uniform = self._random(batch.targets["seeds"], ids.size(1))
+        neighbor_weight = batch.shared["neighbor_weight"]
+        tokens, weights = self._soft_targets.spread(ids, true, uniform, neighbor_weight)
+        return tokens, torch.where(loss_mask, weights, 0)
+
+    def _candidates(self, tokens: Tensor, weights: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the tokens that each row scores, and how many each stands for, both [B, K].
+
+        They are the row's true tokens and a priority sample of the rest, which favours common
+        tokens and the row's soft targets (Duffield, Lund and Thorup, JACM 2007).
+        """
+        rows, length, _ = tokens.shape
+        vocab_size = len(self._prior)
+        count = length + self._samples
+        if count >= vocab_size:
+            everything = torch.arange(vocab_size, device=tokens.device).expand(rows, -1)
+            return everything, torch.ones_like(everything, dtype=weights.dtype)
+        mass = (self._prior * length).repeat(rows, 1)
+        mass.scatter_add_(1, tokens.flatten(1), weights.flatten(1))
+        mass.scatter_(1, tokens[..., 0], torch.inf)
+        priorities, candidates = (mass / (1 - self._random(seeds, vocab_size))).topk(count + 1)
+        candidates, threshold = candidates[:, :count], priorities[:, count:]
+        return candidates, (threshold / mass.gather(1, candidates)).clamp(min=1)
+
+    def _places(self, candidates: Tensor, tokens: Tensor) -> Tensor:
+        """Return where each token is among its row's candidates, or -1, [B, T * (1 + M)]."""
+        places = candidates.new_full((len(candidates), len(self._prior)), -1)
+        numbers = torch.arange(candidates.size(1), device=places.device).expand_as(candidates)
+        return places.scatter_(1, candidates, numbers).gather(1, tokens.flatten(1))
+
+    def _random(self, seeds: Tensor, count: int) -> Tensor:
+        """Return [B, count] numbers in [0, 1), which follow from each row's seed alone."""
+        places = seeds[:, None] + torch.arange(count, device=seeds.device)
+        return self._uniform.take(places & (RANDOM_NUMBERS - 1))
 
 
-def _masked_chunk_loss(
-    offsets: Tensor, transform: Callable[[Tensor], Tensor] | None, *chunk: Tensor
+def _loss_and_gradients(
+    hidden: Tensor,  # [B, T, C]
+    head: Tensor,  # the candidates' rows, [B, K, C]
+    d_head: Tensor,
+    *,
+    offsets: Tensor,  # added to the logits, [B, K]
+    places: Tensor,  # of the targets among the candidates, [B, T, 1 + M]
+    weights: Tensor,  # of the targets
+    loss_mask: Tensor,  # [B, T, 1]
+    transform: Callable[[Tensor], Tensor] | None,
 ) -> tuple[Tensor, Tensor]:
-    def with_offsets(logits: Tensor) -> Tensor:
-        return (transform(logits) if transform else logits) + offsets
-
-    hidden, head, d_head, targets = chunk
-    return chunk_loss(hidden, head, d_head, targets, with_offsets)
+    """Work as `with_gradients` asks. The logits' gradient is the softmax less the targets."""
+    logits = (hidden @ head.mT).float()  # [B, T, K]
+    if transform:
+        logits, back_through_transform = torch.func.vjp(transform, logits)[:2]
+        logits = logits.clone()  # the transform's backward pass may need them unchanged
+    probabilities = logits.add_(offsets[:, None]).softmax(-1)
+    losses = -probabilities.gather(-1, places[..., :1]).clamp(min=1e-37).log()
+    d_logits = probabilities.mul_(weights.sum(-1, keepdim=True)).scatter_add_(-1, places, -weights)
+    if transform:
+        (d_logits,) = back_through_transform(d_logits)
+    d_logits = d_logits.to(head.dtype)
+    d_head += d_logits.mT @ hidden
+    return torch.where(loss_mask, losses, 0).sum(), d_logits @ head

@@ -1,0 +1,203 @@
+"""The one scoring loop, which gives the loss of each token of some rows of text.
+
+Validation, `eval`, `score` and lm-eval all cut their text into rows, and pass them to `score_rows`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from ivme_train.model.protocol import Model
+from ivme_train.runtime.compiler import eager
+from ivme_train.runtime.cores import map_on_cores
+
+BATCH_TOKENS = {"cpu": 2**10, "mps": 2**12}
+GPU_BATCH_TOKENS = 2**14
+CPU_CHUNK_TOKENS = 128  # whose logits are computed at once, and stay in the cache
+GPU_CHUNK_LOGITS = 2**25
+SORTED_TOKENS = 2**17  # Rows are sorted by length this many at a time, which bounds the memory.
+MPS_WIDTH_MULTIPLE = 16  # MPS keeps a compiled graph for each shape that it has seen.
+
+Key = TypeVar("Key")
+
+
+class Row(NamedTuple):
+    """Consecutive tokens. Those in `loss_mask` are scored, and the others are only context."""
+
+    ids: NDArray[np.int64]
+    loss_mask: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, ids: ArrayLike, loss_mask: ArrayLike) -> Row:
+        """Return a row. `loss_mask` may be one flag for all of its tokens."""
+        ids = np.asarray(ids, np.int64)
+        return cls(ids, np.broadcast_to(np.asarray(loss_mask, bool), ids.shape))
+
+    def __add__(self, other: Row) -> Row:  # type: ignore[override]
+        """Return this row's tokens followed by the other's."""
+        ids = np.concatenate([self.ids, other.ids])
+        return Row(ids, np.concatenate([self.loss_mask, other.loss_mask]))
+
+
+class RowScore(NamedTuple):
+    """What the model made of a row's scored tokens."""
+
+    losses: NDArray[np.float64]  # in nats, for each of them
+    is_greedy: bool  # whether each of them was the likeliest token
+
+
+class _Passes(NamedTuple):
+    hidden_states: Callable[[Tensor], Tensor]
+    logits: Callable[[Tensor], Tensor]
+
+
+def windows(parts: Iterable[Row], size: int, stride: int) -> Iterator[Row]:
+    """Cut one sequence, which arrives in `parts`, into rows that score each of its targets once.
+
+    A row has `size` inputs and one more token, and begins `stride` tokens after the row before.
+    The sequence's first token has nothing before it, so it is never scored.
+    """
+    rest = Row.of([], False)
+    done = 1  # The tokens at the start of `rest` that are not to be scored again.
+    for part in parts:
+        rest += part
+        while len(rest.ids) > size:
+            yield from _window(rest, size, done)
+            rest = Row(rest.ids[stride:], rest.loss_mask[stride:])
+            done = size + 1 - stride
+    yield from _window(rest, size, done)
+
+
+def _window(rest: Row, size: int, done: int) -> Iterator[Row]:
+    """Yield the first window of `rest`, unless it has nothing to score."""
+    loss_mask = rest.loss_mask[: size + 1].copy()
+    loss_mask[:done] = False
+    if loss_mask.any():
+        yield Row(rest.ids[: size + 1].copy(), loss_mask)
+
+
+def score_rows(
+    model: Model,
+    rows: Iterable[tuple[Key, Row]],
+    dtype: torch.dtype | None = None,
+    batch_tokens: int | None = None,
+) -> Iterator[tuple[Key, RowScore]]:
+    """Yield each row's key and score, in the order of `rows`, which may be a stream of any length.
+
+    `dtype` is that of the matrix products, by default the model's own. `batch_tokens` lowers how
+    many tokens go through the model at once, for a device whose memory is mostly taken.
+    """
+    usual = BATCH_TOKENS.get(model.head.device.type, GPU_BATCH_TOKENS)
+    room = min(usual, batch_tokens or usual)
+    if dtype is None or dtype == model.head.dtype:
+        passes = _Passes(model.hidden_states, model.logits)
+    else:
+        passes = _mixed_precision(model, dtype)
+    for keys, group in _groups(rows):
+        yield from zip(keys, _score_group(model, passes, group, room), strict=True)
+
+
+def _groups(rows: Iterable[tuple[Key, Row]]) -> Iterator[tuple[list[Key], list[Row]]]:
+    """Collect the stream into groups of about SORTED_TOKENS."""
+    keys: list[Key] = []
+    group: list[Row] = []
+    tokens = 0
+    for key, row in rows:
+        keys.append(key)
+        group.append(row)
+        tokens += len(row.ids) + 1
+        if tokens >= SORTED_TOKENS:
+            yield keys, group
+            keys, group, tokens = [], [], 0
+    yield keys, group
+
+
+def _mixed_precision(model: Model, dtype: torch.dtype) -> _Passes:
+    """Return the model's passes with their matrix products in `dtype`, as in training."""
+    head = model.head.detach().to(dtype)
+
+    def logits(hidden: Tensor) -> Tensor:
+        plain = (hidden @ head.T).float()
+        return model.transform_logits(plain) if model.transform_logits else plain
+
+    return _Passes(model.for_training(dtype, eager), logits)
+
+
+def _score_group(model: Model, passes: _Passes, rows: list[Row], room: int) -> list[RowScore]:
+    """Score the rows in batches of similar length. On a CPU, each thread takes whole batches."""
+    batches = _batches_by_length(rows, room)
+    threads = torch.get_num_threads()
+    in_parallel = model.head.is_cpu and model.static_graph and len(batches) >= threads
+
+    def score(batch: list[int]) -> list[RowScore]:
+        return _score_batch(model, passes, [rows[index] for index in batch])
+
+    scored = map_on_cores(score, batches, threads if in_parallel else 1)
+    results = [RowScore(np.zeros(0), True)] * len(rows)
+    for batch, scores in zip(batches, scored, strict=True):
+        for index, result in zip(batch, scores, strict=True):
+            results[index] = result
+    return results
+
+
+def _batches_by_length(rows: list[Row], room: int) -> list[list[int]]:
+    """Return batches of at most `room` inputs, as indices of the rows that have a target."""
+    lengths = {index: len(row.ids) - 1 for index, row in enumerate(rows) if row.loss_mask.any()}
+    batches: list[list[int]] = []
+    for index in sorted(lengths, key=lambda index: -lengths[index]):
+        if batches:
+            longest = lengths[batches[-1][0]]
+            fits = (len(batches[-1]) + 1) * longest <= room
+            # A long row among short ones would fill the batch with padding.
+            if fits and 2 * lengths[index] >= longest:
+                batches[-1].append(index)
+                continue
+        batches.append([index])
+    return batches
+
+
+@torch.no_grad()
+def _score_batch(model: Model, passes: _Passes, rows: Sequence[Row]) -> list[RowScore]:
+    """Score rows, longest first. Padding comes last, where no scored token can see it."""
+    device = model.head.device
+    width = len(rows[0].ids) - 1
+    if device.type == "mps":
+        width = max(width, min(width + -width % MPS_WIDTH_MULTIPLE, model.config.context))
+    ids = np.zeros((len(rows), width + 1), np.int64)
+    loss_mask = np.zeros(ids.shape, bool)
+    for index, row in enumerate(rows):
+        ids[index, : len(row.ids)] = row.ids
+        loss_mask[index, : len(row.ids)] = row.loss_mask
+
+    def on_device(values: NDArray[np.int64]) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(device)
+
+    places = np.flatnonzero(loss_mask[:, 1:])
+    targets = on_device(ids[:, 1:].ravel()[places])
+    hidden = passes.hidden_states(on_device(ids[:, :-1]))
+    hidden = hidden.flatten(0, 1).index_select(0, on_device(places))
+    size = max(1, GPU_CHUNK_LOGITS // model.config.vocab_size)
+    if device.type == "cpu":
+        size = CPU_CHUNK_TOKENS
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    found = [_token_losses(passes.logits(states).float(), own) for states, own in chunks]
+    losses, is_greedy = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
+
+    ends = np.cumsum(loss_mask[:, 1:].sum(1))[:-1]
+    each_row = zip(np.split(losses, ends), np.split(is_greedy, ends), strict=True)
+    return [RowScore(own.astype(np.float64), bool(flags.all())) for own, flags in each_row]
+
+
+def _token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each target's loss, and whether it was the likeliest token. `logits` are used up."""
+    highest = logits.amax(-1)
+    chosen = logits.gather(-1, targets[:, None])[:, 0]
+    # In place, because allocating the logits again takes longer than the arithmetic.
+    total = logits.sub_(highest[:, None]).exp_().sum(-1)
+    return total.log() + (highest - chosen), chosen == highest
