@@ -19,8 +19,10 @@ from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import rank
 from ivme_train.runs.records import Record
 
+# The most points that a curve has. The grey curves of the lower ranks get fewer.
 POINTS = 400
 GREY_POINTS = 40
+# Each phase's line width, as a multiple of the curve's, and its dashes.
 PHASE_LINES = {"warmup": (1, ":"), "stable": (0.8, "-"), "decay": (1.7, "-")}
 GROUP_PANELS = {"lr": "rate", "grad_norm": "gradient norm", "update_ratio": "update / weight"}
 
@@ -30,7 +32,7 @@ Runs = list[list[Record]]  # the records of each seed
 
 @dataclass(frozen=True)
 class Curve:
-    """The seeds of one setting."""
+    """The logs of one setting's seeds, thinned for drawing."""
 
     label: str
     colour: str
@@ -41,6 +43,7 @@ class Curve:
 
     @property
     def line(self) -> dict[str, Any]:
+        """The style of the curve's line, as arguments for matplotlib."""
         grey = self.colour == GREY
         return {"color": self.colour, "linewidth": 0.6 if grey else 1.3, "zorder": 1 if grey else 2}
 
@@ -50,16 +53,19 @@ class Curve:
 
 
 def read_curves(entries: list[Entry]) -> list[Curve]:
-    """Best first. Seeds that diverged get a curve of their own, or they would swamp the mean."""
+    """Return a curve for each setting, best first.
+
+    Seeds that diverged get a curve of their own, or they would swamp the mean.
+    """
     curves = []
-    for row, colour in zip(
-        rank(entries), itertools.chain(COLOURS, itertools.repeat(GREY)), strict=False
-    ):
+    colours = itertools.chain(COLOURS, itertools.repeat(GREY))
+    for row, colour in zip(rank(entries), colours, strict=False):
         points = GREY_POINTS if colour == GREY else POINTS
         for diverged in (False, True):
             seeds = [entry for entry in row.entries if (entry.status == "diverged") == diverged]
             logs = [(entry, *entry.folder.log.thinned(points)) for entry in seeds]
-            if logs := [log for log in logs if log[1]]:
+            logs = [(entry, training, scores) for entry, training, scores in logs if training]
+            if logs:
                 begun, training, validation = map(list, zip(*logs, strict=True))
                 watched = [entry.folder.log.watched() for entry in begun]
                 curves.append(Curve(row.label, colour, begun, training, validation, watched))
@@ -67,7 +73,7 @@ def read_curves(entries: list[Entry]) -> list[Curve]:
 
 
 def series(runs: Runs, keys: Sequence[str]) -> tuple[Any, Any]:
-    """The steps [S], and each seed's value under these nested keys [seeds, S].
+    """Return the steps [S], and each seed's value under these nested keys [seeds, S].
 
     Seeds may have logged different steps. Each is interpolated, and is NaN beyond its own ends.
     """
@@ -77,7 +83,8 @@ def series(runs: Runs, keys: Sequence[str]) -> tuple[Any, Any]:
         for key in keys:
             values = [value.get(key) if value else None for value in values]
         pairs = zip(records, values, strict=True)
-        if points := [(record["step"], value) for record, value in pairs if value is not None]:
+        points = [(record["step"], value) for record, value in pairs if value is not None]
+        if points:
             found.append(np.array(points, float).T)
     steps = np.unique(np.concatenate([[], *(own[0] for own in found)]))
     seeds = [np.interp(steps, own[0], own[1], left=np.nan, right=np.nan) for own in found]
@@ -85,7 +92,7 @@ def series(runs: Runs, keys: Sequence[str]) -> tuple[Any, Any]:
 
 
 def _band(axes: Axes, curve: Curve, steps: Any, seeds: Any) -> Any:
-    """Shades the range of the seeds, and returns their mean."""
+    """Shade the range of the seeds, and return their mean."""
     if len(seeds) > 1:
         low, high = np.nanmin(seeds, 0), np.nanmax(seeds, 0)
         axes.fill_between(steps, low, high, color=curve.colour, alpha=0.18, linewidth=0)
@@ -97,8 +104,9 @@ def _points(axes: Axes, curve: Curve, steps: Any, seeds: Any) -> None:
 
 
 def smoothed(values: Any) -> Any:
-    """A centred mean, which neither lags nor moves the ends. A short curve is left as it is."""
-    result, known = values.copy(), values[np.isfinite(values)]
+    """Return a centred mean, which neither lags nor moves the ends. A short curve is unchanged."""
+    result = values.copy()
+    known = values[np.isfinite(values)]
     reach = (min(len(known) // 25, 4, i, len(known) - 1 - i) for i in range(len(known)))
     result[np.isfinite(values)] = [known[i - r : i + r + 1].mean() for i, r in enumerate(reach)]
     return result
@@ -114,7 +122,7 @@ def _legend(figure: Figure, curves: list[Curve]) -> None:
 
 
 def loss_figure(curves: list[Curve]) -> Figure:
-    """Both panels have one scale, so that the gap between them can be read."""
+    """Draw the training and the validation loss on one scale, so that their gap can be read."""
     figure = Figure((WIDTH, 4.4))
     training, validation = figure.subplots(1, 2, width_ratios=[3, 2], sharey=True)
     units = list(map(_bits_per_nat, curves))
@@ -135,7 +143,8 @@ def loss_figure(curves: list[Curve]) -> Figure:
                 *unit * scores[:, scored >= steps[-1] / 5].ravel(),
             ]
     late = [y for y in late if np.isfinite(y)]
-    if late and (span := max(late) - min(late)):  # the first steps would flatten all the rest
+    span = max(late, default=0) - min(late, default=0)
+    if span:  # The scale leaves out the first fifth of the steps, which would flatten the rest.
         training.set_ylim(min(late) - 0.05 * span, max(late) + 0.5 * span)
     name = "bits per byte" if in_bits else "nats per token"
     training.set(title="Training", xlabel="step", ylabel=name)
@@ -146,7 +155,7 @@ def loss_figure(curves: list[Curve]) -> Figure:
 
 
 def _bits_per_nat(curve: Curve) -> float | None:
-    """What turns nats per token into bits per byte. None before the first validation."""
+    """Return the factor from nats per token to bits per byte, or None before any validation."""
     records = (record for run in curve.validation for record in run)
     return next(
         (r["val_bpb"] / r["val_loss"] for r in records if r["val_loss"] and r["val_bpb"]), None
@@ -154,8 +163,10 @@ def _bits_per_nat(curve: Curve) -> float | None:
 
 
 def layer_figure(curve: Curve) -> Figure:
+    """Draw heat maps of each parameter's gradient norm and update size over the steps."""
     logged = [record for record in curve.training[0] if record.get("layers")]
-    names, steps = list(logged[-1]["layers"]), [record["step"] for record in logged]
+    names = list(logged[-1]["layers"])
+    steps = [record["step"] for record in logged]
     figure = Figure((WIDTH, 1.2 + 0.15 * len(names)))
     panels = figure.subplots(1, 2, sharey=True)
     for axes, key in zip(panels, ("grad_norm", "update_ratio"), strict=True):
@@ -163,7 +174,8 @@ def layer_figure(curve: Curve) -> Figure:
             [record["layers"].get(name, {}).get(key) or np.nan for record in logged]
             for name in names
         ]
-        if np.isfinite(values := np.array(cells, float)).any():
+        values = np.array(cells, float)
+        if np.isfinite(values).any():
             mesh = axes.pcolormesh(steps, range(len(names)), values, norm="log", rasterized=True)
             figure.colorbar(mesh, aspect=40, format="{x:g}").minorticks_off()
         axes.set(title=GROUP_PANELS[key], xlabel="step")
@@ -180,7 +192,10 @@ def score_figure(
     records: Callable[[Curve], Runs],
     panels: Sequence[tuple[str, str, Sequence[str]]],
 ) -> Figure:
-    """A panel is given as its title, its unit, and the nested keys of its score in a record."""
+    """Draw scores over the steps, from the records that `records` picks from each curve.
+
+    A panel is given as its title, its unit, and the nested keys of its score in a record.
+    """
     curves = [c for c in curves if any(len(series(records(c), keys)[0]) for *_, keys in panels)]
     columns = len(panels) if len(panels) <= 4 else 3
     rows = -(-len(panels) // columns)
@@ -195,8 +210,12 @@ def score_figure(
 
 
 def _training_line(axes: Axes, curve: Curve, steps: Any, loss: Any) -> None:
-    """Phases and branches begin at their own steps, which need not be logged ones."""
-    branch, spec = curve.entries[0].summary.get("inherited_steps", 0), curve.entries[0].spec
+    """Draw a training loss with a line for each phase, and a ring where the run branched.
+
+    Phases and branches begin at their own steps, which need not be logged ones.
+    """
+    branch = curve.entries[0].summary.get("inherited_steps", 0)
+    spec = curve.entries[0].spec
     turns = [spec.warmup, schedule_of(spec).decay_start] if spec else [0, steps[-1]]
     bounds = np.clip([0, *turns, steps[-1]], max(branch, steps[0]), steps[-1])
     for (first, last), (weight, dashes) in zip(
@@ -212,6 +231,7 @@ def _training_line(axes: Axes, curve: Curve, steps: Any, loss: Any) -> None:
 
 
 def group_figure(curves: list[Curve]) -> Figure:
+    """Draw each parameter group's rate, gradient norm and update size over the steps."""
     names = list(
         dict.fromkeys(name for curve in curves for name in curve.training[0][0].get("groups", {}))
     ) or [""]

@@ -1,4 +1,4 @@
-"""What the report's figures share."""
+"""The size, colours and style that the report's figures share."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ STYLE: Any = {
 
 
 def svg(figure: Figure) -> str:
+    """Return a figure as an SVG element that can stand inside a page."""
     text = io.StringIO()
     figure.savefig(
         text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -49,5 +50,6 @@ def svg(figure: Figure) -> str:
 
 
 def label(value: Any, limit: int = 60) -> str:
+    """Return a value as printable text of at most `limit` characters, cut at its start."""
     text = printable(str(value))
     return text if len(text) <= limit else "…" + text[1 - limit :]

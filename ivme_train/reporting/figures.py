@@ -1,4 +1,4 @@
-"""Which figures a report has."""
+"""Chooses which figures a report has, and gives each its title and caption."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from ivme_train.reporting.leaderboard import Board, boards
 from ivme_train.runs.entries import Entry
 
 MOST_BENCHMARKS = 12
-Titled = tuple[str, str, Figure]
+Titled = tuple[str, str, Figure]  # a figure with its title and its caption
 
 
 def figures(entries: list[Entry]) -> list[tuple[str, str, str]]:
-    """Each figure's title, caption and SVG."""
+    """Return each figure's title, caption and SVG."""
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The browser draws the text, with its own fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -47,7 +47,8 @@ def _figures(entries: list[Entry]) -> Iterator[Titled]:
         yield "Loss", caption, loss_figure(curves)
     sound = [curve for curve in curves if not curve.diverged]
     records = (record for curve in sound for run in curve.validation for record in run)
-    if names := dict.fromkeys(name for record in records for name in record.get("sources", ())):
+    names = dict.fromkeys(name for record in records for name in record.get("sources", ()))
+    if names:
         panels = [(name, "bits per byte", ("sources", name, "val_bpb")) for name in names]
         figure = score_figure(sound, lambda curve: curve.validation, panels)
         yield "Sources", "Each source's own validation text.", figure
@@ -57,7 +58,8 @@ def _figures(entries: list[Entry]) -> Iterator[Titled]:
     if curves:
         caption = "Gradient norms are before clipping. The ratio is of the real change."
         yield "Parameter groups", caption, group_figure(curves)
-    if best := next((c for c in curves if any(r.get("layers") for r in c.training[0])), None):
+    best = next((c for c in curves if any(r.get("layers") for r in c.training[0])), None)
+    if best:
         yield (
             "Layers",
             "A heat map of every parameter, in the best run that logged them.",
@@ -66,6 +68,7 @@ def _figures(entries: list[Entry]) -> Iterator[Titled]:
 
 
 def _benchmarks(curves: list[Curve]) -> Iterator[Titled]:
+    """Yield the figure of the scores of watch.tasks, if any run has them."""
     records = (record for curve in curves for run in curve.watched for record in run)
     scored = dict.fromkeys(
         (task, metric)
@@ -76,7 +79,8 @@ def _benchmarks(curves: list[Curve]) -> Iterator[Titled]:
     # lm-eval names the parts of a group after it, as in blimp_wh_island. The groups come first.
     tasks = {task for task, _ in scored}
     ordered = sorted(scored, key=lambda pair: any(pair[0].startswith(f"{t}_") for t in tasks))
-    if panels := [(task, metric, ("tasks", task, metric)) for task, metric in ordered]:
+    panels = [(task, metric, ("tasks", task, metric)) for task, metric in ordered]
+    if panels:
         caption = "Each task is scored on at most watch.limit examples, so small gaps are noise."
         if more := panels[MOST_BENCHMARKS:]:
             caption += f" Each run's metrics.jsonl has {len(more):,} more scores."
@@ -85,7 +89,9 @@ def _benchmarks(curves: list[Curve]) -> Iterator[Titled]:
 
 
 def _grids(board: Board) -> Iterator[Titled]:
-    rows, where = board.rows, f" ({board.title.lower()})" if board.title else ""
+    """Yield the figures of the score against the swept values."""
+    rows = board.rows
+    where = f" ({board.title.lower()})" if board.title else ""
     ended = [row for row in rows if row.scores or row.diverged]
     keys = [k for k in rows[0].values if k != "run" and len({r.values[k] for r in ended}) > 1]
     if rows[0].mean is None or not keys:

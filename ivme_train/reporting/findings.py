@@ -1,4 +1,4 @@
-"""What a ranking does and does not show: ties, edges of the range, and unequal terms."""
+"""Says what a ranking does and does not show: ties, edges of the range, and the best rates."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ RATE_KEYS = ("lr", "lr_scale", "adamw_lr")
 
 
 def is_number(value: Any) -> bool:
+    """Return whether a setting's value is a number. True and false are not."""
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def saw_unequal_text(rows: list[Row]) -> bool:
+    """Return whether the finished runs' training tokens differ by more than 2%."""
     seen = [tokens for row in rows if row.scores and (tokens := row.entries[0].tokens)]
     return bool(seen) and max(seen) > 1.02 * min(seen)
 
 
 def findings(rows: list[Row]) -> Iterator[str]:
-    """For rows that were scored on one text, best first."""
-    best, noise = rows[0].entries[0], seed_noise(rows)
+    """Yield sentences about a ranking. `rows` were scored on one text, and are best first."""
+    best = rows[0].entries[0]
+    noise = seed_noise(rows)
     if rows[0].mean is None:
         return
     if best.in_search and "run" not in rows[0].values:
@@ -80,7 +83,7 @@ def _listed(places: list[int]) -> str:
 
 
 def _search_findings(rows: list[Row]) -> Iterator[str]:
-    """Whether the search has gained anything over its first trial, which has the given settings."""
+    """Say whether a search has gained anything over its starting settings."""
     trials = [row for row in rows if row.entries[0].is_trial]
     full_length = [row for row in rows if not row.entries[0].is_trial]
     if any(_dir(row).startswith(WINNER) and row.diverged for row in full_length):
@@ -114,6 +117,7 @@ def _names_optimizer(key: str) -> bool:
 
 
 def by_optimizer(rows: list[Row]) -> dict[str, list[Row]]:
+    """Group the rows by the settings that choose their optimizer, such as "optim=adamw"."""
     groups = defaultdict(list)
     for row in rows:
         named = [f"{k}={v}" for k, v in row.values.items() if _names_optimizer(k)]
@@ -124,7 +128,7 @@ def by_optimizer(rows: list[Row]) -> dict[str, list[Row]]:
 
 
 def _edges(rows: list[Row], noise: tuple[float, int], whose: str) -> Iterator[str]:
-    """Only for a value that clearly beat every other, on equal terms."""
+    """Point out a best value at the edge of its range, if it clearly won on equal terms."""
     best = rows[0]
     for key, value in best.values.items() if best.scores else ():
         tried = [row.values[key] for row in rows]
@@ -154,22 +158,25 @@ class Scan:
 
     @property
     def best(self) -> float | None:
+        """The best rate, or None if every rate diverged."""
         rate, row = next(iter(self.rows.items()))
         return None if row.mean is None else rate
 
 
 def scans(rows: list[Row]) -> list[Scan]:
-    """Empty unless one rate was varied at two widths or more."""
+    """Return the scans of each rate that was varied at two widths or more."""
     if rows[0].entries[0].in_search:
         return []
-    found, optimizers = [], by_optimizer([row for row in rows if row.scores or row.diverged])
+    found = []
+    optimizers = by_optimizer([row for row in rows if row.scores or row.diverged])
     for key in RATE_KEYS:
         tried: dict[tuple[str, int], dict[float, Row]] = defaultdict(dict)
         for name, own in optimizers.items():
             for row in own:
-                if (spec := row.entries[0].spec) and (rate := getattr(spec, key)):
+                spec = row.entries[0].spec
+                if spec and getattr(spec, key):
                     line = name if len(optimizers) > 1 else "", spec.model.width
-                    tried[line].setdefault(rate, row)
+                    tried[line].setdefault(getattr(spec, key), row)
         varied = [
             Scan(key, width, name, rates)
             for (name, width), rates in sorted(tried.items())
@@ -181,11 +188,13 @@ def scans(rows: list[Row]) -> list[Scan]:
 
 
 def best_rates(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
-    """The headings and the cells of a table."""
-    noise, cells = seed_noise(rows), []
+    """Return the headings and the cells of a table of the best rate for each width."""
+    noise = seed_noise(rows)
+    cells = []
     for scan in scans(rows):
         width = f"{scan.width} {scan.optimizer}".strip()
-        if (rate := scan.best) is None:
+        rate = scan.best
+        if rate is None:
             cells.append([width, "-", "-", f"every {scan.key} diverged"])
             continue
         best, note = scan.rows[rate], ""

@@ -17,11 +17,13 @@ from ivme_train.runs.ranking import Row
 
 
 def _ordered(rows: list[Row], key: str) -> list[Any]:
+    """Return the distinct values of a key, in the order in which an axis shows them."""
     values = {row.values[key] for row in rows}
     return sorted(values) if all(map(is_number, values)) else sorted(values, key=str)
 
 
 def heat_map(rows: list[Row], across: str, down: str) -> Figure:
+    """Draw the best score for each pair of values of two keys."""
     xs, ys = _ordered(rows, across), _ordered(rows, down)
     grid = np.full((len(ys), len(xs)), np.nan)
     notes = {}
@@ -56,6 +58,7 @@ def heat_map(rows: list[Row], across: str, down: str) -> Figure:
 
 
 def rates_by_width(scans: list[Scan]) -> Figure:
+    """Draw the score against the rate, with a line for each width and a star on its best."""
     keys = list(dict.fromkeys(scan.key for scan in scans))
     figure = Figure((min(WIDTH, 7 * len(keys)), 3.8))
     panels = figure.subplots(1, len(keys), sharey=True, squeeze=False)[0]
@@ -80,11 +83,16 @@ def rates_by_width(scans: list[Scan]) -> Figure:
 def _plot_seeds(
     axes: Axes, xs: list[Any], scores: list[list[float]], form: str, colour: str, name: str
 ) -> None:
+    """Draw the seeds' mean at each x, with a bar that spans them."""
     axes.plot(xs, list(map(statistics.fmean, scores)), form, color=colour, label=name)
     axes.vlines(xs, list(map(min, scores)), list(map(max, scores)), color=colour)
 
 
 def responses(rows: list[Row], keys: list[str], lines: str | None = None) -> Figure:
+    """Draw the score against each key, in a panel of its own.
+
+    Each value of the key `lines`, or else of another of the keys, gets a line.
+    """
     figure = Figure((min(WIDTH, 5 * len(keys)), 3.4))
     for axes, key in zip(
         figure.subplots(1, len(keys), sharey=True, squeeze=False)[0], keys, strict=True
@@ -95,7 +103,7 @@ def responses(rows: list[Row], keys: list[str], lines: str | None = None) -> Fig
 
 
 def _response(axes: Axes, rows: list[Row], key: str, other: str | None) -> None:
-    """One line for each value of the other key, through the best of any further ones."""
+    """Draw a line for each value of the key `other`, through the best of any further keys."""
     values = _ordered(rows, key)
     numeric = all(map(is_number, values))
     lines: dict[Any, dict[Any, list[float]]] = defaultdict(dict)

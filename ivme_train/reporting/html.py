@@ -1,4 +1,4 @@
-"""report.html: one file with no scripts and nothing to fetch."""
+"""Writes report.html, which is one file with no scripts and nothing to fetch."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ svg { max-width: 100%; height: auto; }
 
 
 def refuse_foreign_file(path: Path) -> None:
-    """A report replaces nothing but a report."""
+    """Raise unless `path` is free or holds one of our reports."""
     if not path.exists():
         return
     if path.is_file():
@@ -59,6 +59,7 @@ def refuse_foreign_file(path: Path) -> None:
 
 
 def write_report(path: Path, entries: list[Entry], title: str) -> None:
+    """Write the page that compares these runs."""
     refuse_foreign_file(path)
     from ivme_train.reporting.figures import figures  # matplotlib is slow to import
 
@@ -88,6 +89,7 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
 
 
 def _board(board: Board) -> str:
+    """Return the setup, the leaderboard and the findings of one validation text, as HTML."""
     parts = [f"<h2>{escaped(board.title)}</h2>"] if board.title else []
     setups = [setup(row.entries[0]) for row in board.rows]
     common = common_setup(setups)
@@ -113,6 +115,7 @@ def _board(board: Board) -> str:
 
 
 def _lead(entries: list[Entry]) -> str:
+    """Return the sentences under the page's title."""
     lead = LEAD
     if any(entry.standard_error for entry in entries):
         lead += " The standard error is what the size of the validation text leaves uncertain."
@@ -123,7 +126,10 @@ def _lead(entries: list[Entry]) -> str:
 
 
 def samples_section(rows: list[Row]) -> str:
-    """One run's steps stand side by side. Of several runs, the latest samples do."""
+    """Return what the best runs wrote for each of watch.prompts, as HTML.
+
+    One run's steps stand side by side. Of several runs, the latest samples do.
+    """
     # Every setting is shown once before any shows a second seed.
     entries = [row.entries[0] for row in rows] + [e for row in rows for e in row.entries[1:]]
     texts: dict[str, dict[str, dict[int, str]]] = defaultdict(lambda: defaultdict(dict))
@@ -142,6 +148,7 @@ def samples_section(rows: list[Row]) -> str:
 
 
 def _cards(label: str, texts: dict[int, str], alone: bool) -> list[str]:
+    """Return a card for each step of a run that is alone, or else one card for the run."""
     steps = list(texts)
     spaced = {steps[(len(steps) - 1) * i // (MOST_STEPS - 1)] for i in range(MOST_STEPS)}
     samples = [
@@ -157,11 +164,12 @@ def _cards(label: str, texts: dict[int, str], alone: bool) -> list[str]:
 
 
 def escaped(value: object) -> str:
+    """Return a value as HTML in which it stays text."""
     return html.escape(printable(str(value)))
 
 
 def table(headings: list[str], cells: list[list[str]]) -> str:
-    """A row whose rank is 1 stands out."""
+    """Return an HTML table, in which a row whose rank is 1 stands out."""
     lines = ["<tr>", *(f"<th>{escaped(heading)}</th>" for heading in headings), "</tr>"]
     for row in cells:
         lines.append('<tr class="best">' if (headings[0], row[0]) == ("rank", "1") else "<tr>")

@@ -1,4 +1,4 @@
-"""The ranking as tables and as a CSV file."""
+"""Shows the ranking as a table on the terminal, and writes it as a CSV file."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ APART = (
 
 @dataclass(frozen=True)
 class Board:
-    """The runs that were scored on one text."""
+    """The ranking of the runs that were scored on one text."""
 
     title: str  # empty if it is the only one
     rows: list[Row]
 
     def table(self, keys: list[str]) -> tuple[list[str], list[str], list[list[str]]]:
-        """The headings of its text, those of its numbers, and the cells."""
+        """Return the headings of the text columns, those of the number columns, and the cells."""
         costs = self._costs_differ()
         errors = any(row.standard_error for row in self.rows)
         errors = errors and not self.rows[0].entries[0].in_search
@@ -61,6 +61,7 @@ class Board:
 
 
 def boards(entries: list[Entry]) -> list[Board]:
+    """Return a ranking for each validation text."""
     groups = by_validation_text(entries)
 
     def title(place: int, group: list[Entry]) -> str:
@@ -89,7 +90,9 @@ def _cost_cells(entry: Entry) -> list[str]:
 
 
 def show_leaderboard(terminal: Terminal, entries: list[Entry], most: int | None = None) -> None:
-    for board in (every := boards(entries)):
+    """Print each ranking with its findings. `most` limits the rows."""
+    every = boards(entries)
+    for board in every:
         keys = list(board.rows[0].values)
         shown = keys[:SHOWN_KEYS] if "run" in keys else keys
         if board.rows[0].entries[0].in_search:  # Its many keys must fit the screen.
@@ -120,6 +123,7 @@ def _show_best_rates(terminal: Terminal, board: Board) -> None:
 
 
 def _wrapped(headings: list[str]) -> list[str]:
+    """Break long headings over several lines, so that many keys fit the screen."""
     if sum(map(len, headings)) < 50:
         return headings
     return [
@@ -128,7 +132,7 @@ def _wrapped(headings: list[str]) -> list[str]:
 
 
 def write_csv(path: Path, entries: list[Entry]) -> None:
-    """One line for each job."""
+    """Write a line for each job, best first."""
     text = io.StringIO()
     writer = csv.writer(text)
     results = ["val_bpb", "val_loss", "status", "dir", "val_text", "tokens_seen", "train_seconds"]
@@ -148,7 +152,7 @@ def write_csv(path: Path, entries: list[Entry]) -> None:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Return a cell that a spreadsheet shows as text, even if it starts like a formula."""
     if not isinstance(cell, str):
         return cell
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@"))

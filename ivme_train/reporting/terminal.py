@@ -1,4 +1,4 @@
-"""Messages and progress bars: live on a terminal, plain lines in a pipe."""
+"""Prints messages and progress bars: live on a terminal, and as plain lines in a pipe."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from rich.text import Text
 from ivme_train.text import printable
 from ivme_train.training.listener import RunListener
 
-PLAIN_PROGRESS_SECONDS = 20
+PLAIN_PROGRESS_SECONDS = 20  # between two lines of progress in a pipe
 
 
 class _SafeStream:
-    """A closed terminal, a lost reader or a full disk under the log must not cost the run."""
+    """A stream that ignores its errors, so that a lost terminal or reader cannot end a run."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = getattr(stream, "rich_proxied_file", stream)
@@ -46,26 +46,28 @@ def _console(stderr: bool, interactive: bool | None = None) -> Console:
 
 
 def print_result(*parts: RenderableType) -> None:
-    """For a command whose output is its work, so that losing it is a failure."""
+    """Print what a command was asked for. Unlike a message, it is an error to lose this."""
     Console(highlight=False).print(Group(*parts))
 
 
 def literal(value: object, style: str = "") -> Text:
-    """Never read as markup, emoji or terminal codes."""
+    """Return a value as text that is never read as markup, emoji or terminal codes."""
     return Text(printable(str(value)), style)
 
 
 def number(value: float | None, spec: str = ".3g") -> str:
+    """Format a number, with a dash for None."""
     return "-" if value is None else format(value, spec)
 
 
 def duration(seconds: float) -> str:
+    """Format a time as hours:minutes:seconds."""
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"
 
 
 def plain_table(left: list[str], right: list[str]) -> Table:
-    """Columns of text, then columns of numbers. Long cells wrap and are never cut."""
+    """Return a table with columns of text and then of numbers. Long cells wrap and are not cut."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in left:
         table.add_column(literal(heading), overflow="fold")
@@ -75,17 +77,21 @@ def plain_table(left: list[str], right: list[str]) -> Table:
 
 
 class Terminal(RunListener):
+    """A listener that prints notices, warnings and the progress of long tasks."""
+
     def __init__(self, stderr: bool = False, prefix: str = "", once: bool = False) -> None:
-        """A prefix marks the lines of one of several jobs that share the terminal.
+        """`prefix` marks the lines of one of several jobs that share the terminal.
 
         With `once`, a message that many jobs give rise to is shown only the first time.
         """
-        self._once, self._said = once, set[str]()
+        self._once = once
+        self._said: set[str] = set()
         self.console = _console(stderr, interactive=False if prefix else None)
         self._errors = _console(stderr=True)
         self._prefix = prefix
 
     def silence(self) -> None:
+        """Print nothing from now on."""
         self.console = self._errors = Console(
             quiet=True, force_interactive=False, force_jupyter=False
         )
@@ -105,7 +111,8 @@ class Terminal(RunListener):
 
     @contextlib.contextmanager
     def task(self, description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-        done, shown_at = 0, time.monotonic()
+        done = 0
+        shown_at = time.monotonic()
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
