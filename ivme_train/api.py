@@ -58,8 +58,7 @@ def train_config(
 ) -> Summary:
     """Trains, and shows it. `started` is the time.monotonic() from which `minutes` count."""
     from ivme_train.inference.sampling import Sampling, stream_text
-    from ivme_train.launching.engine import Options
-    from ivme_train.launching.launch import launch, preview
+    from ivme_train.launching.launch import Options, launch, preview
     from ivme_train.reporting.closing import show_closing
     from ivme_train.reporting.display import Display
     from ivme_train.reporting.overview import show_overview

@@ -19,7 +19,6 @@ from ivme_train.model.build import new_model
 from ivme_train.optim.schedule import Schedule
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.machine import ANY_MACHINE
 
 ROOT = Path(__file__).parent.parent
@@ -64,8 +63,8 @@ def config_of(*overrides):
 
 def data_of(config):
     """The one source of a config, with its tokenizer."""
-    run = resolve(config, RunFolder(Path("none")), Sources(), Listener(), machine=ANY_MACHINE)
-    data = run.sources.dataset(run.spec, run.tokenizer, Listener())
+    run = resolve(config, Sources(), Listener(), machine=ANY_MACHINE)
+    data = run.data
     (source,) = data.sources.values()
     parts = {
         "tokens": source.tokens,

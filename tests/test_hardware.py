@@ -116,25 +116,35 @@ def test_the_chosen_micro_batch_is_saved_and_kept(cli, small, trained, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("files", "environment", "threads"),
+    ("environment", "threads"),
     [
-        ({"cpu.max": "max 100000"}, {}, 64),
-        ({"cpu.max": "400000 100000"}, {}, 4),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, {}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, {}, 64),
-        ({}, {"OMP_NUM_THREADS": "3"}, 3),
-        ({}, {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "2"}, 32),
+        ({}, 64),
+        ({"OMP_NUM_THREADS": "3"}, 3),
+        ({"OMP_NUM_THREADS": "1"}, 1),
+        ({"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "2"}, 32),  # which torchrun sets by itself
     ],
 )
-def test_threads_follow_the_quota_and_the_user(monkeypatch, files, environment, threads):
-    monkeypatch.setattr(launch, "CGROUPS", Path("cgroup"))
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+def test_threads_follow_the_cores_and_the_user(monkeypatch, environment, threads):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    for name, content in files.items():
-        written(f"cgroup/{name}", content)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert launch.default_threads() == threads
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"memory.max": "max", "job/memory.max": "5000000", "job/step/memory.max": "7000000"},
+        {"memory/memory.limit_in_bytes": "5000000"},
+    ],
+)
+def test_memory_follows_the_lowest_limit_of_a_container(monkeypatch, limits):
+    monkeypatch.setattr(this_machine, "CGROUPS", Path("cgroup"))
+    monkeypatch.setattr(this_machine, "OWN_CGROUP", Path(written("own", "0::/job/step\n")))
+    for name, content in limits.items():
+        written(f"cgroup/{name}", content + "\n")
+    assert this_machine.total_bytes("cpu") == 5_000_000
 
 
 def test_sampling_keeps_to_the_same_threads(cli, small, monkeypatch):
@@ -147,7 +157,10 @@ def test_sampling_keeps_to_the_same_threads(cli, small, monkeypatch):
     assert seen[-1] == 5 and torch.get_num_threads() == before
 
 
-def test_msvc_is_not_asked_for_a_version(monkeypatch):
-    Path(written("cl", '#!/bin/sh\n[ "$1" = /help ]\n')).chmod(0o700)
+@pytest.mark.parametrize(("flag", "missing"), [("/help", None), ("--version", "C++ compiler")])
+def test_msvc_is_asked_for_its_help_and_not_for_a_version(monkeypatch, flag, missing):
+    Path(written("cl", f'#!/bin/sh\n[ "$1" = {flag} ]\n')).chmod(0o700)
     monkeypatch.setenv("CXX", str(Path("cl").absolute()))
-    assert devices.missing_compiler.__wrapped__("cpu") != "C++ compiler"
+    written("include/Python.h", "")
+    monkeypatch.setattr("sysconfig.get_path", lambda _: "include")
+    assert devices.missing_compiler.__wrapped__("cpu") == missing

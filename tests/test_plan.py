@@ -1,11 +1,14 @@
 """ivme-train plan, and the memory that planning counts."""
 
 import dataclasses
+import json
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import config_of, read_json, summary, written
+from helpers import config_of, prose, read_json, summary, written
 
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
@@ -13,8 +16,7 @@ from ivme_train.model.size import forward_pass
 from ivme_train.planning import memory, this_machine
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.folder import RunFolder
-from ivme_train.runtime.machine import described_machine
+from ivme_train.runtime.machine import described_machine, peak_flops
 from ivme_train.training.replicas import divide_batch
 
 
@@ -51,6 +53,41 @@ def test_a_plan_for_this_machine_has_the_sizes_of_the_run(plan, cli, small, trai
     stored = sum(f.stat().st_size for f in trained.glob("checkpoints/step-00000020/*.safetensors"))
     assert found["disk"]["checkpoints"] / 5 == pytest.approx(stored, rel=0.05)
     assert "30,880" in cli("plan", *small).out
+
+
+def planned_tokens(plan, *overrides):
+    return plan("data.val_fraction=0.001", *overrides)["sources"]["data"]["tokens"]
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<i4"])
+def test_token_files_are_counted_at_their_own_width(plan, dtype):
+    written("tokens/a.bin", (np.arange(100_000) % 250 + 1).astype(dtype).tobytes())
+    shards = ["data.path=tokens", "data.format=tokens", "tokenizer.name=bytes"]
+    assert planned_tokens(plan, *shards) == 99_900
+
+
+def test_files_that_training_skips_add_no_tokens(plan):
+    written("papers/notes.txt", prose(2000))
+    alone = planned_tokens(plan, "data.path=papers")
+    written("papers/scan.pdf", b"%PDF-1.4\n" + random.Random(0).randbytes(900_000))
+    assert planned_tokens(plan, "data.path=papers") == alone < 5000
+
+
+def test_a_fine_tune_is_planned_without_reading_its_text_through(plan, cli, small):
+    cli(*small, "model.context=1024", "batch_size=1", "steps=1", "warmup=0", "out=parent")
+    turns = [{"role": role, "content": prose(10)} for role in ("user", "assistant")]
+    written("chats.jsonl", (json.dumps({"messages": turns}) + "\n") * 4000 + "{broken\n")
+    found = plan("recipe=finetune", "init_from=parent", "data.path=chats.jsonl")
+    assert found["seq_len"] == 512 and found["steps"] == 500
+    assert "line 4001" in cli("prepare", "data.path=chats.jsonl", code=2).err.replace(",", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA A100-SXM4-80GB", 312)],
+)
+def test_a_gpu_is_known_by_the_longest_name_that_matches(name, tflops):
+    assert peak_flops(name) == tflops * 1e12 and peak_flops("Tesla T4") is None
 
 
 def test_auto_fills_a_gpu_that_is_not_here(plan):
@@ -96,13 +133,13 @@ def test_the_activations_are_those_that_a_real_forward_pass_keeps():
 
 def spec_for(machine, small, *overrides):
     config = config_of(*small, *overrides)
-    return resolve(config, RunFolder(Path("none")), Sources(), Listener(), machine=machine).spec
+    return resolve(config, Sources(), Listener(), machine=machine).spec
 
 
 def test_the_micro_batch_is_the_largest_halving_that_fits(small):
     machine = described_machine("rtx4090")
     spec = spec_for(machine, small, "model.context=2048", "batch_size=16384")
-    rows = memory.with_micro_batch(spec, machine).micro_batch_size
+    rows = memory.largest_micro_batch(spec, machine)
     sizes = (dataclasses.replace(spec, micro_batch_size=n) for n in (rows, 2 * rows))
     assert [memory.peak_bytes(size, 1) <= 0.9 * 24e9 for size in sizes] == [True, False]
 

@@ -14,7 +14,6 @@ from ivme_train.data.estimate import estimate_sources
 from ivme_train.events import Listener
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.machine import ANY_MACHINE
 
 
@@ -53,9 +52,7 @@ def test_damage_to_any_file_is_refused_by_its_name_and_changes_nothing(cli, mixe
             path.write_bytes(damaged)
         before = snapshot("data")
         with pytest.raises(InputError, match=re.escape(str(path))):
-            resolve(
-                config, RunFolder(Path("none")), Sources(), Listener(), machine=ANY_MACHINE
-            ).data()
+            resolve(config, Sources(), Listener(), machine=ANY_MACHINE)
         assert snapshot("data") == before
         path.write_bytes(whole)
     assert "seq_len=32" in cli("prepare", *mixed[:-1], "data.path=data", "seq_len=16", code=2).err

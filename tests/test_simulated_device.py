@@ -15,7 +15,6 @@ import ivme_train
 from ivme_train.events import Listener
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.folder import RunFolder
 
 RECIPES = sorted({path.stem for path in (ROOT / "conf/recipe").glob("*.yaml")} - {"finetune"})
 
@@ -139,17 +138,21 @@ def one_rank_of_eight(options):
     from benchmarks.simulated_device import DEVICE, simulated_gpu
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from ivme_train.model.build import new_model
+    from ivme_train.model.build import new_model, weights_of
+    from ivme_train.runs.checkpoint import Progress
     from ivme_train.runtime.world import World
-    from ivme_train.training.trainer import Trainer
+    from ivme_train.training.clock import Clock
+    from ivme_train.training.listener import RunListener
+    from ivme_train.training.trainer import State, Trainer
 
     with simulated_gpu() as counts:
-        run = resolve(config_of(*options), RunFolder(Path("none")), Sources(), Listener())
+        run = resolve(config_of(*options), Sources(), Listener())
         dist.init_process_group("cpu:fake,simulated:fake", store=FakeStore(), rank=3, world_size=8)
         try:
-            model = new_model(run.spec.model, 0).to(DEVICE)
-            trainer, before = Trainer(model, run.spec, run.data(), World(3, 8), 1), counts.reads
-            values = [trainer.step(step, 1.0, step == 2).values for step in (1, 2)]
+            state = State(weights_of(new_model(run.spec.model, 0)), {}, Progress())
+            trainer = Trainer(run, state, DEVICE, World(3, 8), RunListener(), Clock(0, 0, run))
+            before = counts.reads
+            values = [trainer.train_step(step).values for step in (1, 2)]
             return counts.reads - before, torch.cat(values).isfinite().all().item()
         finally:
             dist.destroy_process_group()

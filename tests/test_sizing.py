@@ -4,14 +4,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 from helpers import config_of, outcome, prose, summary
 
 from ivme_train.config.run import Config
+from ivme_train.data.estimate import TextSize
 from ivme_train.events import Listener
+from ivme_train.model.build import new_model
 from ivme_train.model.size import body_matrices
-from ivme_train.planning import probes
-from ivme_train.planning.cost import step_seconds
+from ivme_train.planning import this_machine as probes
+from ivme_train.planning.cost import EAGER_OVERHEAD, LOGIT_BYTES, step_seconds
 from ivme_train.planning.sizing import sized
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.this_machine import this_machine
@@ -32,7 +35,8 @@ def choose(monkeypatch):
             utilisation=(1, 1),
             step_overhead_ms=0,
         )
-        monkeypatch.setattr(Sources, "text_bytes", lambda *_: int(megabytes * 1e6))
+        size = TextSize(text_bytes=int(megabytes * 1e6), longest_bytes=1000)
+        monkeypatch.setattr(Sources, "measure", lambda *_: {"": size})
         return sized(
             config_of("model=auto", *RUNTIME, *overrides), Sources(), Listener(), machine or cpu
         )
@@ -69,8 +73,8 @@ def test_a_mixture_is_sized_for_the_text_that_its_weights_draw(choose, monkeypat
         )
 
     alone = choose("tokens=2e7", megabytes=1)
-    sizes = {("small",): 10**6, ("large",): 10**9}
-    monkeypatch.setattr(Sources, "text_bytes", lambda _, data, listener: sizes[data.path])
+    sizes = {"a": TextSize(10**6, 1000), "b": TextSize(10**9, 1000)}
+    monkeypatch.setattr(Sources, "measure", lambda *_: sizes)
     assert mixed("weight:1", "weight:0").model == alone.model and alone.model.dropout > 0
     assert mixed("weight:99", "weight:1").model.dropout > 0
     assert mixed("weight:0,decay_weight:1", "weight:1,decay_weight:0").data.shift_windows
@@ -151,17 +155,33 @@ def test_a_starved_model_is_warned_of(cli, small):
     assert all(word in shown for word in ("starved", "Estimated time", "GB", "per parameter"))
 
 
-def test_a_cpus_step_waits_for_both_its_products_and_its_activations():
-    config = config_of("recipe=quick", *RUNTIME)
-    measured = this_machine(config, Listener())
+def test_a_cpus_step_takes_the_time_of_its_products_and_of_its_activations():
+    """The products are counted by hand, and the activations in a real forward pass."""
+    config = config_of("model=tiny", "optim=adamw", "batch_size=2", *RUNTIME)
+    tokens, matrices = 2 * 256, 4 * (4 * 128**2 + 3 * 128 * 384) + 4096 * 128
+    flops = tokens * (6 * matrices + 6 * 4 * 128 * 256)
+    cpu = dataclasses.replace(ANY_MACHINE, utilisation=(0.5, 0.5), step_overhead_ms=0)
+    slow_products = dataclasses.replace(cpu, tflops=0.01, activation_gb_per_s=1e9)
+    assert step_seconds(config, slow_products) == pytest.approx(flops / 0.005e12, rel=1e-3)
 
-    def seconds(**rates):
-        return step_seconds(config, dataclasses.replace(measured, **rates))
+    model = new_model(config.model, 0)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        hidden = model.hidden_states(torch.zeros(2, 256, dtype=torch.int64))
+    kept = sum(event.self_cpu_memory_usage for event in profile.events())
+    moved = EAGER_OVERHEAD * (kept + LOGIT_BYTES * tokens * 4096)
+    slow_memory = dataclasses.replace(cpu, tflops=1e9, activation_gb_per_s=2)
+    assert hidden.requires_grad
+    assert step_seconds(config, slow_memory) == pytest.approx(moved / 2e9, rel=0.15)
 
-    products, activations = seconds(activation_gb_per_s=1e9), seconds(tflops=1e9)
-    assert products + activations == pytest.approx(seconds())
-    assert seconds(tflops=4 * measured.tflops) == pytest.approx(products / 4 + activations)
-    assert measured.activation_gb_per_s != ANY_MACHINE.activation_gb_per_s and activations > 1e-4
+
+def test_this_machine_has_the_rates_that_were_measured(monkeypatch, tmp_path):
+    monkeypatch.setenv("IVME_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(probes, "matmul_rate", lambda *_: 5e10)
+    monkeypatch.setattr(probes, "activation_rate", lambda *_: 3e9)
+    first = this_machine(config_of(*RUNTIME), Listener())
+    assert (first.tflops, first.activation_gb_per_s) == pytest.approx((0.05, 3))
+    monkeypatch.delattr(probes, "matmul_rate")
+    assert this_machine(config_of(*RUNTIME), Listener()) == first
 
 
 def test_a_cpus_step_waits_for_the_softmax_of_the_logits_that_it_scores():

@@ -12,7 +12,7 @@ from ivme_train.config.composer import Composer
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import Config
 from ivme_train.errors import InputError
-from ivme_train.planning.estimate import estimate
+from ivme_train.planning.plan import plan
 from ivme_train.planning.this_machine import this_machine
 from ivme_train.reporting.plan import show_plan
 from ivme_train.reporting.terminal import Terminal
@@ -32,11 +32,11 @@ def plan_command(arguments: Namespace) -> int:
     if "devices" in own:
         machine = dataclasses.replace(machine, devices=_number(Count, own, "devices"))
     price = _number(NonNegative, own, "price") if "price" in own else None
-    plan = estimate(config, machine, price, notes)
+    figures = plan(config, machine, price, notes)
     if arguments.json:
-        print(json.dumps(plan, indent=2))
+        print(json.dumps(figures, indent=2))
     else:
-        show_plan(plan)
+        show_plan(figures)
     return 0
 
 

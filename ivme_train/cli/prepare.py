@@ -12,8 +12,6 @@ from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.reporting.data_overview import show_data, show_records
 from ivme_train.reporting.terminal import Terminal
-from ivme_train.runs.claim import output_path
-from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.machine import ANY_MACHINE
 from ivme_train.text import command_line
 
@@ -26,9 +24,9 @@ def prepare_command(arguments: Namespace) -> int:
         refuse_occupied(folder)
     terminal = Terminal()
     machine = None if config.auto else ANY_MACHINE  # only model=auto needs this one measured
-    run = resolve(config, RunFolder(output_path(None)), Sources(), terminal, machine=machine)
-    data = run.data()
-    show_data(terminal, data, run.spec, run.expected_steps())
+    run = resolve(config, Sources(), terminal, machine=machine)
+    data = run.data
+    show_data(terminal, data, run.spec, run.expected_steps)
     show_records(terminal, data, run.spec.seq_len, arguments.show)
     for source in data.sources.values():
         is_cache = source.is_cache and not source.shards

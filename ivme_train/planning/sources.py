@@ -1,20 +1,17 @@
-"""The text, tokenizers and parent models that runs learn from, each opened once.
-
-A sweep hands one `Sources` to all its jobs. They then learn from the same content, whatever
-happens to the files meanwhile.
-"""
+"""The text, tokenizers and parent models that runs learn from, each opened once."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ivme_train.config.data import DataConfig
 from ivme_train.config.run import Config
 from ivme_train.data.dataset import Dataset
-from ivme_train.data.estimate import bytes_needed, is_on_hub
+from ivme_train.data.estimate import TextSize, bytes_needed, is_on_hub, measure_sources
 from ivme_train.data.portable import Prepared, is_prepared, prepared_source
 from ivme_train.data.prepare import prepare
 from ivme_train.data.texts import Texts
@@ -22,20 +19,43 @@ from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
+from ivme_train.files import absolute_pattern, user_path
 
 if TYPE_CHECKING:
     from ivme_train.hf.pretrained import Pretrained
 
 
+@dataclass(frozen=True)
+class TokenCounts:
+    """The number of training tokens in each source, and of validation tokens in all of them."""
+
+    train: dict[str, int]
+    validation: int
+
+    @classmethod
+    def of(cls, data: Dataset) -> TokenCounts:
+        """Return the exact counts of prepared data."""
+        return cls(data.train_tokens, data.facts["val_tokens"])
+
+
 class Sources:
+    """Opens inputs on demand, and remembers them.
+
+    A sweep hands one `Sources` to all its jobs. They then learn from the same content, whatever
+    happens to the files meanwhile.
+    """
+
     def __init__(self) -> None:
         self._parents: dict[str, Pretrained] = {}
         self._tokenizers: dict[str, Tokenizer] = {}
-        self._surveys: dict[DataConfig, tuple[int, bool, int]] = {}
+        self._sizes: dict[DataConfig, dict[str, TextSize]] = {}
         self._datasets: dict[Hashable, Dataset] = {}
 
     def parent(self, name: str, listener: Listener, sha256: str | None = None) -> Pretrained:
-        """With `sha256`, a run that has been trained further gives the weights that it had."""
+        """Open the model that init_from names.
+
+        With `sha256`, a run that has been trained further gives the weights that had that hash.
+        """
         from ivme_train.hf.pretrained import open_pretrained
 
         if name not in self._parents:
@@ -43,82 +63,126 @@ class Sources:
         return self._parents[name]
 
     def opened_parent(self, name: str | None) -> Pretrained | None:
-        return self._parents.get(name or "")
+        """Return the parent of this name if it is open already."""
+        return self._parents.get(name) if name else None
 
     def tokenizer(self, name: str) -> Tokenizer:
+        """Open the tokenizer that tokenizer.name names, which may be a prepared folder's."""
         if name not in self._tokenizers:
-            is_folder = name != "bytes" and is_prepared(Path(name))
-            self._tokenizers[name] = (
-                Prepared(Path(name)).tokenizer if is_folder else load_tokenizer(name)
-            )
+            if name != "bytes" and is_prepared(Path(name)):
+                self._tokenizers[name] = Prepared(Path(name)).tokenizer
+            else:
+                self._tokenizers[name] = load_tokenizer(name)
         return self._tokenizers[name]
 
-    def text_bytes(self, config: DataConfig, listener: Listener) -> int:
-        return self._survey(config, listener)[0]
+    def text_sizes(self, config: DataConfig, listener: Listener) -> dict[str, TextSize]:
+        """Return the size of each source, which needs no tokenizer."""
+        key = _reading_settings(config)
+        if key not in self._sizes:
+            self._sizes[key] = self.measure(config, listener)
+        return self._sizes[key]
 
-    def has_chats(self, config: DataConfig, listener: Listener) -> bool:
-        return self._survey(config, listener)[1]
+    def measure(self, config: DataConfig, listener: Listener) -> dict[str, TextSize]:
+        """Read each source for its exact size."""
+        return measure_sources(config, listener)
 
-    def longest_bytes(self, config: DataConfig, listener: Listener) -> int:
-        """Of the longest document, or of the longest conversation as JSON."""
-        return self._survey(config, listener)[2]
-
-    def _survey(self, config: DataConfig, listener: Listener) -> tuple[int, bool, int]:
-        if (key := _as_read(config)) not in self._surveys:
-            texts = Texts(config, listener)
-            self._surveys[key] = texts.bytes, texts.has_chats, texts.longest_bytes
-        return self._surveys[key]
+    def token_counts(
+        self, config: Config, tokenizer: Tokenizer | None, listener: Listener
+    ) -> TokenCounts:
+        """Count the tokens of the config's text, which is tokenized for that."""
+        return TokenCounts.of(self.dataset(config, tokenizer, listener))
 
     def dataset(
         self, config: Config, tokenizer: Tokenizer | None, listener: Listener, reading: bool = False
     ) -> Dataset:
-        """`reading` says that the tokens are about to be read, so their files must be intact."""
-        sizes = config.model.vocab_size, config.sequence_length
-        key = _as_read(config.data), config.tokenizer, sizes
+        """Return the config's tokens. Without a `tokenizer`, one is trained on the text.
+
+        `reading` says that the tokens are about to be read, so damaged files are made again.
+        """
+        vocab_size, seq_len = config.model.vocab_size, config.sequence_length
+        key = _reading_settings(config.data), config.tokenizer, vocab_size, seq_len
         known = self._datasets.get((key, tokenizer))
         if known and (not reading or known.is_intact()):
             return known
-        data = prepare(Texts(config.data, listener), config.tokenizer, *sizes, listener, tokenizer)
+        texts = Texts(config.data, listener)
+        data = prepare(texts, config.tokenizer, vocab_size, seq_len, listener, tokenizer)
         if known and known.facts != data.facts:
             raise InputError("The text has changed since this command began. Restore it.")
-        self._datasets[key, tokenizer] = self._datasets[key, data.tokenizer] = data
+        self._datasets[key, tokenizer] = data
+        self._datasets[key, data.tokenizer] = data
         return data
 
 
-def settle_data(config: Config, saved: Config | None, listener: Listener) -> Config:
-    """Takes the sources and tokenizer from a prepared folder, and sizes any downloads."""
-    data = config.data
-    if data.path and len(data.path) == 1 and is_prepared(folder := Path(data.path[0])):
-        if data.val_path:
-            raise InputError(f"{folder} has its own validation text. Leave out data.val_path.")
-        data = Prepared(folder).config(data)
-    config = Config.of(config, data=data)
-    if data.version > 2:
-        config = Config.of(config, data=_with_download_limits(config, saved))
-    found = next(filter(None, map(prepared_source, data.parts().values())), None)
+def _reading_settings(config: DataConfig) -> DataConfig:
+    """Return the config without the settings that only say how batches are drawn."""
+    sources = {
+        name: dataclasses.replace(source, weight=None, decay_weight=None)
+        for name, source in config.sources.items()
+    }
+    return dataclasses.replace(config, shift_windows=False, sources=sources)
+
+
+def locate_inputs(config: Config, saved: Config | None, listener: Listener) -> dict[str, Any]:
+    """Return the settings that name the run's inputs, in a form that works from any folder.
+
+    A prepared folder gives its sources and its tokenizer, and a download gets a limit.
+    """
+    data = _with_prepared_sources(config.data.with_paths(absolute_pattern))
+    data = _with_download_limits(data, config, saved)
+    tasks = config.watch.tasks and tuple(map(_absolute_if_local, config.watch.tasks))
+    tokenizer_name = config.tokenizer.name and _absolute_if_local(config.tokenizer.name)
+    choices: dict[str, Any] = {
+        "data": data,
+        "init_from": config.init_from and _absolute_if_local(config.init_from),
+        "tokenizer": dataclasses.replace(config.tokenizer, name=tokenizer_name),
+        "watch": dataclasses.replace(config.watch, tasks=tasks),
+    }
+    found = [source for source in map(prepared_source, data.parts().values()) if source]
     if not found:
-        return config
-    prepared = found[0]
-    config = Config.of(config, seq_len=config.seq_len or prepared.seq_len)
+        return choices
+    prepared, _ = found[0]
+    choices["seq_len"] = config.seq_len or prepared.seq_len
     if config.init_from:
-        return config
-    if saved:  # it has its own copy, so the folder may have moved
-        return Config.of(config, tokenizer=saved.tokenizer)
+        return choices
+    if saved:  # the run has its own copy, so the prepared folder may have moved
+        return choices | {"tokenizer": saved.tokenizer}
     listener.notice(f"The tokenizer is the prepared one, of {prepared.tokenizer.size:,} tokens.")
-    tokenizer = dataclasses.replace(config.tokenizer, name=str(prepared.folder))
-    return Config.of(config, tokenizer=tokenizer)
+    return choices | {"tokenizer": dataclasses.replace(config.tokenizer, name=str(prepared.folder))}
 
 
-def _with_download_limits(config: Config, saved: Config | None) -> DataConfig:
-    """A run keeps the limits that it began with, so a longer one goes on with the same text."""
-    data, tokens = config.data, config.tokens
-    if data.sources and config.steps and not config.minutes:
+def _absolute_if_local(name: str) -> str:
+    """Return the absolute path of a file or folder. Any other name, such as a Hub's, stays."""
+    if name != "bytes" and user_path(name).exists():
+        return str(user_path(name))
+    return name
+
+
+def _with_prepared_sources(data: DataConfig) -> DataConfig:
+    """Replace a data.path that names a prepared folder with the sources in that folder."""
+    if not data.path or len(data.path) > 1:
+        return data
+    folder = Path(data.path[0])
+    if not is_prepared(folder):
+        return data
+    if data.val_path:
+        raise InputError(f"{folder} has its own validation text. Leave out data.val_path.")
+    return Prepared(folder).config(data)
+
+
+def _with_download_limits(data: DataConfig, config: Config, saved: Config | None) -> DataConfig:
+    """Limit each source on the Hub to the bytes that the run's length needs.
+
+    A run keeps the limits that it began with, so a longer one goes on with the same text.
+    """
+    tokens = config.tokens
+    if data.sources and config.steps:
         tokens = config.steps * config.step_tokens
-    earlier, limits = saved.data.parts() if saved else {}, {}
+    saved_parts = saved.data.parts() if saved else {}
+    limits: dict[str, int | None] = {}
     for name, part in data.parts().items():
         if is_on_hub(part) and not part.max_bytes and part.format != "tokens":
-            if name in earlier:
-                limits[name] = earlier[name].max_bytes
+            if name in saved_parts:
+                limits[name] = saved_parts[name].max_bytes
             elif tokens:
                 limits[name] = bytes_needed(data, name, tokens)
     sources = {
@@ -126,10 +190,3 @@ def _with_download_limits(config: Config, saved: Config | None) -> DataConfig:
         for name, source in data.sources.items()
     }
     return dataclasses.replace(data, max_bytes=limits.get("", data.max_bytes), sources=sources)
-
-
-def _as_read(config: DataConfig) -> DataConfig:
-    """Without the settings that only say how the tokens are drawn."""
-    replace = dataclasses.replace
-    sources = {n: replace(s, weight=None, decay_weight=None) for n, s in config.sources.items()}
-    return replace(config, shift_windows=False, sources=sources)

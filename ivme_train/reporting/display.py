@@ -23,9 +23,9 @@ from ivme_train.reporting.trackers import Tracker, open_trackers
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Record, Summary, is_validation, is_watched
-from ivme_train.runtime.gpus import peak_flops
+from ivme_train.runs.run import Run
+from ivme_train.runtime.machine import peak_flops
 from ivme_train.text import printable
-from ivme_train.training.listener import RunInfo
 
 CURVE_WIDTH = 40
 VALIDATION_WIDTH = 16
@@ -57,7 +57,7 @@ class Display(Terminal):
     ) -> None:
         """`brief` leaves out the overview, which a sweep has shown already."""
         super().__init__(prefix=prefix)
-        self.run: RunInfo | None = None
+        self.run: Run | None = None
         self.steps_after_this_run = 0  # a sweep's, for its time left
         self._brief, self._callback = brief, callback
         self._live: Live | None = None
@@ -71,7 +71,7 @@ class Display(Terminal):
         self._progress, self._loss = Progress(), math.nan
         self._first_stepped = (0, 0.0)
 
-    def started(self, run: RunInfo) -> None:
+    def started(self, run: Run) -> None:
         self.run, self._progress = run, Progress(step=run.start_step)
         self._schedule, self._is_open = schedule_of(run.spec), run.spec.steps is None
         if not self._brief:

@@ -5,19 +5,20 @@ from __future__ import annotations
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.model.size import body_matrices, parameter_count, table_parameters
+from ivme_train.planning.cost import run_seconds
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.memory import peak_bytes
 from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data
 from ivme_train.reporting.terminal import Terminal, duration, literal, plain_table
 from ivme_train.runs.history import schedule_of
-from ivme_train.training.listener import RunInfo
+from ivme_train.runs.run import Run
 
 # Under this, most of a model's weights stay about as random as they began.
 FEWEST_TOKENS_PER_PARAMETER = 0.25
 
 
-def show_overview(terminal: Terminal, run: RunInfo) -> None:
+def show_overview(terminal: Terminal, run: Run) -> None:
     spec = run.spec
     show_data(terminal, run.data, spec, run.expected_steps)
     processes = run.hardware["processes"]
@@ -43,13 +44,13 @@ def show_overview(terminal: Terminal, run: RunInfo) -> None:
     terminal.console.print("", table, "")
 
 
-def show_cost(terminal: Terminal, run: RunInfo) -> None:
+def show_cost(terminal: Terminal, run: Run) -> None:
     spec = run.spec
     memory = peak_bytes(spec, run.hardware["processes"])
     size = parameter_count(spec.model) - table_parameters(spec.model)
     tokens = run.expected_steps * spec.step_tokens
     terminal.notice(
-        f"Estimated time {duration(run.run_seconds)}, "
+        f"Estimated time {duration(run_seconds(run))}, "
         f"memory {memory / 1e9:,.1f} GB, {tokens / size:,.2f} tokens per parameter"
     )
     fed = min(tokens, MANY_EPOCHS * run.data.facts["train_tokens"])
@@ -76,7 +77,7 @@ def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
     terminal.notice(f"Exports: hf ({hf}){gguf}")
 
 
-def show_schedule(terminal: Terminal, run: RunInfo) -> None:
+def show_schedule(terminal: Terminal, run: Run) -> None:
     if (spec := run.spec).minutes:
         terminal.notice(
             f"Steps of {spec.batch_size} x {spec.seq_len} tokens: about {run.expected_steps:,} in "

@@ -16,7 +16,6 @@ from rich.console import Group, RenderableType
 from ivme_train.config.ignored import key_of
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.planning.resolve import Resolved
 from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data
 from ivme_train.reporting.display import Display, validation_text
@@ -29,6 +28,7 @@ from ivme_train.runs.folder import CONFIG
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.ranking import winners
 from ivme_train.runs.records import Record, Summary
+from ivme_train.runs.run import Run
 from ivme_train.runs.sweep_index import read_jobs
 from ivme_train.runtime.machine import ANY_MACHINE
 from ivme_train.sweeps.jobs import Job
@@ -104,8 +104,8 @@ class SweepTerminal(Terminal, SweepListener):
     def job_listener(self) -> ListenerFactory:
         return functools.partial(job_display, JobLine)
 
-    def prepared(self, longest: Resolved) -> None:
-        show_data(self, longest.data(), longest.spec, longest.expected_steps())
+    def prepared(self, longest: Run) -> None:
+        show_data(self, longest.data, longest.spec, longest.expected_steps)
 
     def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
         if finished:
@@ -117,11 +117,11 @@ class SweepTerminal(Terminal, SweepListener):
                     f"Device: {spec.device}, {spec.precision}, {mode}, threads: {spec.threads}"
                 )
             for job in {job.spec.model: job for job in jobs}.values():
-                show_exports(self, job.spec, job.run.data())
+                show_exports(self, job.spec, job.run.data)
             for warning in rate_warnings(min((job.spec for job in jobs), key=lambda s: s.lr)):
                 self.warning(warning)
             self._show_schedule_notes(jobs)
-            requested = sum(job.run.expected_steps() for job in jobs)
+            requested = sum(job.run.expected_steps for job in jobs)
             shared = sum(assignment.start for wave in waves for assignment in wave)
             self.notice(
                 f"\n{len(jobs):,} jobs: training {requested - shared:,} of {requested:,} steps, "
@@ -136,7 +136,7 @@ class SweepTerminal(Terminal, SweepListener):
         table = plain_table(["job", *jobs[0].request.values, "starts from"], ["steps to train"])
         for assignment in order[:SHOWN_JOBS]:
             job, parent, start = jobs[assignment.job], assignment.parent, assignment.start
-            steps = job.run.expected_steps() - start
+            steps = job.run.expected_steps - start
             table.add_row(
                 str(numbers[assignment.job]),
                 *map(literal, job.request.values.values()),
@@ -199,7 +199,7 @@ class SearchTerminal(SweepTerminal, SearchListener):
     def job_listener(self) -> ListenerFactory:
         return JobLog if self.has_chosen else functools.partial(job_display, TrialLine)
 
-    def prepared(self, longest: Resolved) -> None:
+    def prepared(self, longest: Run) -> None:
         if not self.has_planned:
             super().prepared(longest)
 

@@ -12,8 +12,8 @@ from ivme_train.config.run import Config
 from ivme_train.errors import InputError, import_extra
 from ivme_train.events import Listener
 from ivme_train.runs.records import Record
+from ivme_train.runs.run import Run
 from ivme_train.text import printable
-from ivme_train.training.listener import RunInfo
 
 
 class Tracker(Protocol):
@@ -32,7 +32,7 @@ def scalars(record: Record) -> dict[str, float]:
 
 
 class TensorBoard:
-    def __init__(self, run: RunInfo) -> None:
+    def __init__(self, run: Run) -> None:
         folder = run.folder.path / "tensorboard"
         for replayed in folder.glob("events.out.tfevents.*"):
             replayed.unlink()
@@ -54,7 +54,7 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, run: RunInfo) -> None:
+    def __init__(self, run: Run) -> None:
         wandb = self._wandb = import_extra("wandb", "wandb")
         try:
             self._run = wandb.init(
@@ -84,8 +84,8 @@ def check_trackers(config: Config) -> None:
         import_extra(name, name)
 
 
-def open_trackers(run: RunInfo, listener: Listener) -> list[Tracker]:
-    kinds: dict[str, Callable[[RunInfo], Tracker]] = {
+def open_trackers(run: Run, listener: Listener) -> list[Tracker]:
+    kinds: dict[str, Callable[[Run], Tracker]] = {
         "tensorboard": TensorBoard,
         "wandb": WeightsAndBiases,
     }

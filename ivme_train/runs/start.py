@@ -68,15 +68,15 @@ def decide(
     resumable = folder.newest_whole(listener)
     trained = folder.newest_with_weights(Listener())
     if saved:
-        _refuse_other_settings(folder, saved, spec, (Role.DEFINES,) if resuming else THE_RUN)
+        refuse_other_settings(folder, saved, spec, (Role.DEFINES,) if resuming else THE_RUN)
     if saved and trained:  # config.yaml may have been edited since the checkpoint was saved.
-        _refuse_other_settings(folder, trained.spec, spec, (Role.DEFINES,))
+        refuse_other_settings(folder, trained.spec, spec, (Role.DEFINES,))
         if latest_usable_step(trained.spec, saved) < trained.step:
             saved = trained.spec
 
     own = None
     if saved and resumable:
-        if _is_done(folder, resumable) and not differences(saved, spec, Role.RATES):
+        if is_done(folder, resumable) and not differences(saved, spec, Role.RATES):
             if not resuming or saved.data.sources.keys() != spec.data.sources.keys():
                 refuse_other_inputs(resumable, spec, read_inputs())
             return Start("done", Origin(resumable, folder))
@@ -139,7 +139,7 @@ def refuse_other_inputs(checkpoint: Checkpoint, spec: RunSpec, now: Inputs) -> N
         )
 
 
-def _is_done(folder: RunFolder, newest: Checkpoint) -> bool:
+def is_done(folder: RunFolder, newest: Checkpoint) -> bool:
     """Return whether the run has ended at this checkpoint, and its model can be opened.
 
     A run that has lost its summary or its tokenizer resumes at its last step, which writes them.
@@ -149,7 +149,7 @@ def _is_done(folder: RunFolder, newest: Checkpoint) -> bool:
     return has_ended and folder.read_tokenizer(newest.inputs.tokenizer_sha256) is not None
 
 
-def _refuse_other_settings(
+def refuse_other_settings(
     folder: RunFolder, old: RunSpec, new: RunSpec, fixed: tuple[Role, ...]
 ) -> None:
     """Raise InputError if a key with one of the `fixed` roles differs."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ BUILT_IN = Path(__file__).with_name("machines.yaml")
 
 @dataclass(frozen=True, kw_only=True)
 class Machine(Section):
+    """The size and the speed of the devices that a run trains on, and how it uses them."""
+
     name: Text
     device: Device = "cuda"
     devices: Count = 1  # each with a process of its own
@@ -35,6 +38,7 @@ class Machine(Section):
 
     @property
     def usual_utilisation(self) -> float:
+        """The share of the peak rate that estimates assume: the middle of the range."""
         return math.sqrt(self.utilisation[0] * self.utilisation[1])
 
 
@@ -45,16 +49,34 @@ ANY_MACHINE = Machine(
 
 
 def described_machine(name: str) -> Machine:
-    """One of machines.yaml, or a YAML file with the same fields."""
-    known, path = yaml.safe_load(BUILT_IN.read_bytes()), user_path(name)
-    if name not in known and not path.is_file():
+    """Return the machine with this key in machines.yaml, or the one that a YAML file describes."""
+    known = _known_machines()
+    if name in known:
+        return known[name]
+    path = user_path(name)
+    if not path.is_file():
         raise InputError(
             f"machine={name} is neither a known machine nor a YAML file. {suggest(name, known)}"
         )
     try:
-        fields = known.get(name) or yaml.safe_load(path.read_bytes())
+        fields = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML. Fix it: {error}") from error
-    named = {"name": path.stem} | fields if isinstance(fields, dict) else fields
-    machine: Machine = check(Machine, named, "machine")
+    if isinstance(fields, dict):
+        fields.setdefault("name", path.stem)
+    machine: Machine = check(Machine, fields, "machine")
     return machine
+
+
+def peak_flops(hardware_name: str) -> float | None:
+    """Return the published peak rate of the GPU that the driver calls so, if it is a known one."""
+    matches = [known for known in _known_machines().values() if known.name in hardware_name]
+    if not matches:
+        return None
+    return 1e12 * max(matches, key=lambda machine: len(machine.name)).tflops
+
+
+@functools.cache
+def _known_machines() -> dict[str, Machine]:
+    table = yaml.safe_load(BUILT_IN.read_bytes())
+    return {key: check(Machine, fields, "machine") for key, fields in table.items()}

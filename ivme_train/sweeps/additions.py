@@ -52,7 +52,7 @@ def refuse_other_inputs(path: Path, jobs: Sequence[Job], saved: Sequence[SavedJo
         return tuple(item for item in inputs if not item[0].endswith(".decay_weight"))
 
     distinct = {input_settings(job.spec): job for job in jobs}
-    now = {key: job.run.inputs() for key, job in distinct.items()}
+    now = {key: job.run.inputs for key, job in distinct.items()}
     for old in saved:
         if old.config and old.inputs and (inputs := now.get(input_settings(old.config))):
             if inputs.changed_text(old.inputs):

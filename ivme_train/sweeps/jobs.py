@@ -12,8 +12,8 @@ from typing import Any
 from ivme_train.config.identity import THE_RUN, digest, role, settings, varying_keys
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
-from ivme_train.planning.resolve import Resolved
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.run import Run
 from ivme_train.runs.sweep_index import SavedJob
 
 
@@ -38,7 +38,7 @@ class Job:
     """A request with the run that it resolves to."""
 
     request: Request
-    run: Resolved
+    run: Run
 
     @property
     def spec(self) -> RunSpec:

@@ -18,12 +18,13 @@ from ivme_train.config.run import Config
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import remove_partials
-from ivme_train.planning.resolve import Resolved, check_optimizers, resolve
+from ivme_train.planning.resolve import Earlier, resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import is_due
+from ivme_train.runs.run import Run
 from ivme_train.runs.sweep_index import SavedJob, is_search, is_sweep, read_jobs, write_index
 from ivme_train.runtime.launch import default_threads
 from ivme_train.runtime.machine import Machine
@@ -63,7 +64,7 @@ class SweepListener(Listener):
         """Makes each job's listener, in whichever process runs the job."""
         raise NotImplementedError
 
-    def prepared(self, longest: Resolved) -> None:
+    def prepared(self, longest: Run) -> None:
         pass
 
     def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
@@ -166,9 +167,9 @@ def _checked_jobs(
         additions.refuse_other_settings(path, new, saved)
     by_data = defaultdict(list)
     for job in jobs:
-        by_data[job.run.data().facts["fingerprint"]].append(job)
+        by_data[job.run.data.facts["fingerprint"]].append(job)
     for members in by_data.values():
-        longest = max(members, key=lambda job: job.run.expected_steps() * job.spec.step_tokens)
+        longest = max(members, key=lambda job: job.run.expected_steps * job.spec.step_tokens)
         listener.prepared(longest.run)
     additions.refuse_other_inputs(path, jobs, saved)
     return jobs
@@ -182,19 +183,19 @@ def _resolved(
     launcher: Launcher,
     listener: Listener,
 ) -> Job:
-    config, folder = request.config, RunFolder(path / (request.dir or "not-placed-yet"))
+    config = request.config
+    earlier = Earlier.read(RunFolder(path / request.dir)) if request.dir else None
     if first := next((old.config for old in saved if old.config), None):
         config = config.with_data_version(first)
-    if launcher.kind == "joblib" and not (config.threads or folder.exists()):
+    if launcher.kind == "joblib" and not (config.threads or earlier):
         config = Config.of(config, threads=max(1, default_threads() // launcher.workers))
-    if request.dir and config.init_from and not folder.checkpoint_steps():
+    if request.dir and config.init_from and not (earlier and earlier.checkpoint):
         # The parent may have been trained further since the other jobs started from it.
         same = (old for old in saved if old.config and old.config.init_from == config.init_from)
         pinned = next(filter(None, (old.inputs.parent_sha256 for old in same if old.inputs)), None)
         sources.parent(config.init_from, listener, pinned)
     machine = launcher.machine(config, listener)
-    run = resolve(config, folder, sources, listener, bool(request.dir), machine=machine)
-    check_optimizers(run.spec)  # also for another machine
+    run = resolve(config, sources, listener, earlier, machine=machine, resuming=bool(request.dir))
     return Job(request, run)
 
 
@@ -205,12 +206,12 @@ def _works(
     for old in saved if launcher.shares_trunks else ():
         if old.config and old.inputs:
             relatives[digest(old.config, roles=[Role.DEFINES])].append(old.folder.path)
-    steps_left = sum(jobs[a.job].run.expected_steps() - a.start for wave in waves for a in wave)
+    steps_left = sum(jobs[a.job].run.expected_steps - a.start for wave in waves for a in wave)
 
     def work(assignment: Assignment) -> Work:
         nonlocal steps_left
         job = jobs[assignment.job]
-        steps_left -= job.run.expected_steps() - assignment.start
+        steps_left -= job.run.expected_steps - assignment.start
         config = job.config
         trunks = [jobs[ancestor.job].folder.path for ancestor in assignment.ancestors]
         if not config.minutes:

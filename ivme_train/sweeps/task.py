@@ -18,8 +18,7 @@ import torch
 
 from ivme_train.config.run import Config
 from ivme_train.errors import IvmeError
-from ivme_train.launching.engine import Options
-from ivme_train.launching.launch import launch
+from ivme_train.launching.launch import Options, launch
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary

@@ -13,13 +13,13 @@ from ivme_train.config.run import RunSpec
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import validations_between
-from ivme_train.training.listener import RunInfo
+from ivme_train.runs.run import Run
 
 CLOSING_SECONDS = 2.0  # the last checkpoint, the sample and the exit
 
 
 class Clock:
-    def __init__(self, started: float, spent_before: float, run: RunInfo) -> None:
+    def __init__(self, started: float, spent_before: float, run: Run) -> None:
         """`started` is on time.monotonic's scale."""
         self._origin, self._run = started - spent_before, run
         self.validation_seconds: float | None = None

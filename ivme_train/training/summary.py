@@ -5,13 +5,14 @@ from __future__ import annotations
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint, Progress
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
+from ivme_train.runs.run import Run
 from ivme_train.runtime.devices import versions
 from ivme_train.runtime.world import World
 from ivme_train.training.failures import explained
-from ivme_train.training.listener import RunInfo, RunListener
+from ivme_train.training.listener import RunListener
 
 
-def first_summary(run: RunInfo, parameters: int) -> Summary:
+def first_summary(run: Run, parameters: int) -> Summary:
     """Return what is known before training. Its status stays "failed" unless the run says more."""
     return {
         "status": "failed",
@@ -28,7 +29,7 @@ def first_summary(run: RunInfo, parameters: int) -> Summary:
     }
 
 
-def totals(run: RunInfo, progress: Progress, wall_seconds: float) -> Summary:
+def totals(run: Run, progress: Progress, wall_seconds: float) -> Summary:
     """Return the counts and times of the run so far, over all its commands."""
     timed_tokens = progress.timed_steps * run.spec.step_tokens
     found: Summary = {

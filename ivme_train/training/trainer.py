@@ -23,10 +23,11 @@ from ivme_train.model.protocol import Model
 from ivme_train.optim import statistics
 from ivme_train.optim.groups import split_parameters
 from ivme_train.optim.hybrid import HybridOptimizer
-from ivme_train.runs.checkpoint import Inputs, Progress
+from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import logs_at, validates_at, watches_at
 from ivme_train.runs.records import Record, Summary
+from ivme_train.runs.run import Run
 from ivme_train.runtime import devices
 from ivme_train.runtime.seeding import seeded
 from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
@@ -39,7 +40,7 @@ from ivme_train.training.cuda_graphs import captured
 from ivme_train.training.distributed import MuonShards
 from ivme_train.training.failures import explained
 from ivme_train.training.gradients import Gradients
-from ivme_train.training.listener import RunInfo, RunListener
+from ivme_train.training.listener import RunListener
 from ivme_train.training.loss_scale import LossScale
 from ivme_train.training.losses.objective import choose_objective
 from ivme_train.training.metrics import Metrics, StepMeter, StepResult
@@ -76,9 +77,8 @@ class Trainer:
 
     def __init__(
         self,
-        run: RunInfo,
+        run: Run,
         state: State,
-        inputs: Inputs,
         device: torch.device,
         world: World,
         listener: RunListener,
@@ -114,7 +114,7 @@ class Trainer:
         self.objective = choose_objective(spec, self.model, run.data, self.gradients.compile)
         self.schedule = schedule_of(spec)
         self.loader = Loader(run.data, spec, world, self.model, self.objective.prepare)
-        self.checkpointer = Checkpointer(run.folder, inputs, world, branch_points)
+        self.checkpointer = Checkpointer(run.folder, run.inputs, world, branch_points)
         self.loss_scale = None
         if spec.precision == "fp16":
             self.loss_scale = LossScale(self.progress.loss_scale, device)
@@ -315,9 +315,8 @@ class Trainer:
 
 
 def train(
-    run: RunInfo,
+    run: Run,
     state: State,
-    inputs: Inputs,
     world: World,
     listener: RunListener,
     clock: Clock,
@@ -332,7 +331,7 @@ def train(
         result = summary.first_summary(run, sum(w.numel() for w in state.weights.values()))
         try:
             trainer = Trainer(
-                run, state, inputs, device, world, listener, clock, controls.branch_points, watch
+                run, state, device, world, listener, clock, controls.branch_points, watch
             )
             listener.started(run)
             result |= trainer.train(stop)

@@ -23,7 +23,7 @@ from ivme_train.migrations import versioned
 from ivme_train.model.build import empty_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.lengths import MANY_EPOCHS
-from ivme_train.planning.resolve import resolve
+from ivme_train.planning.resolve import Earlier, resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.folder import RunFolder
@@ -124,11 +124,11 @@ def _planned(
     if begun:
         asked = asked.with_data_version(begun[0])
     machine = launcher.machine(asked, listener)
-    run = resolve(asked, RunFolder(path / WINNER), sources, listener, machine=machine)
+    run = resolve(asked, sources, listener, Earlier.read(RunFolder(path / WINNER)), machine=machine)
     listener.prepared(run)
     length = {key: getattr(asked, key) for key in LENGTHS}
     config = Config.of(run.spec, **length, **settings(asked, Role.RUNTIME))
-    steps, tokens = run.expected_steps(), run.data().facts["train_tokens"]
+    steps, tokens = run.expected_steps, run.data.facts["train_tokens"]
     over = wanted.over or default_keys(config, steps * run.spec.step_tokens > MANY_EPOCHS * tokens)
     cost = DEFAULT_COST if wanted.cost is None else check(Positive, wanted.cost, "--cost")
     checks_start = cost >= LEAST_COST_TO_CHECK_START

@@ -22,8 +22,6 @@ from ivme_train.events import Listener
 from ivme_train.files import checksum
 from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.runs.claim import output_path
-from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
 from ivme_train.runtime.cores import fastest_dtype
 
@@ -34,7 +32,7 @@ CPU_STEP_TOKENS = 4096
 
 def configured(*overrides: str) -> RunSpec:
     config = Composer().config(overrides)
-    return resolve(config, RunFolder(output_path(config.out)), Sources(), Listener()).spec
+    return resolve(config, Sources(), Listener()).spec
 
 
 def timed_config(*overrides: str) -> RunSpec:

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common import Row, configured, peak_megabytes, seconds
 from benchmarks.peer import data_of
 from ivme_train.config.run import RunSpec
-from ivme_train.launching.first_weights import first_weights
+from ivme_train.launching.launch import first_weights
 from ivme_train.model.build import new_model
 from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.devices import applied

@@ -21,7 +21,7 @@ from ivme_train import train
 from ivme_train.model.size import flops_per_token
 from ivme_train.planning.memory import peak_bytes
 from ivme_train.runtime.devices import choose_device, hardware_name
-from ivme_train.runtime.gpus import peak_flops
+from ivme_train.runtime.machine import peak_flops
 from ivme_train.training.trainer import Trainer
 
 BATCH_SIZES = {"tiny": 16, "p1": 64, "ivme_v3": 64, "base": 64, "xl": 32}

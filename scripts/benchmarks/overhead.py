@@ -16,8 +16,7 @@ from rich.console import Console
 
 from benchmarks.common import COMMAND, Row, peak_megabytes, seconds, timed_config
 from ivme_train.config.run import RunSpec
-from ivme_train.launching.engine import Options
-from ivme_train.launching.launch import launch
+from ivme_train.launching.launch import Options, launch
 from ivme_train.reporting.display import REFRESHES_PER_SECOND, Display
 from ivme_train.runs.checkpoint import Progress
 

@@ -20,8 +20,7 @@ import torch
 from benchmarks.common import peak_megabytes
 from ivme_train.cli.main import OPENMP_SETTINGS
 from ivme_train.config.run import RunSpec
-from ivme_train.launching.engine import Options
-from ivme_train.launching.launch import launch
+from ivme_train.launching.launch import Options, launch
 from ivme_train.reporting.display import Display
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runtime.cores import fastest_dtype

@@ -94,8 +94,3 @@ class SoftTargets:
         shares = worth * (neighbor_weight / total)
         weights = torch.cat([1 - shares.sum(-1, keepdim=True), shares], dim=-1)
         return torch.cat([true, tokens], dim=-1), weights
-
-
-def span_tokens(seq_len: int) -> int:
-    """Moved to sampled_softmax.py."""
-    return seq_len if seq_len % 256 else 256
