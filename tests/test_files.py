@@ -13,15 +13,19 @@ import tracemalloc
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
+import zstandard
 from helpers import checkpoint_steps, config_of, read_json, summary, written
 from test_data import DOCS, clean_facts, jsonl, parquet, prepared, table, texts
 
 from ivme_train import InputError
 from ivme_train.cli.main import main
 from ivme_train.data.read.corpus import Corpus
+from ivme_train.data.read.formats import holds_text
 from ivme_train.data.read.listing import Listing, LocalFile
+from ivme_train.data.read.shards import count_tokens
 from ivme_train.runs.folder import RunFolder
 
 BYTES = ["prepare", "tokenizer.name=bytes", "seq_len=8"]
@@ -59,6 +63,8 @@ FORMS = {
     "a.jsonl.xz": lambda: [lzma.compress(jsonl().encode())],
     "still packed.jsonl": lambda: [gzip.compress(jsonl().encode())],
     "unpacked by the browser.jsonl.gz": lambda: [jsonl()],
+    "pzstd.jsonl.zst": lambda: [b"P*M\x18\4\0\0\0...." + zstandard.compress(jsonl().encode())],
+    "a.jsonl.lzma": lambda: [lzma.compress(jsonl().encode(), lzma.FORMAT_ALONE)],
     "a.zip": lambda: [zipped()],
     "a.txz": lambda: [tarred()],
     "no extension": lambda: [parquet()],
@@ -94,8 +100,28 @@ def test_a_tar_that_is_cut_or_garbled_anywhere_is_refused():
         written("a.tar", content)
         with pytest.raises(InputError, match=r"a\.tar is damaged"):
             list(Corpus(Listing([LocalFile("a.tar")]), config).pieces(999, int))
-    with pytest.raises(InputError, match=r"after d/b\.jsonl\.gz, that of d/a\.jsonl, is cut"):
+    with pytest.raises(InputError, match=r"cut short or garbled after d/b\.jsonl\.gz"):
         prepared(written("a.tar", cut[1]))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"), [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress)]
+)
+def test_garbled_compression_is_named(suffix, compress):
+    whole = compress(jsonl().encode())
+    name = written(f"a.jsonl.{suffix}", whole[:12] + b"\xff" * 40 + whole[52:])
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        prepared(name)
+
+
+def test_files_are_sized_without_reading_them():
+    config = config_of().data
+    contents = {"a.txt": "text", "scan.pdf": "%PDF", "blob": b"a\0b", "a.zip": zipped()}
+    files = [LocalFile(written(name, content)) for name, content in contents.items()]
+    assert [file.name for file in files if holds_text(file, config)] == ["a.txt", "a.zip"]
+    for dtype in ("<u2", "<u4", "<i8"):
+        shard = LocalFile(written("a.bin", np.arange(1000, 1600).astype(dtype).tobytes()))
+        assert count_tokens(shard, None) == count_tokens(shard, 8 * int(dtype[2])) == 600
 
 
 def test_two_members_of_one_name_are_refused():

@@ -7,7 +7,7 @@ import threading
 import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 import pytest
@@ -27,6 +27,20 @@ FILES = {
         for s, d in SPLITS.items()
     },
 }
+
+
+def tree_of(files, folder, is_recursive):
+    """Return the Hub's answer for a folder: its files and its folders."""
+    entries = {}
+    for name, content in files.items():
+        path = PurePosixPath(name)
+        entries[path] = {"type": "file", "size": len(content)}
+        entries |= {parent: {"type": "directory", "size": 0} for parent in path.parents}
+    return [
+        entry | {"path": str(path), "oid": "b"}
+        for path, entry in entries.items()
+        if PurePosixPath(folder) in (path.parents if is_recursive else path.parents[:1])
+    ]
 
 
 @pytest.fixture
@@ -50,8 +64,16 @@ def prepare(tmp_path):
             if parts[0] != "api":
                 body = FILES["/".join(parts[1:3])]["/".join(parts[5:])]
             elif parts[4] == "tree":
-                files = FILES["/".join(parts[2:4])].items()
-                tree = [{"type": "file", "oid": "b", "path": n, "size": len(c)} for n, c in files]
+                folder = unquote("/".join(parts[6:]))
+                is_recursive = "recursive=true" in self.path.lower()
+                requests.append(f"{'all of' if is_recursive else 'list'} /{folder}")
+                tree = tree_of(FILES["/".join(parts[2:4])], folder, is_recursive)
+                if not tree:
+                    self.send_response(404)
+                    self.send_header("X-Error-Code", "EntryNotFound")
+                    self.send_header("Content-Length", 0)
+                    self.end_headers()
+                    return b""
                 body = json.dumps(tree).encode()
             else:
                 body = json.dumps({"id": "a/b", "sha": "a" * 40, "siblings": []}).encode()
@@ -142,7 +164,7 @@ def test_splits_and_configs_are_kept_apart(prepare):
     shown, asked = prepare(f"data.path={root}", code=2)
     assert f"{root}/v2" in shown and "refs/convert/parquet" in asked
     shown, asked = prepare(f"data.path={root}/v2", code=2, prelude=partial(hide_module, "pyarrow"))
-    assert "'parquet' extra" in shown and not asked
+    assert "'parquet' extra" in shown and not any(".parquet" in name for name in asked)
     shown, asked = prepare(f"data.path={root}/v2")
     assert "60 documents" in shown and "2 of 2 validation documents" in shown
     assert {name.partition("-")[0] for name in asked if ".parquet" in name} == {

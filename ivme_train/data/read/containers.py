@@ -1,136 +1,132 @@
-"""Compressed files and archives. Both are known by their first bytes, since names mislead."""
+"""Opens compressed files and archives."""
 
 from __future__ import annotations
 
-import bz2
 import contextlib
 import functools
-import gzip
-import lzma
-import re
+import os
 import shutil
-import sys
 import tarfile
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
-from pathlib import PurePath
+from dataclasses import dataclass
+from pathlib import Path, PurePath
 from typing import IO, Any
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from xopen import xopen
 
-Opener = Callable[[], IO[bytes]]
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lzma")
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
-DAMAGE += (tarfile.TarError, zipfile.BadZipFile)  # type: ignore[assignment]
-# `zstd --long` writes windows that are larger than a reader allows by default.
-_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\0|\]\0\0": lzma.open,
-    rb"\(\xb5/\xfd|[P-_]\*M\x18": functools.partial(zstd.ZstdFile, options=_ANY_WINDOW),
-}
+# xopen knows a compression by the file's first bytes, but these files need not begin with them.
+_COMPRESSION_BY_SUFFIX = {".zst": "zst", ".zstd": "zst", ".lzma": "xz"}
+DAMAGE_ERRORS = (OSError, tarfile.TarError, zipfile.BadZipFile)
 
 
 def data_suffix(name: str) -> str:
-    """The extension before that of any compression."""
+    """Return the extension that says what a file holds: ".jsonl" for "a.jsonl.gz"."""
     path = PurePath(name.lower())
-    return (PurePath(path.stem) if path.suffix in COMPRESSED_SUFFIXES else path).suffix
+    if path.suffix in COMPRESSED_SUFFIXES:
+        path = PurePath(path.stem)
+    return path.suffix
 
 
-class Packed:
-    """A file, or a member of an archive."""
+@dataclass(frozen=True)
+class StoredFile:
+    """A file on disk or in an archive, which may be compressed."""
 
-    def __init__(self, name: str, opener: Opener) -> None:
-        self.name, self._opener = name, opener
+    name: str
+    size: int  # in bytes, as it is stored
+    open_raw: Callable[[], IO[bytes]]
 
-    @functools.cached_property
-    def first_bytes(self) -> bytes:
-        with self._opener() as file:
-            return file.read(8192)
+    @classmethod
+    def on_disk(cls, name: str, path: Path) -> StoredFile:
+        """Return the file at `path`, which messages call `name`."""
 
-    @functools.cached_property
-    def _decompressor(self) -> Callable[[IO[bytes]], Any] | None:
-        return next((f for m, f in _DECOMPRESSORS.items() if re.match(m, self.first_bytes)), None)
+        def open_raw() -> IO[bytes]:
+            # A file that is opened by its descriptor has no name for xopen to believe. Browsers
+            # unpack a download and leave ".gz" on it.
+            return open(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb")
+
+        return cls(name, path.stat().st_size, open_raw)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        with self._opener() as file:
-            yield self._decompressor(file) if self._decompressor else file
+        """Open the decompressed content. Reading it raises OSError if it is damaged."""
+        try:
+            with self.open_raw() as raw, self._decompress(raw) as content:
+                yield content
+        except (OSError, UnicodeError, MemoryError):
+            raise
+        except Exception as error:  # Each decompressor has errors of its own.
+            raise OSError(str(error)) from error
 
     @contextlib.contextmanager
-    def open_to_seek(self) -> Iterator[IO[bytes]]:
-        """For formats that jump about, a compressed file is first unpacked to disk."""
-        with self.open() as file:
-            if not self._decompressor:
-                yield file
+    def open_seekable(self) -> Iterator[IO[bytes]]:
+        """Open the content for random access. A compressed file is first unpacked to disk."""
+        with self.open_raw() as raw:
+            if raw.read(len(self.head)) == self.head:  # It is not compressed.
+                raw.seek(0)
+                yield raw
                 return
-            with tempfile.TemporaryFile() as unpacked:
-                shutil.copyfileobj(file, unpacked)
-                unpacked.seek(0)
-                yield unpacked
+        with tempfile.TemporaryFile() as unpacked:
+            with self.open() as content:
+                shutil.copyfileobj(content, unpacked)
+            unpacked.seek(0)
+            yield unpacked
 
     @functools.cached_property
-    def start(self) -> bytes:
-        """The first bytes once unpacked."""
-        if not self._decompressor:
-            return self.first_bytes
-        with self.open() as file:
-            return file.read(8192)
-
-    def is_archive(self) -> bool:
-        return self.start.startswith(b"PK\3\4") or self.start[257:263] in (b"ustar\0", b"ustar ")
+    def head(self) -> bytes:
+        """The first 8 kB of the decompressed content."""
+        with self.open() as content:
+            return content.read(8192)
 
     @contextlib.contextmanager
-    def members(self, strict: bool) -> Iterator[dict[str, tuple[Opener, int]]]:
-        """Each file's opener and size, by its path. No path from the archive reaches the disk.
+    def members(self, archive_format: str) -> Iterator[dict[str, StoredFile]]:
+        """Open a "zip" or "tar" archive, and yield its files by their paths in it.
 
-        `strict` refuses an archive of which some text would be left unread.
+        Nothing is extracted, so no path in the archive reaches the disk.
         """
-        with self.open_to_seek() as file:
-            is_zip = self.start.startswith(b"PK") or data_suffix(self.name) == ".zip"
-            found: dict[str, tuple[Opener, int]] = {}
-            for name, opener, size in _zip_members(file) if is_zip else _tar_members(file, strict):
-                if strict and name in found:
-                    raise OSError(f"it has two members named {name}")
-                found[name] = opener, size
-            yield found
+        list_members = _zip_members if archive_format == "zip" else _tar_members
+        with self.open_seekable() as content:
+            members: dict[str, StoredFile] = {}
+            for path, size, open_member in list_members(content):
+                if path in members:
+                    raise OSError(f"it has two members named {path}")
+                members[path] = StoredFile(f"{self.name}/{path}", size, open_member)
+            yield members
+
+    def _decompress(self, raw: Any) -> IO[bytes]:
+        compression = _COMPRESSION_BY_SUFFIX.get(PurePath(self.name.lower()).suffix)
+        return xopen(raw, "rb", threads=0, format=compression)
 
 
-def _zip_members(file: IO[bytes]) -> Iterator[tuple[str, Opener, int]]:
-    archive = zipfile.ZipFile(file)
+_Member = tuple[str, int, Callable[[], Any]]  # its path, its size, and a function that opens it
+
+
+def _zip_members(content: IO[bytes]) -> Iterator[_Member]:
+    archive = zipfile.ZipFile(content)
+
+    def open_member(member: zipfile.ZipInfo) -> IO[bytes]:
+        try:
+            return archive.open(member)
+        except RuntimeError as error:  # It needs a password, or a method that Python lacks.
+            raise OSError(f"{error}. Unpack it yourself") from error
+
     for member in archive.infolist():
         if not member.is_dir():
-            yield member.filename, functools.partial(_unzipped, archive, member), member.file_size
+            yield member.filename, member.file_size, functools.partial(open_member, member)
 
 
-def _tar_members(file: IO[bytes], strict: bool) -> Iterator[tuple[str, Opener, int]]:
-    archive: Any = tarfile.TarFile(fileobj=file)
-    name = "its start"
-    try:
-        for member in archive:
-            name = member.name
-            if member.isfile():
-                yield name, functools.partial(archive.extractfile, member), member.size
-    except tarfile.ReadError as error:
-        raise OSError(f"{error} in or after {name}") from error
-    if strict:  # tarfile takes a broken header for the end, but a whole archive ends in zeros
-        file.seek(archive.offset)
-        header = file.read(tarfile.BLOCKSIZE)
-        rest = iter(functools.partial(file.read, 2**20), b"")
-        if header != bytes(tarfile.BLOCKSIZE) or any(block.strip(b"\0") for block in rest):
-            following = header[:100].partition(b"\0")[0].decode(errors="replace")
-            of = f", that of {following}," if following else ""
-            raise OSError(f"the header after {name}{of} is cut short or garbled")
-
-
-def _unzipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
-    try:
-        return archive.open(member)
-    except RuntimeError as error:  # a password, or a method that Python lacks
-        raise OSError(f"{error}. Unpack it yourself") from error
+def _tar_members(content: IO[bytes]) -> Iterator[_Member]:
+    archive = tarfile.TarFile(fileobj=content)
+    members = archive.getmembers()
+    # tarfile takes a broken header for the end, which would lose the rest of the text without a
+    # word. A whole archive ends in zeros.
+    content.seek(archive.offset)
+    rest = content.read(2**20)
+    if len(rest) < tarfile.BLOCKSIZE or any(rest):
+        last = members[-1].name if members else "its start"
+        raise OSError(f"it is cut short or garbled after {last}")
+    for member in members:
+        if member.isfile():
+            yield member.name, member.size, functools.partial(archive.extractfile, member)

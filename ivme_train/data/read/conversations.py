@@ -1,4 +1,4 @@
-"""Conversations out of records in the forms of OpenAI, TRL, ShareGPT and Alpaca."""
+"""Reads records in the forms of OpenAI, TRL, ShareGPT and Alpaca as conversations."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ PROMPT = ("instruction", "prompt", "question", "query")
 REPLY = ("output", "response", "completion", "answer")
 SYSTEM = ("system", "system_prompt")
 CONTEXT = ("input", "context")
-VERSION_2_FIELDS = (*TURNS, "instruction", "input", "output", "system")
 FIELDS = {*TURNS, *PROMPT, *REPLY, *SYSTEM, *CONTEXT}
 FIELDS |= {"history", "tools", "functions", "documents", "chat_template_kwargs", "label", "kto_tag"}
 
@@ -28,61 +27,71 @@ Message = dict[str, Any]  # role, content, and perhaps weight, tool_calls or rea
 
 
 class BadConversation(Exception):
-    pass
+    """A record has a conversation's fields, but not what they should hold."""
 
 
 class Conversation(list[Message]):
+    """A list of messages, in the form that transformers' chat templates take."""
+
     def __init__(self, messages: Iterable[Message] = (), /, **variables: Any) -> None:
         super().__init__(messages)
         self.variables = variables  # for the chat template, such as tools and documents
         self.unread: list[str] = []  # the record's other fields
 
+    def has_scored_reply(self) -> bool:
+        """Return whether there is a reply to learn from, with some text or a tool call in it."""
+        replies = filter(is_scored, self)
+        return any(reply["content"].strip() or "tool_calls" in reply for reply in replies)
+
     def to_json(self) -> str:
+        """Return the messages, and any variables, as JSON."""
         value = [self, self.variables] if self.variables else self
         return json.dumps(value, ensure_ascii=False, default=str)
 
     @classmethod
     def from_json(cls, text: str) -> Conversation:
+        """Return the conversation that `to_json` wrote."""
         value = json.loads(text)
         return cls(value[0], **value[1]) if isinstance(value[0], list) else cls(value)
 
 
 def is_scored(message: Message) -> bool:
+    """Return whether the model learns to write this message."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
 def is_turns(value: Any) -> bool:
+    """Return whether a value is a list of turns, judging by its first element."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 def conversation_in(record: dict[str, Any]) -> Conversation | None:
-    """None if the record is in none of the forms."""
+    """Return the record's conversation, or None if it is in none of the known forms."""
     rest = {key: value for key, value in record.items() if value is not None}
-    if (turns := _take(rest, TURNS)) is not None:
-        if not isinstance(turns := _parsed(turns), list):
+    if rest.keys() & TURNS:
+        turns = _parsed(_take(rest, TURNS))
+        if not isinstance(turns, list):
             raise BadConversation("a conversation must be a list of turns")
     elif rest.keys() & PROMPT and record.keys() & REPLY:
         turns = _prompt_and_reply(rest)
     else:
         return None
     conversation = from_turns(turns)
-    if all(m["role"] != "system" for m in conversation) and (system := _take(rest, SYSTEM)):
-        conversation.insert(0, {"role": "system", "content": str(system)})
+    if all(message["role"] != "system" for message in conversation):
+        system = _take(rest, SYSTEM)
+        if system:
+            conversation.insert(0, {"role": "system", "content": str(system)})
     if _take(rest, ("label", "kto_tag"), bool) is False:  # an example of a bad reply
         for message in conversation:
             message["weight"] = 0
-    conversation.variables = _take(rest, ["chat_template_kwargs"], dict) or {}
-    if documents := _take(rest, ["documents"], list):
-        conversation.variables["documents"] = documents
-    if tools := _take(rest, ("tools", "functions"), list):
-        conversation.variables["tools"] = list(map(_as_function, tools))
+    conversation.variables = _take_variables(rest)
     conversation.unread = [key for key, value in rest.items() if value != "" and key != "id"]
     return conversation
 
 
 def without_filled_nulls(record: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives each object in a column the keys of all the others, with null values."""
+    """Remove the nulls with which Arrow gives each object the keys of all others in its column."""
 
     def stripped(value: Any) -> Any:
         if isinstance(value, dict):
@@ -93,8 +102,10 @@ def without_filled_nulls(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _take(fields: dict[str, Any], names: Iterable[str], kind: type | None = None) -> Any:
-    """Removes and returns the first of the fields that is there, and is of this kind."""
-    for name in filter(fields.__contains__, names):
+    """Remove and return the first of the named fields that is there, and is of this kind."""
+    for name in names:
+        if name not in fields:
+            continue
         if not kind:
             return fields.pop(name)
         if isinstance(_parsed(fields[name]), kind):
@@ -102,15 +113,29 @@ def _take(fields: dict[str, Any], names: Iterable[str], kind: type | None = None
     return None
 
 
+def _take_variables(fields: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return what the chat template is given beside the messages."""
+    variables = _take(fields, ["chat_template_kwargs"], dict) or {}
+    documents = _take(fields, ["documents"], list)
+    if documents:
+        variables["documents"] = documents
+    tools = _take(fields, ("tools", "functions"), list)
+    if tools:
+        variables["tools"] = [_as_function(tool) for tool in tools]
+    return variables
+
+
 def _parsed(value: Any) -> Any:
-    """Tables hold lists and objects as JSON text, and so does OpenAI for a call's arguments."""
+    """Parse a value if it is JSON text, as lists are in tables and a call's arguments at OpenAI."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(value)
     return value
 
 
 def _prompt_and_reply(fields: dict[str, Any]) -> list[Any]:
-    prompt, reply = _take(fields, PROMPT), _take(fields, REPLY)
+    """Remove a record's prompt, reply and history, and return them as turns."""
+    prompt = _take(fields, PROMPT)
+    reply = _take(fields, REPLY)
     turns = []
     for pair in _take(fields, ["history"], list) or ():
         if not (isinstance(pair, list) and len(pair) == 2):
@@ -127,22 +152,26 @@ def _prompt_and_reply(fields: dict[str, Any]) -> list[Any]:
 
 
 def from_turns(turns: list[Any]) -> Conversation:
+    """Return a list of turns, in any of the known forms, as a conversation."""
     return Conversation(_message(turn, number) for number, turn in enumerate(turns, 1))
 
 
 def _message(turn: Any, number: int) -> Message:
-    """Fields that mean nothing here, such as `name`, are passed on to the chat template."""
+    """Return a turn as a message. Other fields, such as `name`, go on to the chat template."""
     if not isinstance(turn, dict):
         raise BadConversation(f"turn {number} must have a 'role' and a 'content'")
     rest = {key: value for key, value in turn.items() if value is not None}
-    role, content = _take(rest, ("role", "from")), _take(rest, ("content", "value", "refusal"))
-    if (name := str(role).strip().lower()) not in ROLES:
+    role = _take(rest, ("role", "from"))
+    content = _take(rest, ("content", "value", "refusal"))
+    name = str(role).strip().lower()
+    if name not in ROLES:
         raise BadConversation(
             f"turn {number} has the role {role!r}, not system, user, assistant or tool"
         )
     calls = _parsed(_take(rest, ("tool_calls", "function_call")))
     if name in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own
-        calls, content = _parsed(content) or [None], None
+        calls = _parsed(content) or [None]
+        content = None
     if calls:
         calls = calls if isinstance(calls, list) else [calls]
         if not all(isinstance(call, dict) for call in calls):
@@ -155,18 +184,20 @@ def _message(turn: Any, number: int) -> Message:
         content = "".join(parts) if all(isinstance(part, str) for part in parts) else None
     if not isinstance(content, str):
         raise BadConversation(f"the content of turn {number} is missing, or is not text")
-    if 0 in [rest.pop(flag, 1) for flag in SCORING_FLAGS] and ROLES[name] == "assistant":
+    flags = [rest.pop(flag, 1) for flag in SCORING_FLAGS]
+    if 0 in flags and ROLES[name] == "assistant":
         rest["weight"] = 0
     return {"role": ROLES[name], "content": content} | rest
 
 
 def _as_function(item: Any) -> Any:
-    """A tool or a call as transformers' templates expect it."""
+    """Return a tool or a call as transformers' templates expect it, with a `function` field."""
     if not isinstance(item, dict):
         return item
     if not isinstance(item.get("function"), dict):
-        own = {key: value for key, value in item.items() if key not in ("type", "id")}
-        item = {"type": "function"} | {k: item[k] for k in item if k not in own} | {"function": own}
+        outer = {key: value for key, value in item.items() if key in ("type", "id")}
+        inner = {key: value for key, value in item.items() if key not in outer}
+        item = {"type": "function"} | outer | {"function": inner}
     if "arguments" in item["function"]:
         item["function"]["arguments"] = _parsed(item["function"]["arguments"])
     return item

@@ -1,4 +1,4 @@
-"""From the paths that a user names to a list of files."""
+"""Turns the paths that a user names into a list of files."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import sysconfig
 import time
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -17,28 +17,48 @@ from ivme_train.config.data import DataConfig
 from ivme_train.data.read import hub, layout
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
+from ivme_train.files import absolute_pattern
 
 # Tests, third-party packages, and generated tables or files that differ between installations.
 NOT_STANDARD_SOURCE = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings"}
+absolute = absolute_pattern
 
 
 class SourceFile(Protocol):
-    @property
-    def name(self) -> str: ...
+    """A file on this machine or on the Hub."""
 
     @property
-    def named_by_user(self) -> bool: ...
+    def name(self) -> str:
+        """The file's absolute path or address."""
+
+    @property
+    def named_by_user(self) -> bool:
+        """Whether the user named this very file, and not a folder or glob that holds it."""
+
+    @property
+    def size(self) -> int:
+        """The file's size in bytes."""
 
     def version(self) -> str:
-        """Changes whenever the content does."""
+        """Return a string that changes whenever the content does."""
 
-    def fetch(self) -> Path: ...
+    def is_downloaded(self) -> bool:
+        """Return whether `fetch` needs no network."""
+
+    def fetch(self) -> Path:
+        """Return the path of the content on this machine."""
 
 
 @dataclass(frozen=True)
 class LocalFile:
+    """A `SourceFile` on this machine."""
+
     name: str
     named_by_user: bool = False
+
+    @property
+    def size(self) -> int:
+        return os.path.getsize(self.name)
 
     def version(self) -> str:
         # Unlike the modification time, the change time cannot be set back. Its clock moves in
@@ -49,68 +69,60 @@ class LocalFile:
             time.sleep(tick)
         return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
+    def is_downloaded(self) -> bool:
+        return True
+
     def fetch(self) -> Path:
         return Path(self.name)
 
 
 @dataclass
 class Listing:
+    """The files to read, in order, and the names of those that are left out, by the reason."""
+
     files: list[SourceFile] = field(default_factory=list)
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    validation: list[SourceFile] = field(default_factory=list)  # the dataset's own split
+    validation: list[SourceFile] = field(default_factory=list)  # the data set's own split
 
     def leave_out(self, names: Collection[str], reason: str) -> None:
-        """Unless that would leave nothing."""
-        if 0 < len(kept := [f for f in self.files if f.name not in names]) < len(self.files):
+        """Skip the files with these names, unless that would leave none."""
+        kept = [file for file in self.files if file.name not in names]
+        if kept and len(kept) < len(self.files):
             self.skipped[reason] += [file.name for file in self.files if file.name in names]
             self.files = kept
-
-
-def absolute(pattern: str) -> str:
-    """The pattern as it must be saved to work from any folder."""
-    if pattern.startswith(hub.PREFIX):
-        return pattern
-    if not os.path.lexists(pattern):
-        pattern = os.path.expanduser(pattern)
-    whole = Path(os.path.abspath(pattern))
-    if os.path.lexists(whole) or not glob.has_magic(pattern):
-        return str(whole)
-    # A folder that exists is meant as it is written, whatever brackets its name has.
-    there = next(folder for folder in whole.parents if folder.is_dir())
-    return os.path.join(glob.escape(str(there)), whole.relative_to(there))
 
 
 def list_files(
     patterns: Sequence[str], key: str, config: DataConfig, listener: Listener
 ) -> Listing:
-    """Patterns keep their order, the files of each are sorted, and no file comes twice."""
-    listing, seen = Listing(), set()
+    """List the files to read for a setting such as data.path, which `key` names.
+
+    The patterns keep their order, the files of each are sorted, and no file comes twice.
+    """
+    listing = Listing()
+    seen: set[str] = set()
+    wanted_split = "val" if key == "data.val_path" else "train"
     for pattern in patterns:
-        found: Mapping[str, SourceFile]  # by the path inside what was named
+        found: Mapping[str, SourceFile]
         if pattern.startswith(hub.PREFIX):
-            found, has_splits = hub.list_files(pattern, config, listener), True
+            found = hub.list_files(pattern, config, listener)
+            may_have_splits = True
         else:
-            try:
-                files = _expand(root := absolute(pattern), key, listing)
-            except OSError as error:
-                raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-            common = os.path.commonpath([os.path.dirname(file.name) for file in files] or [root])
-            found = {os.path.relpath(file.name, common): file for file in files}
-            has_splits = config.format == "tokens" or "dataset_dict.json" in found
-        is_sorted = config.version > 1
-        notes = layout.notes_among(found) if is_sorted and config.format != "text" else set()
-        splits = {path: layout.split_of(path) for path in found if is_sorted and has_splits}
-        wanted = "val" if key == "data.val_path" else "train"
-        present = set(splits.values())
-        for path in sorted(found, key=lambda path: unicodedata.normalize("NFC", path)):
-            file, split = found[path], splits.get(path) if wanted in present else None
+            found = find_local_files(pattern, key, listing)
+            may_have_splits = config.format == "tokens" or "dataset_dict.json" in found
+        notes = set() if config.format == "text" else layout.notes_among(found)
+        splits = {path: layout.split_of(path) for path in found} if may_have_splits else {}
+        if wanted_split not in splits.values():
+            splits = {}
+        for path in in_order(found):
+            file = found[path]
             if file.name in seen:
                 listing.skipped["files named twice"].append(file.name)
             elif path in notes and not file.named_by_user:
                 listing.skipped["notes beside the data"].append(file.name)
-            elif split in (None, wanted):
+            elif splits.get(path) in (None, wanted_split):
                 listing.files.append(file)
-            elif split == "val" and not config.val_path:
+            elif splits[path] == "val" and not config.val_path:
                 listing.validation.append(file)
             else:
                 listing.skipped["files of other splits"].append(file.name)
@@ -118,59 +130,28 @@ def list_files(
     return listing
 
 
-def _expand(pattern: str, key: str, listing: Listing) -> list[LocalFile]:
-    if os.path.isfile(pattern):
-        return [LocalFile(pattern, named_by_user=True)]
-    if os.path.exists(pattern) and not os.path.isdir(pattern):
-        raise InputError(f"{key}: {pattern} is a pipe or device. Save the text to a file first.")
-    if os.path.isfile(os.path.join(pattern, layout.MANIFEST)):
-        raise InputError(
-            f"{key}: {pattern} holds prepared tokens, not text. Name text here, or train on that "
-            "folder alone."
-        )
-    if os.path.isdir(pattern):
-        return list(_walk(Path(pattern), listing, set()))
-    matches = glob.glob(pattern, recursive=True)
-    if not matches:
-        raise InputError(f"{key}: there is no file or folder at {pattern}. Check the path.")
-    visited: set[Path] = set()
-    reached = {part for match in matches for part in (Path(match), *Path(match).parents)}
-    runs = set(filter(_is_run, reached - set(Path(pattern).parents)))
-    outside = (p for p in map(Path, sorted(matches)) if runs.isdisjoint((p, *p.parents)))
-    found = [file for match in outside for file in _walk(match, listing, visited)]
-    for run in sorted(set(map(str, runs)) - set(listing.skipped.get("run folders", ()))):
-        listing.skipped["run folders"].append(run)
-    return list(dict.fromkeys(found))
+def in_order(paths: Iterable[str]) -> list[str]:
+    """Sort paths in the same way on every system. macOS may store accents decomposed."""
+    return sorted(paths, key=lambda path: unicodedata.normalize("NFC", path))
 
 
-def _is_run(path: Path) -> bool:
-    """Or a sweep, or prepared data. Their logs and tokenizers must not become training text."""
-    names = ("checkpoints", "config.yaml", "tokenizer.json", "metrics.jsonl")
-    held = [(path / name).exists() for name in names]
-    if all(held[:2]) or sum(held) >= 3:  # any one may have been lost
-        return True
-    ranked = (path / "leaderboard.csv").exists() and (path / "report.html").exists()
-    return ranked or any((path / name).is_file() for name in ("sweep.json", layout.MANIFEST))
+def find_local_files(pattern: str, key: str, listing: Listing) -> dict[str, LocalFile]:
+    """Return the files of a path or glob, by their paths below their common folder.
 
-
-def _walk(path: Path, listing: Listing, visited: set[Path]) -> Iterator[LocalFile]:
-    if path.is_file():
-        yield LocalFile(str(path))
-    elif not path.is_dir():
-        listing.skipped["broken links or special files"].append(str(path))
-    elif path.resolve() not in visited:  # links may form a loop
-        visited.add(path.resolve())
-        for child in sorted(path.iterdir()):
-            if layout.is_hidden(child.name):
-                listing.skipped["hidden files or folders"].append(str(child))
-            elif _is_run(child):
-                listing.skipped["run folders"].append(str(child))
-            else:
-                yield from _walk(child, listing, visited)
+    Hidden files and run folders are passed over, and added to `listing.skipped`.
+    """
+    try:
+        files = _expand(absolute_pattern(pattern), key, listing)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if not files:
+        return {}
+    common = os.path.commonpath([os.path.dirname(file.name) for file in files])
+    return {os.path.relpath(file.name, common): file for file in files}
 
 
 def standard_library() -> Listing:
-    """Real text that every machine has."""
+    """List the source of Python's standard library, which is real text that every machine has."""
     names = []
     for folder, subfolders, files in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = [
@@ -182,3 +163,63 @@ def standard_library() -> Listing:
             if name.endswith(".py") and not name.startswith(("_sysconfigdata", "sitecustomize"))
         ]
     return Listing([LocalFile(name) for name in sorted(names)])
+
+
+def _expand(pattern: str, key: str, listing: Listing) -> list[LocalFile]:
+    if os.path.isfile(pattern):
+        return [LocalFile(pattern, named_by_user=True)]
+    if os.path.isfile(os.path.join(pattern, layout.MANIFEST)):
+        raise InputError(
+            f"{key}: {pattern} holds prepared tokens, not text. Name text here, or train on that "
+            "folder alone."
+        )
+    if os.path.isdir(pattern):
+        return list(_walk(Path(pattern), listing, set()))
+    if os.path.exists(pattern):
+        raise InputError(f"{key}: {pattern} is a pipe or device. Save the text to a file first.")
+    matches = sorted(glob.glob(pattern, recursive=True))
+    if not matches:
+        raise InputError(f"{key}: there is no file or folder at {pattern}. Check the path.")
+    return _walk_matches([Path(match) for match in matches], Path(pattern), listing)
+
+
+def _walk_matches(matches: list[Path], pattern: Path, listing: Listing) -> list[LocalFile]:
+    """Return the files in a glob's matches, except those in a run that a wildcard led into."""
+    reached = {path for match in matches for path in (match, *match.parents)}
+    runs = {path for path in reached - set(pattern.parents) if _is_output_folder(path)}
+    visited: set[Path] = set()
+    files: list[LocalFile] = []
+    for match in matches:
+        if runs.isdisjoint((match, *match.parents)):
+            files += _walk(match, listing, visited)
+    for run in sorted({str(run) for run in runs} - set(listing.skipped.get("run folders", ()))):
+        listing.skipped["run folders"].append(run)
+    return files
+
+
+def _walk(path: Path, listing: Listing, visited: set[Path]) -> Iterator[LocalFile]:
+    """Yield the files at or below a path. `visited` stops a loop of links."""
+    if path.is_file():
+        yield LocalFile(str(path))
+    elif not path.is_dir():
+        listing.skipped["broken links or special files"].append(str(path))
+    elif path.resolve() not in visited:
+        visited.add(path.resolve())
+        for child in sorted(path.iterdir()):
+            if layout.is_hidden(child.name):
+                listing.skipped["hidden files or folders"].append(str(child))
+            elif _is_output_folder(child):
+                listing.skipped["run folders"].append(str(child))
+            else:
+                yield from _walk(child, listing, visited)
+
+
+def _is_output_folder(path: Path) -> bool:
+    """Return whether a folder holds a run, a sweep or prepared data, whose files are no text."""
+    run_files = ("checkpoints", "config.yaml", "tokenizer.json", "metrics.jsonl")
+    present = {name for name in run_files if (path / name).exists()}
+    # A run is known even if it has lost one of its files.
+    is_run = len(present) >= 3 or {"checkpoints", "config.yaml"} <= present
+    has_report = (path / "leaderboard.csv").exists() and (path / "report.html").exists()
+    has_index = (path / "sweep.json").is_file() or (path / layout.MANIFEST).is_file()
+    return is_run or has_report or has_index

@@ -1,4 +1,4 @@
-"""Records out of JSON, Parquet and Arrow, each with its line or row."""
+"""Reads JSON, Parquet and Arrow files as records, each with the number of its line or row."""
 
 from __future__ import annotations
 
@@ -11,24 +11,159 @@ from typing import IO, Any
 
 import ijson
 
-from ivme_train.data.read.containers import Packed
+from ivme_train.data.read.containers import StoredFile
 from ivme_train.errors import import_extra
 
 MAX_RECORD_CHARS = 2**25  # about ten times War and Peace
+_FED_CHARS = 2**16  # The JSON parser is given this much at a time.
+_BATCH_ROWS = 256
 # The C backend would turn half a surrogate pair into a question mark, and say nothing.
 _JSON = ijson.get_backend("python")
 _STRING_OR_NAN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)|NaN|-?Infinity')
 
 NumberedRecords = Iterator[tuple[int, Any]]
-Lines = Callable[[], Iterator[str]]  # reads the file again each time
+Lines = Callable[[], Iterator[str]]  # Each call reads the file from its start.
+ChooseColumns = Callable[[list[str]], list[str]]
 
 
 class BadRecord(Exception):
+    """A record that cannot be read. Whoever knows the file's name adds it."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
 
 
-def too_long(line: int) -> BadRecord:
+def lines_of(chunks: Iterable[str]) -> Iterator[str]:
+    """Yield the lines of a stream of chunks. A line over the limit for a record comes in parts."""
+    parts: list[str] = []
+    size = 0
+    for chunk in chunks:
+        *line_ends, rest = chunk.split("\n")
+        for line_end in line_ends:
+            # Joined files have a byte-order mark at each seam.
+            yield "".join([*parts, line_end, "\n"]).lstrip("\ufeff")
+            parts, size = [], 0
+        parts.append(rest)
+        size += len(rest)
+        if size > MAX_RECORD_CHARS:
+            yield "".join(parts)
+            parts, size = [], 0
+    if size:
+        yield "".join(parts).lstrip("\ufeff")
+
+
+def whole_lines(lines: Iterable[str]) -> Iterator[str]:
+    """Pass the lines on, and refuse one that is over the limit for a record."""
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_RECORD_CHARS:
+            raise _too_long(number)
+        yield line
+
+
+def json_lines(lines: Lines, field: str) -> NumberedRecords:
+    """Yield the value on each line."""
+    first_line = next((line.strip() for line in lines() if line.strip()), "")
+    if first_line.startswith("[") or first_line == "{":  # It is plain JSON under the wrong name.
+        yield from json_values(lines, field)
+        return
+    for number, line in enumerate(whole_lines(lines()), 1):
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise _broken_json(number, error) from error
+
+
+def json_values(lines: Lines, field: str) -> NumberedRecords:
+    """Yield an array's elements, objects in a row, or the elements of a list on `field`'s path."""
+    list_path = _path_of_record_list(lines, field)
+    prefix = "" if list_path is None else f"{list_path}.item".lstrip(".")
+    for line, record in _parse_by_line(lines, functools.partial(_JSON.items_coro, prefix=prefix)):
+        yield line, {list_path: record} if list_path else record
+
+
+def columnar_rows(file: StoredFile, is_parquet: bool, choose: ChooseColumns) -> NumberedRecords:
+    """Yield the rows of a Parquet or Arrow file, with the columns that `choose` picks."""
+    arrow = import_extra("pyarrow", "parquet")
+    number = 0
+    with file.open_seekable() as content:
+        try:
+            batches = _parquet_batches(content, choose) if is_parquet else _arrow_batches(content)
+            for batch in batches:
+                columns = batch.select(choose(batch.schema.names))
+                for start in range(0, len(batch), _BATCH_ROWS):
+                    for row in columns.slice(start, _BATCH_ROWS).to_pylist():
+                        number += 1
+                        yield number, row
+        except arrow.ArrowException as error:
+            raise OSError(str(error)) from error
+
+
+def _path_of_record_list(lines: Lines, field: str) -> str | None:
+    """Return where the first value keeps its records: "" if it is an array, None if it is one."""
+    for _, (path, event, _) in _parse_by_line(lines, _JSON.parse_coro):
+        if event == "start_array" and (not path or field.startswith(f"{path}.")):
+            return str(path)
+        if not path and event not in ("start_map", "map_key"):
+            break
+    return None
+
+
+def _parse_by_line(lines: Lines, parser: Callable[..., Any]) -> NumberedRecords:
+    """Feed an ijson parser a line at a time, so that what it finds or refuses has a line."""
+    found = ijson.sendable_list()
+    feed = parser(found, multiple_values=True)
+    line = 1
+    pending_chars = 0  # since the parser last found something
+    starts_line = True
+    has_content = False
+    try:
+        for text in lines():
+            if starts_line and ("NaN" in text or "Infinity" in text):  # Python writes these.
+                text = _STRING_OR_NAN.sub(lambda match: match[1] or "null", text)
+            for start in range(0, len(text), _FED_CHARS):
+                part = text[start : start + _FED_CHARS]
+                feed.send(part.encode())
+                pending_chars = 0 if found else pending_chars + len(part)
+                if pending_chars > MAX_RECORD_CHARS:
+                    raise _too_long(line)
+                yield from ((line, value) for value in found)
+                found.clear()
+            has_content = has_content or not text.isspace()
+            starts_line = text.endswith("\n")
+            if starts_line:
+                line += 1
+        if has_content:
+            feed.close()
+            yield from ((line, value) for value in found)
+    except UnicodeError:
+        raise
+    except (ijson.JSONError, ValueError) as error:
+        raise _broken_json(line, error) from error
+    finally:
+        with contextlib.suppress(ijson.JSONError, ValueError):  # It may stop inside a value.
+            feed.close()
+
+
+def _parquet_batches(content: IO[bytes], choose: ChooseColumns) -> Any:
+    parquet = import_extra("pyarrow.parquet", "parquet")
+    file = parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
+    columns = choose(file.schema_arrow.names)
+    return file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+
+def _arrow_batches(content: IO[bytes]) -> Any:
+    """Return the batches of either of Arrow's two formats. `datasets` saves the streaming one."""
+    ipc = import_extra("pyarrow.ipc", "parquet")
+    is_stream = content.read(6) != b"ARROW1"
+    content.seek(0)
+    if is_stream:
+        return ipc.open_stream(content)
+    file = ipc.open_file(content)
+    return map(file.get_batch, range(file.num_record_batches))
+
+
+def _too_long(line: int) -> BadRecord:
     return BadRecord(
         line,
         f"the record is broken or over the limit of {MAX_RECORD_CHARS:,} characters. If it wraps a "
@@ -37,118 +172,8 @@ def too_long(line: int) -> BadRecord:
     )
 
 
-def lines_of(chunks: Iterable[str]) -> Iterator[str]:
-    """A line over the limit arrives in parts."""
-    parts, size = list[str](), 0
-    for chunk in chunks:
-        *whole, rest = chunk.split("\n")
-        for line in whole:
-            # Joined files have a byte-order mark at each seam.
-            yield "".join([*parts, line, "\n"]).lstrip("\ufeff")
-            parts, size = [], 0
-        parts.append(rest)
-        if (size := size + len(rest)) > MAX_RECORD_CHARS:
-            yield "".join(parts)
-            parts, size = [], 0
-    if size:
-        yield "".join(parts).lstrip("\ufeff")
-
-
-def whole_lines(lines: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_RECORD_CHARS:
-            raise too_long(number)
-        yield line
-
-
-def json_lines(lines: Lines, field: str) -> NumberedRecords:
-    first = next(filter(None, map(str.strip, lines())), "")
-    if first.startswith("[") or first == "{":  # plain JSON under the wrong name
-        yield from json_values(lines, field)
-        return
-    for number, line in enumerate(whole_lines(lines()), 1):
-        if line.strip():
-            try:
-                yield number, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise _broken(number, error) from error
-
-
-def json_values(lines: Lines, field: str) -> NumberedRecords:
-    """An array's elements, objects in a row, or the elements of a list on the way to `field`."""
-    wrapper = None
-    for _, (path, event, _) in _pushed(lines, _JSON.parse_coro):
-        if event == "start_array" and (not path or field.startswith(f"{path}.")):
-            wrapper = path
-        if wrapper is not None or (not path and event not in ("start_map", "map_key")):
-            break
-    prefix = "" if wrapper is None else f"{wrapper}.item".lstrip(".")
-    for line, record in _pushed(lines, functools.partial(_JSON.items_coro, prefix=prefix)):
-        yield line, {wrapper: record} if wrapper else record
-
-
-def _pushed(lines: Lines, parser: Callable[..., Any]) -> NumberedRecords:
-    """Feeds ijson a line at a time, so that what it finds or refuses has a line."""
-    found, line, waiting, at_start, has_begun = ijson.sendable_list(), 1, 0, True, False
-    feed = parser(found, multiple_values=True)
-    try:
-        for text in lines():
-            if at_start and ("NaN" in text or "Infinity" in text):  # as Python writes them
-                text = _STRING_OR_NAN.sub(lambda match: match[1] or "null", text)
-            for start in range(0, len(text), 2**16):
-                feed.send((part := text[start : start + 2**16]).encode())
-                if (waiting := 0 if found else waiting + len(part)) > MAX_RECORD_CHARS:
-                    raise too_long(line)
-                yield from ((line, value) for value in found)
-                found.clear()
-            at_start, has_begun = text.endswith("\n"), has_begun or not text.isspace()
-            line += at_start
-        if has_begun:
-            feed.close()
-            yield from ((line, value) for value in found)
-    except UnicodeError:
-        raise
-    except (ijson.JSONError, ValueError) as error:
-        raise _broken(line, error) from error
-    finally:
-        with contextlib.suppress(ijson.JSONError, ValueError):  # it was left in the middle
-            feed.close()
-
-
-def _broken(line: int, error: Exception) -> BadRecord:
+def _broken_json(line: int, error: Exception) -> BadRecord:
     cause = re.sub(r" at \d+$", "", str(getattr(error, "msg", error)))[:100]
     return BadRecord(
         line, f"broken JSON ({cause}). Fix or remove it. To read plain text, add data.format=text."
     )
-
-
-def columnar(
-    file: Packed, is_parquet: bool, choose: Callable[[list[str]], list[str]]
-) -> NumberedRecords:
-    """`choose` says which of the columns to read."""
-    arrow = import_extra("pyarrow", "parquet")
-    row = 0
-    with file.open_to_seek() as stream:
-        try:
-            for batch in _parquet(stream, choose) if is_parquet else _arrow(stream):
-                chosen = batch.select(choose(batch.schema.names))
-                for start in range(0, len(batch), 256):
-                    for record in chosen.slice(start, 256).to_pylist():
-                        yield (row := row + 1), record
-        except arrow.ArrowException as error:
-            raise OSError(str(error)) from error
-
-
-def _parquet(stream: IO[bytes], choose: Callable[[list[str]], list[str]]) -> Any:
-    parquet = import_extra("pyarrow.parquet", "parquet")
-    file = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-    return file.iter_batches(256, columns=choose(file.schema_arrow.names), use_threads=False)
-
-
-def _arrow(stream: IO[bytes]) -> Any:
-    ipc, has_index = import_extra("pyarrow.ipc", "parquet"), stream.read(6) == b"ARROW1"
-    stream.seek(0)
-    if not has_index:
-        return ipc.open_stream(stream)
-    file = ipc.open_file(stream)
-    return map(file.get_batch, range(file.num_record_batches))

@@ -1,10 +1,11 @@
-"""Ready-made token files of nanoGPT, llm.c, Megatron and datatrove, read where they lie."""
+"""Reads the token files of nanoGPT, llm.c, Megatron and datatrove where they lie."""
 
 from __future__ import annotations
 
 import bisect
 import hashlib
 import itertools
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,34 +15,56 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ivme_train.data.read.listing import SourceFile
 from ivme_train.errors import InputError
 
 LLMC_HEADER_BYTES = 1024
 LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 BARE_TYPES = {64: "<i8", 32: "<i4", 16: "<u2"}
-MEGATRON_MAGIC, MEGATRON_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQQ")
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents
 MEGATRON_TYPES = {1: "u1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 SUFFIXES = (".bin", ".npy", ".ds")
 LARGEST_VOCABULARY = 2**19
 # The start checks and fingerprints this many tokens, evenly spread. The rest are checked as read.
-SAMPLED_TOKENS, BLOCK_TOKENS = 2**24, 2**16
+SAMPLED_TOKENS = 2**24
+BLOCK_TOKENS = 2**16
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A run of token ids in a file."""
+
     path: Path
     dtype: str
     offset: int  # in bytes
     count: int
 
     def part(self, start: int, stop: int) -> Shard:
+        """Return the tokens from `start` to `stop`."""
         skipped = start * np.dtype(self.dtype).itemsize
         return replace(self, offset=self.offset + skipped, count=stop - start)
 
 
+def is_shard(file: SourceFile) -> bool:
+    """Return whether a listed file is read as tokens under data.format=tokens."""
+    return file.named_by_user or file.name.lower().endswith(SUFFIXES)
+
+
+def count_tokens(file: SourceFile, bits: int | None) -> int:
+    """Return how many tokens a file holds. One that is not downloaded is judged by its size."""
+    if not file.is_downloaded():
+        return file.size * 8 // (bits or 16)
+    path = file.fetch()
+    if path.suffix == ".idx":  # Megatron's index was named in place of its tokens.
+        path = path.with_suffix(".bin")
+    return open_shard(path, bits, LARGEST_VOCABULARY if bits else 2**16).count
+
+
 def open_shard(path: Path, bits: int | None, vocab_size: int) -> Shard:
-    """`bits` is the width of the ids in a file that has no header or index."""
-    size, index = path.stat().st_size, path.with_suffix(".idx")
+    """Find the tokens in a file. `bits` is their width, if it has no header or index."""
+    size = path.stat().st_size
+    index = path.with_suffix(".idx")
     with path.open("rb") as file:
         start = file.read(12).ljust(12)
         magic, version, count = struct.unpack("<iiI", start)
@@ -57,8 +80,9 @@ def open_shard(path: Path, bits: int | None, vocab_size: int) -> Shard:
             shard = _megatron(path, index)
         else:
             dtype = BARE_TYPES[_width(path, bits, vocab_size)]
-            shard = Shard(path, dtype, 0, -(-size // np.dtype(dtype).itemsize))
-    if size != (expected := shard.offset + shard.count * np.dtype(shard.dtype).itemsize):
+            shard = Shard(path, dtype, 0, math.ceil(size / np.dtype(dtype).itemsize))
+    expected = shard.offset + shard.count * np.dtype(shard.dtype).itemsize
+    if size != expected:
         raise InputError(
             f"{path} has {size:,} bytes, but {shard.count:,} tokens of {np.dtype(shard.dtype)} "
             f"need {expected:,}. It was cut short or added to. Copy it again."
@@ -67,7 +91,7 @@ def open_shard(path: Path, bits: int | None, vocab_size: int) -> Shard:
 
 
 def _width(path: Path, given: int | None, vocab_size: int) -> int:
-    """The widest reading that gives token ids is the right one.
+    """Return the bits of an id in a file without a header: the most that give token ids.
 
     Ids that are read too wide are enormous. Read too narrow, they are valid ids between zeros.
     """
@@ -84,7 +108,7 @@ def _width(path: Path, given: int | None, vocab_size: int) -> int:
 
 
 def _datatrove(path: Path, size: int) -> Shard:
-    """The index lists where each document ends, so its last number counts the tokens."""
+    """Open a datatrove file. Its index lists where documents end, so the last is the count."""
     index = path.with_suffix(".ds.index")
     with index.open("rb") as file:
         file.seek(max(0, index.stat().st_size - 8))
@@ -122,32 +146,41 @@ def _megatron(path: Path, index: Path) -> Shard:
 
 
 class ShardTokens:
-    """Plain reads, unlike a mapping, keep the memory flat and no file open."""
+    """The tokens of several shards as one sequence, which can be sliced.
+
+    It reads the files and does not map them, which keeps the memory flat and no file open.
+    """
 
     def __init__(self, shards: Sequence[Shard], vocab_size: int) -> None:
-        self.shards, self._vocab_size = [shard for shard in shards if shard.count], vocab_size
+        self.shards = [shard for shard in shards if shard.count]
+        self._vocab_size = vocab_size
         self._starts = [0, *itertools.accumulate(shard.count for shard in self.shards)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, span: slice) -> NDArray[np.integer[Any]]:
-        parts = map(self._read, self.between(*span.indices(len(self))[:2]))
+        start, stop, _ = span.indices(len(self))
+        parts = [self._read(shard) for shard in self.between(start, stop)]
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def between(self, start: int, stop: int) -> list[Shard]:
-        first, last = bisect.bisect(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)
+        """Return the parts of the shards that hold the tokens from `start` to `stop`."""
+        first = bisect.bisect(self._starts, start) - 1
+        last = bisect.bisect_left(self._starts, stop)
         return [
             shard.part(max(0, start - at), min(shard.count, stop - at))
             for shard, at in zip(self.shards[first:last], self._starts[first:], strict=False)
         ]
 
     def spans(self, edges: Sequence[int]) -> ShardTokens:
-        """The tokens from the first edge to the second, the third to the fourth, and so on."""
+        """Return the tokens from the first edge to the second, the third to the fourth, etc."""
         pairs = zip(edges[::2], edges[1::2], strict=True)
-        return ShardTokens([s for pair in pairs for s in self.between(*pair)], self._vocab_size)
+        parts = [part for start, stop in pairs for part in self.between(start, stop)]
+        return ShardTokens(parts, self._vocab_size)
 
     def fingerprint(self) -> str:
+        """Return a hash of the length and of an even sample of the tokens, and check those."""
         digest = hashlib.sha256(b"%d" % len(self))
         stride = max(BLOCK_TOKENS, len(self) * BLOCK_TOKENS // SAMPLED_TOKENS)
         for start in range(0, len(self), stride):
@@ -157,12 +190,12 @@ class ShardTokens:
         return digest.hexdigest()
 
     def _read(self, shard: Shard) -> NDArray[np.int64]:
-        ids = np.fromfile(shard.path, shard.dtype, shard.count, offset=shard.offset).astype(
-            np.int64
-        )
+        stored = np.fromfile(shard.path, shard.dtype, shard.count, offset=shard.offset)
+        ids = stored.astype(np.int64)
         if len(ids) < shard.count:
             raise InputError(f"{shard.path} has become shorter. Restore it.")
-        if (beyond := (ids < 0) | (ids >= self._vocab_size)).any():
+        beyond = (ids < 0) | (ids >= self._vocab_size)
+        if beyond.any():
             at = shard.offset + int(beyond.argmax()) * np.dtype(shard.dtype).itemsize
             raise InputError(
                 f"{shard.path} has the id {ids[beyond][0]:,} at byte {at:,}, beyond the vocabulary "
