@@ -115,8 +115,8 @@ def test_windows_start_with_a_conversation_and_long_ones_are_counted():
     options = [f"data.path={chats('a.jsonl', rows)}", "data.val_path=a.jsonl", "seq_len=63"]
     data = data_of(config_of(*options, "tokenizer.name=bytes"))
     windows = data.tokens("train")[:].reshape(-1, 64)
-    assert (windows[:, 0] == ~257).all() and (windows == ~257).sum() == 2 * 36 and len(windows) < 36
-    assert data.facts["cut_conversations"] == 2 * 9
+    assert (windows[:, 0] == 257).all() and (windows == 257).sum() == 2 * 36 and len(windows) < 36
+    assert data.facts.cut_conversations == 2 * 9
 
 
 def test_conversations_mix_with_text_from_scratch(cli, small):

@@ -176,8 +176,8 @@ def test_a_text_column_is_read_only_if_it_is_named(name):
     pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
     options = [f"data.path={name}", "tokenizer.name=bytes", "seq_len=63"]
     data = data_of(config_of(*options))
-    assert "val_stored" in data.facts and "field 'text' is not read: 60" in data.notes[0]
-    assert "val_stored" not in data_of(config_of(*options, "data.text_field=text")).facts
+    assert data.facts.val_stored and "field 'text' is not read: 60" in data.notes[0]
+    assert not data_of(config_of(*options, "data.text_field=text")).facts.val_stored
 
 
 def test_parquet_adds_no_null_arguments_to_calls():
@@ -187,7 +187,7 @@ def test_parquet_adds_no_null_arguments_to_calls():
     paths = "a.parquet", chats("a.jsonl", rows)
     options = ["tokenizer.name=bytes", "data.val_fraction=0.5"]
     table, lines = (data_of(config_of(f"data.path={path}", *options)) for path in paths)
-    assert table.facts["fingerprint"] == lines.facts["fingerprint"]
+    assert table.facts.fingerprint == lines.facts.fingerprint
 
 
 def parent(template):
@@ -199,8 +199,8 @@ def parent(template):
 def test_fields_that_the_template_ignores_are_named_and_bad_replies_are_skipped():
     rows = [USING_A_TOOL] * 9 + [{"prompt": "a", "completion": "b", "label": False}]
     data = data_of(config_of(f"data.path={chats('a.jsonl', rows)}", parent(PLAIN)))
-    assert "tool_calls, tools." in data.warnings[0] and data.facts["documents"] == 9
-    assert data.facts["val_duplicates"] == 1
+    assert "tool_calls, tools." in data.warnings[0] and data.facts.documents == 9
+    assert data.facts.val_duplicates == 1
 
 
 def test_the_end_marker_of_a_base_models_template_stops_a_reply():
@@ -216,8 +216,8 @@ def test_a_held_out_conversation_that_is_too_long_is_replaced(short):
     rows = [turns("a", "b" * 70) if i in short else turns("a" * 70, "b") for i in range(100)]
     path = chats("a.jsonl", [{"messages": row} for row in rows])
     data = data_of(config_of(f"data.path={path}", "tokenizer.name=bytes", "seq_len=40"))
-    assert data.facts["val_documents"] == 1
-    assert data.facts["train_tokens"] == 41 * (len(short) - 1)
+    assert data.facts.val_documents == 1
+    assert data.facts.train_tokens == 41 * (len(short) - 1)
 
 
 def test_positions_restart_at_each_packed_conversation():
@@ -229,14 +229,14 @@ def test_positions_restart_at_each_packed_conversation():
         data = Sources().dataset(config, None, Listener())
         return Mixture(data, config.data, 256, 8, 0, None).batch(2, range(1, 8)), data.tokenizer
 
-    (inputs, targets, positions), tokenizer = batch()
+    (ids, loss_mask, positions), tokenizer = batch()
+    inputs = ids[:, :-1]
     opening = [tokenizer.backend.token_to_id(token) for token in ("<|im_start|>", "u")]
     begins = (inputs == opening[0]) & (np.roll(inputs, -1, 1) == opening[1])
     assert 0 < begins[:, 0].sum() < 7 < begins.sum()  # so there are rows of text too
     assert ((positions == 0) == begins)[:, 1:].all() and not positions[:, 0].any()
     assert (np.diff(positions)[~begins[:, 1:]] == 1).all()
-    assert (targets[:, :-1][begins[:, 1:]] == -1).all()
-    assert batch("data.version=2")[0].positions is None
+    assert not loss_mask[:, :-1][begins].any()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from test_distributed import on_ranks
 
 from ivme_train.data.batch.sample import SPAN_TOKENS, training_sample
-from ivme_train.data.tokenize.chats import FILLER
+from ivme_train.data.batch.windows import Batches
+from ivme_train.data.dataset import PADDING_ID
 from ivme_train.model.build import model_from_weights, new_model, weights_of
 from ivme_train.model.count_init import start_from_counts
 from ivme_train.training.losses.soft_targets import CONTEXT_TOKENS, Contexts
@@ -94,15 +95,16 @@ def test_the_first_weights_copy_a_passage_from_far_back_in_the_window(layers):
 
 
 def test_the_sample_is_bounded_spread_over_the_text_and_in_the_mixtures_shares():
-    sources = {"a": np.arange(10**6), "b": np.full(10**6, ~5), "c": np.array([FILLER, ~7] * 50)}
+    ids = {"a": np.arange(10**6) + 10, "b": np.full(10**6, 5), "c": np.array([PADDING_ID, 7] * 50)}
+    masks = {"a": None, "b": np.zeros(10**6), "c": np.zeros(100)}
     mixture = SimpleNamespace(
         stable=SimpleNamespace(shares={"a": 0.6, "b": 0.2, "c": 0.2}),
-        batches={name: SimpleNamespace(tokens=tokens) for name, tokens in sources.items()},
+        batches={name: Batches(ids[name], 9, seed=0, loss_mask=masks[name]) for name in ids},
     )
-    sample = training_sample(mixture, 20 * SPAN_TOKENS)
-    counts = [(sample >= 0).sum(), (sample == ~5).sum(), (sample == ~7).sum(), len(sample)]
+    sample, loss_mask = training_sample(mixture, 20 * SPAN_TOKENS)
+    counts = [loss_mask.sum(), (sample == 5).sum(), (sample == 7).sum(), len(sample)]
     assert counts == [12 * SPAN_TOKENS, 4 * SPAN_TOKENS, 50, 16 * SPAN_TOKENS + 50]
-    assert sample.max() > 900_000
+    assert sample.max() > 900_000 and (loss_mask == (sample >= 10)).all()
 
 
 def test_validation_text_changes_no_weight_and_a_resume_is_exact(cli):

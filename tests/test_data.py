@@ -250,7 +250,7 @@ def test_the_cache_is_not_reread_yet_notices_a_disguised_edit(monkeypatch):
         assert prepared(path).facts == first.facts
     written(path, jsonl().replace("cat", "cow"))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert prepared(path).facts["fingerprint"] != first.facts["fingerprint"]
+    assert prepared(path).facts.fingerprint != first.facts.fingerprint
 
 
 def test_the_cache_survives_kills_races_and_truncation(monkeypatch, tmp_path):
@@ -273,12 +273,10 @@ def test_the_cache_survives_kills_races_and_truncation(monkeypatch, tmp_path):
     assert np.array_equal(all_ids(prepared("a.jsonl", "tokenizer.name=null")), all_ids(expected))
 
 
-@given(st.integers(1, 150), st.integers(1, 9), st.integers(0, 2**63 - 1))
-def test_each_epoch_visits_each_window_once(windows, batch_size, seed):
-    batches = Batches(np.arange(windows * 4 + 3), 4, batch_size, seed)
-    rows = np.concatenate(
-        [batches.rows(s, range(batch_size)) for s in range(1, 2 * windows // batch_size + 2)]
-    )
+@given(st.integers(1, 150), st.integers(0, 2**63 - 1))
+def test_each_epoch_visits_each_window_once(windows, seed):
+    batches = Batches(np.arange(windows * 4 + 3), 4, seed)
+    rows = np.array([batches.window(position).ids for position in range(2 * windows)])
     assert (np.diff(rows) == 1).all()
     first, second = rows[:windows, 0].tolist(), rows[windows : 2 * windows, 0].tolist()
     assert sorted(first) == sorted(second) == list(range(0, windows * 4, 4))
@@ -286,8 +284,8 @@ def test_each_epoch_visits_each_window_once(windows, batch_size, seed):
 
 
 def test_shifted_epochs_see_the_text_cut_elsewhere():
-    batches = Batches(np.arange(81), 8, 10, seed=0, shift=True)
-    epochs = [batches.rows(step, range(10)) for step in range(1, 5)]
+    batches = Batches(np.arange(81), 8, seed=0, shift=True)
+    epochs = np.array([batches.window(position).ids for position in range(40)]).reshape(4, 10, 9)
     assert len({frozenset(rows[:, 0] % 8) for rows in epochs}) == 4
     assert all(
         (np.diff(rows) % 81 == 1).all() and len(set(rows[:, 1:].flat)) == 80 for rows in epochs

@@ -61,7 +61,8 @@ def test_its_first_loss_is_torchs_cross_entropy(cli, small):
 
     cli(*small, *OWN, "steps=4", "out=run")
     config = config_of(*small, *OWN)
-    windows = torch.from_numpy(Batches(data_of(config).tokens("train"), 32, 4, 0).rows(1, range(4)))
+    batches = Batches(data_of(config).tokens("train"), 32, seed=0)
+    windows = torch.tensor([batches.window(row).ids.tolist() for row in range(4)])
     logits = new_model(config.model, 0)(windows[:, :-1])
     expected = F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).item()
     assert records("run")[0]["loss"] == pytest.approx(expected, rel=1e-5)

@@ -44,7 +44,7 @@ def test_it_trains_without_the_text_or_the_cache_bit_for_bit(cli, mixed, is_mixt
 def test_damage_to_any_file_is_refused_by_its_name_and_changes_nothing(cli, mixed):
     cli("prepare", *mixed, "out=data")
     files = {path: content for path, content in snapshot("data").items() if content}
-    assert len(files) == 13
+    assert len(files) == 19
     config = config_of(*mixed[:-1], "data.path=data")
     for turn, (path, whole) in enumerate(sorted(files.items())):
         path.unlink()

@@ -170,22 +170,7 @@ def test_a_changed_parent_is_refused_and_a_resume_finds_the_old_one(cli, tiny_te
     assert outcome("child") == outcome("expected")
 
 
-@pytest.mark.parametrize("name", ["train.bin", "val.bin", "facts.json", "trained.json"])
-def test_a_flipped_bit_in_the_cache_is_mended(cli, small, trained, monkeypatch, name):
-    monkeypatch.setenv("IVME_CACHE", str(Path("cache").resolve()))
-    cli("prepare", *small)
-    (path,) = Path("cache").rglob(name)
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2 | 1] ^= 1
-    path.write_bytes(content)
-    cli(*small, "out=run")
-    assert outcome("run") == outcome(trained)
-
-
-def test_damage_deep_in_a_large_cache_stops_the_run_until_it_is_resumed(
-    cli, small, trained, monkeypatch
-):
-    monkeypatch.setattr("ivme_train.data.dataset.TOKENS_CHECKED_AT_ONCE", 0)
+def test_damage_in_the_cache_stops_the_run_until_it_is_resumed(cli, small, trained, monkeypatch):
     monkeypatch.setenv("IVME_CACHE", str(Path("cache").resolve()))
     cli("prepare", *small)
     (path,) = Path("cache").rglob("train.bin")

@@ -1,5 +1,6 @@
 """The held-out text has the size that was asked for, comes from everywhere, and is unseen."""
 
+import hashlib
 import json
 import random
 
@@ -8,7 +9,12 @@ import pytest
 from helpers import config_of, data_of, prose, written
 from test_data import composed
 
+from ivme_train.data.prepare import prepare
+from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.split.validation import SplitText
+from ivme_train.data.texts import Texts
+from ivme_train.data.tokenize.loading import load_tokenizer
+from ivme_train.data.tokenize.template import with_chatml
 from ivme_train.events import Listener
 
 SCRIPTS = {"latin": "abcdefghijklmnop    ", "chinese": "面包猫狗树下坐跑", "mixed": "aé面🙂b \n"}
@@ -92,5 +98,51 @@ def test_the_plan_says_how_much_is_held_out_and_when_that_is_too_little(cli):
     little = cli(*options, f"data.path={written('a.txt', prose(2000))}")
     assert "too little text for a reliable score" in little.err
     enough = cli(*options, f"data.path={written('b.txt', prose(30_000))}")
-    held_out = data_of(config_of(*options[1:], "data.path=b.txt")).facts["val_bytes"]
+    held_out = data_of(config_of(*options[1:], "data.path=b.txt")).facts.val_bytes
     assert f"Held out: {held_out:,} bytes" in enough.out and not enough.err
+
+
+def prepared(*overrides, held_out=None, tokenizer=None):
+    config = config_of("tokenizer.name=bytes", *overrides)
+    texts = Texts(config.data, Listener(), held_out)
+    return prepare(texts, config.tokenizer, 257, 64, Listener(), tokenizer)
+
+
+def val_ids(data):
+    return [source.tokens("val")[:].tolist() for source in data.sources.values()]
+
+
+KINDS = {
+    "text": ["data.path=a.txt"],
+    "chats": ["data.path=a.jsonl"],
+    "tokens": ["data.path=a.bin", "data.format=tokens"],
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_record_decides_the_split_whatever_the_rule_would_choose(kind):
+    written("a.txt", prose(3000))
+    rows = ({"instruction": f"Say {i}.", "output": f"It is {i}."} for i in range(200))
+    written("a.jsonl", "\n".join(map(json.dumps, rows)))
+    written("a.bin", np.random.default_rng(0).integers(1, 250, 5000).astype("<u2").tobytes())
+    tokenizer = with_chatml(load_tokenizer("bytes"))
+    first = prepared(*KINDS[kind], tokenizer=tokenizer)
+    stored = json.dumps(first.held_out.to_json())
+    assert "cat" not in stored and "Say" not in stored
+
+    other = [*KINDS[kind], "data.val_fraction=0.3"]
+    assert val_ids(prepared(*other, tokenizer=tokenizer)) != val_ids(first)
+    record = HeldOutRecord.from_json(json.loads(stored))
+    again = prepared(*other, held_out=record, tokenizer=first.tokenizer)
+    assert val_ids(again) == val_ids(first) and again.held_out == record
+    assert not any("bit for bit" in note for note in again.sources[""].notes)
+
+
+def test_a_record_names_the_held_out_bytes_by_position_and_hash():
+    text = prose(3000).encode()
+    data = prepared(f"data.path={written('a.txt', text)}")
+    (source,) = data.held_out.sources
+    parts = [text[start:stop] for start, stop, _ in source.passages]
+    assert data.tokenizer.backend.decode(val_ids(data)[0]).encode() == b"".join(parts)
+    hashes = [hashlib.blake2b(part, digest_size=8).hexdigest() for part in parts]
+    assert [passage.hash for passage in source.passages] == hashes

@@ -56,7 +56,7 @@ def test_training_loading_and_both_exports_encode_as_the_maker_does(
 
     makers, text = llama_2_style(), prose(900)
     options = [*given_tokenizer, f"data.path={written('a.txt', text)}", "data.val_path=a.txt"]
-    monkeypatch.setattr("ivme_train.data.split.validation.PIECE_CHARS", 100)
+    monkeypatch.setattr("ivme_train.data.split.survey.PIECE_CHARS", 100)
     assert data_of(config_of(*options)).tokens("train")[:].tolist() == [*makers.encode(text).ids, 2]
     cli(*options, "out=run")
     cli("export", "run", "--format", "hf", "--out", "hf")

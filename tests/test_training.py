@@ -51,9 +51,9 @@ def test_the_loop_equals_a_plain_loop_over_the_library(small):
     model = new_model(config.model, seed=0)
     muon, adamw = ivme_train.build_optimizers(model)
     muon.param_groups[0]["dtype"] = "float32"
-    batches = Batches(data_of(config).tokens("train"), 32, 4, seed=0)
+    batches = Batches(data_of(config).tokens("train"), 32, seed=0)
     for step, record in enumerate(records("run")):
-        windows = torch.from_numpy(batches.rows(step + 1, range(4)))
+        windows = torch.tensor([batches.window(4 * step + row).ids.tolist() for row in range(4)])
         model.zero_grad()
         loss = F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
         loss.backward()

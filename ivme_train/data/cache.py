@@ -9,16 +9,19 @@ from pathlib import Path
 
 import platformdirs
 
-# Part of every name. Raise it when the same input would give different tokens.
+# Part of every entry's name. Raising it also forgets which commit each Hub dataset was pinned to,
+# so when one kind of entry changes its form, give that kind a new name instead.
 CACHE_VERSION = 1
 
 
 def cache_folder() -> Path:
+    """Return IVME_CACHE, or else the user's cache folder."""
     chosen = os.environ.get("IVME_CACHE") or platformdirs.user_cache_dir("ivme-train")
     return Path(chosen).expanduser().absolute()
 
 
 def cache_path(kind: str, *identity: object) -> Path:
+    """Return the path of an entry. `identity` is all that its content depends on, as JSON."""
     folder = cache_folder() / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder / hashlib.sha256(json.dumps([CACHE_VERSION, identity]).encode()).hexdigest()[:32]

@@ -9,23 +9,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ivme_train.config.checks import check
 from ivme_train.config.data import DataConfig, SourceConfig
 from ivme_train.data.cache import cache_path
-from ivme_train.data.dataset import Dataset, Source
+from ivme_train.data.dataset import SPLITS, Dataset, Facts, Source
 from ivme_train.data.read import hub
 from ivme_train.data.read.layout import MANIFEST
 from ivme_train.data.read.listing import LocalFile
-from ivme_train.data.tokenize.token_files import Tokens, write_checksums
-from ivme_train.data.tokenize.tokenizer import SETTINGS_FILES, Tokenizer, TokenizerSettings
+from ivme_train.data.tokenize.template import for_chat_training
+from ivme_train.data.tokenize.token_files import Tokens, token_dtype, write_checksums
+from ivme_train.data.tokenize.tokenizer import Tokenizer, TokenizerSettings
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import (
@@ -38,20 +36,24 @@ from ivme_train.files import (
     unsealed,
     write_json,
 )
+from ivme_train.migrations import migrate, versioned
+from ivme_train.migrations.complemented_chats import with_loss_masks
 
-SUFFIX, FORMAT_VERSION = ".tokens", 1
+TOKENIZER = "tokenizer.json"
+SETTINGS = "tokenizer_settings.json"
+SUFFIX = ".tokens"
 UNNAMED = "main"  # the source that data.path is
 COPIED_TOKENS = 2**23  # at a time
 
 
 def is_prepared(path: Path) -> bool:
-    """True also for a folder that was copied only in part."""
+    """Return whether this is a prepared folder, even one that was copied only in part."""
     signs = MANIFEST, f"*{SUFFIX}/*.crc", f"*{SUFFIX}/train.bin"
     return path.is_dir() and any(any(path.glob(sign)) for sign in signs)
 
 
 def prepared_source(config: DataConfig) -> tuple[Prepared, str] | None:
-    """The folder and the source's name in it, if the path is FOLDER/NAME.tokens."""
+    """Return the prepared folder and the source's name in it, if the path is FOLDER/NAME.tokens."""
     path, *more = map(Path, config.path or ["."])
     if more or path.suffix != SUFFIX or not is_prepared(path.parent):
         return None
@@ -59,34 +61,43 @@ def prepared_source(config: DataConfig) -> tuple[Prepared, str] | None:
 
 
 def hub_paths(config: DataConfig) -> list[str]:
-    """Where on the Hub a source's text is from, also if it has been prepared since."""
+    """Return where on the Hub a source's text is from, even if it has been prepared since."""
     if found := prepared_source(config):
         return list(found[0].entry(found[1])["hub_paths"])
     return [path for path in config.path or () if path.startswith(hub.PREFIX)]
 
 
 class Prepared:
+    """A folder that `prepare out=` wrote. Each of its files is checked before it is used."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self._manifest = folder, unsealed(read_json(folder / MANIFEST))
-        if not self._manifest:
+        self.folder = folder
+        stored = unsealed(read_json(folder / MANIFEST))
+        if not stored:
             raise _damaged(folder / MANIFEST, "is missing or damaged")
-        if self._manifest.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer ivme-train. Upgrade ivme-train.")
+        self._manifest = migrate("prepared", stored, folder)
         self.seq_len: int | None = self._manifest["seq_len"]  # that conversations are packed for
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        self._verify(["tokenizer.json", SETTINGS_FILES[0]], Listener())
-        settings = check(TokenizerSettings, read_json(self.folder / SETTINGS_FILES[0]))
-        return Tokenizer((self.folder / "tokenizer.json").read_bytes().decode(), settings)
+        """Return the tokenizer that made the tokens."""
+        self._verify([TOKENIZER, SETTINGS], Listener())
+        path = self.folder / SETTINGS
+        settings = check(TokenizerSettings, migrate("tokenizer_settings", read_json(path), path))
+        return Tokenizer((self.folder / TOKENIZER).read_bytes().decode(), settings)
 
     def entry(self, name: str) -> dict[str, Any]:
-        if name not in (sources := self._manifest["sources"]):
+        """Return what the manifest says of a source: its weights, dtype, facts and origin."""
+        sources = self._manifest["sources"]
+        if name not in sources:
             raise InputError(f"{self.folder} has no source {name}. It has: {', '.join(sources)}.")
         return dict(sources[name])
 
     def config(self, given: DataConfig) -> DataConfig:
-        """Points each source at its tokens. Sources that `given` lists keep their own weights."""
+        """Return `given` with each source pointing at its tokens in this folder.
+
+        The sources that `given` lists keep their own weights.
+        """
 
         def source(name: str) -> SourceConfig:
             stored = {key: self.entry(name)[key] for key in ("weight", "decay_weight")}
@@ -95,17 +106,15 @@ class Prepared:
             return own
 
         sources = {name: source(name) for name in given.sources or self._manifest["sources"]}
-        rules: dict[str, Any] = {
-            "version": self._manifest["data_version"],
-            "special_tokens": self.tokenizer.settings.reads_special,
-        }
+        config = dataclasses.replace(given, special_tokens=self.tokenizer.settings.reads_special)
         if self._manifest["is_mixture"] or given.sources:
-            return dataclasses.replace(given, path=None, sources=sources, **rules)
-        return dataclasses.replace(given, path=sources[UNNAMED].path, **rules)
+            return dataclasses.replace(config, path=None, sources=sources)
+        return dataclasses.replace(config, path=sources[UNNAMED].path)
 
     def source(self, name: str, tokenizer: Tokenizer, seq_len: int, listener: Listener) -> Source:
+        """Return a source, if it was prepared for this tokenizer and this length."""
         entry = self.entry(name)
-        source = Source(self._tokens(name), entry["dtype"], entry["facts"], [], [], is_cache=False)
+        source = Source(self._tokens(name), entry["dtype"], Facts(**entry["facts"]), is_cache=False)
         if _rules(tokenizer, source.is_chat) != _rules(self.tokenizer, source.is_chat):
             raise InputError(
                 f"{self.folder} was prepared with another tokenizer than this run's. Prepare it "
@@ -116,27 +125,23 @@ class Prepared:
                 f"The conversations in {self.folder} are packed for another length. Use "
                 f"seq_len={self.seq_len}, or prepare them again."
             )
-        stems = (
-            ["train", "val", "starts"]
-            if "conversation_starts" in source.facts
-            else ["train", "val"]
-        )
-        files = [f"{name}{SUFFIX}/{stem}.{kind}" for stem in stems for kind in ("bin", "crc")]
+        files = [file for file in self._manifest["files"] if file.startswith(f"{name}{SUFFIX}/")]
         self._verify(files, listener)
-        return source
+        return with_loss_masks(source, entry, seq_len)
 
     def _tokens(self, name: str) -> Path:
         return self.folder / f"{name}{SUFFIX}"
 
     def _verify(self, names: list[str], listener: Listener) -> None:
-        """Each machine reads a file through once, and again only when the file changes."""
+        """Check files against the manifest. Each is read once, and again only if it changes."""
 
         def verify(name: str) -> int:
-            path, (size, sha256) = self.folder / name, self._manifest["files"][name]
+            path = self.folder / name
+            size, sha256 = self._manifest["files"][name]
             if not path.is_file():
                 raise _damaged(path, "is missing")
-            if (found := path.stat().st_size) != size:
-                raise _damaged(path, f"has {found:,} bytes, not {size:,}")
+            if path.stat().st_size != size:
+                raise _damaged(path, f"has {path.stat().st_size:,} bytes, not {size:,}")
             verified = cache_path("verified", str(path), LocalFile(str(path)).version(), sha256)
             if not verified.exists():
                 if file_sha256(path) != sha256:
@@ -157,7 +162,10 @@ class Prepared:
 
 
 def _rules(tokenizer: Tokenizer, is_chat: bool) -> tuple[object, ...]:
-    template = tokenizer.settings.chat_template if is_chat else None
+    """Return all of a tokenizer that decides the tokens of a source."""
+    template = None
+    if is_chat and tokenizer.settings.chat_template:
+        template = for_chat_training(tokenizer).settings.chat_template
     return tokenizer.backend.to_str(), tokenizer.end_id, template
 
 
@@ -166,12 +174,16 @@ def _damaged(path: Path, problem: str) -> InputError:
 
 
 def refuse_occupied(folder: Path) -> None:
+    """Raise if writing a prepared folder here would replace anything else."""
     if folder.exists() and not is_prepared(folder) and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} holds other files. Give out= a new folder.")
 
 
 def write_prepared(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> None:
-    """A folder with the same data is written again, which mends it. Other data is left alone."""
+    """Write the dataset as a prepared folder.
+
+    A folder with the same data is written again, which mends it. One with other data is refused.
+    """
     refuse_occupied(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -191,29 +203,28 @@ def write_prepared(data: Dataset, config: DataConfig, seq_len: int, folder: Path
 
 
 def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dict[str, Any]:
-    (folder / "tokenizer.json").write_bytes(data.tokenizer.json.encode())
-    write_json(folder / SETTINGS_FILES[0], dataclasses.asdict(data.tokenizer.settings))
+    """Fill an empty folder, and return its manifest."""
+    (folder / TOKENIZER).write_bytes(data.tokenizer.json.encode())
+    write_json(folder / SETTINGS, dataclasses.asdict(data.tokenizer.settings))
     sources = {}
     for name, source in data.sources.items():
-        dtype = source.dtype or ("<u2" if data.tokenizer.size <= 2**16 else "<u4")
-        (own := folder / f"{name or UNNAMED}{SUFFIX}").mkdir()
-        for split in ("train", "val"):
+        dtype = token_dtype(data.tokenizer.size)
+        own = folder / f"{name or UNNAMED}{SUFFIX}"
+        own.mkdir()
+        for split in SPLITS:
             _copy(functools.partial(source.tokens, split), dtype, own / f"{split}.bin")
-        if source.starts():
-            for file in ("starts.bin", "starts.crc"):
-                shutil.copyfile(source.folder / file, own / file)
+            _copy(functools.partial(source.loss_mask, split), "u1", own / f"{split}_mask.bin")
+            _copy(functools.partial(source.starts, split), "u1", own / f"{split}_starts.bin")
         weights = {
             k: getattr(config.sources.get(name), k, None) for k in ("weight", "decay_weight")
         }
         sources[name or UNNAMED] = weights | {
             "dtype": dtype,
-            "facts": source.facts,
+            "facts": source.facts.to_dict(),
             "hub_paths": hub_paths(config.parts()[name]),
         }
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = {
-        "format_version": FORMAT_VERSION,
-        "data_version": config.version,
         "seq_len": seq_len if data.has_chats else None,
         "is_mixture": bool(config.sources),
         "sources": sources,
@@ -222,13 +233,22 @@ def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dic
             for path in files
         },
     }
-    write_json(folder / MANIFEST, sealed(manifest))
-    return sealed(manifest)
+    stored = sealed(versioned(manifest))
+    write_json(folder / MANIFEST, stored)
+    return stored
 
 
-def _copy(open_tokens: Callable[[], Tokens], dtype: str, path: Path) -> None:
-    """Maps the tokens anew for each part, so that their pages do not add up in memory."""
+def _copy(open_tokens: Callable[[], Tokens | None], dtype: str, path: Path) -> None:
+    """Copy tokens, if there are any, into a file with checksums.
+
+    They are opened anew for each part, so that their mapped pages do not add up in memory.
+    """
+    count = len(open_tokens() or ())
+    if not count:
+        return
     with path.open("wb") as file:
-        for start in range(0, len(open_tokens()), COPIED_TOKENS):
-            file.write(open_tokens()[start : start + COPIED_TOKENS].astype(dtype).data)
-    write_checksums(path, np.dtype(dtype))
+        for start in range(0, count, COPIED_TOKENS):
+            tokens = open_tokens()
+            assert tokens
+            file.write(tokens[start : start + COPIED_TOKENS].astype(dtype).data)
+    write_checksums(path, dtype)

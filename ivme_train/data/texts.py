@@ -12,71 +12,85 @@ from ivme_train.config.data import DataConfig
 from ivme_train.data.portable import prepared_source
 from ivme_train.data.read import shards
 from ivme_train.data.ready_tokens import BYTES_A_TOKEN
+from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.split.validation import SplitText, listings
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
 
 class Texts:
-    """The sources of a config. Each is surveyed when it is first needed."""
+    """The sources of a config. Each is text, ready-made tokens or part of a prepared folder."""
 
-    def __init__(self, config: DataConfig, listener: Listener) -> None:
-        self.config, self.parts, self._listener = config, config.parts(), listener
-        self.prepared = {n: found for n, p in self.parts.items() if (found := prepared_source(p))}
-        self._named = {
-            p for c in self.parts.values() for p in (*(c.path or ()), *(c.val_path or ()))
+    def __init__(
+        self, config: DataConfig, listener: Listener, held_out: HeldOutRecord | None = None
+    ) -> None:
+        """A source whose text `held_out` knows is split as that record says."""
+        self.config = config
+        self.parts = config.parts()
+        self.held_out = held_out
+        self._listener = listener
+        self.prepared = {
+            name: found for name, part in self.parts.items() if (found := prepared_source(part))
+        }
+        self.named_paths = {
+            path
+            for part in self.parts.values()
+            for path in (*(part.path or ()), *(part.val_path or ()))
         }
 
     @functools.cached_property
     def split(self) -> dict[str, SplitText]:
-        """Of the sources that are not tokens already."""
+        """Return the sources that are text, which are read when this is first asked for."""
         texts = {}
         for name, part in sorted(self.parts.items()):
             with in_source(name):
                 if part.format != "tokens" and name not in self.prepared:
-                    texts[name] = SplitText(part, self._listener, self._named)
+                    texts[name] = SplitText(part, self._listener, self.named_paths, self.held_out)
         return texts
 
     @property
     def has_chats(self) -> bool:
+        """Return whether any source holds conversations."""
         is_prepared_chat = ("val_stored" in facts for facts in self._prepared_facts())
         return any(text.is_chat for text in self.split.values()) or any(is_prepared_chat)
 
     @property
     def bytes(self) -> int:
-        """Of the training text."""
+        """Return the bytes of the training text. Those of ready-made tokens are estimated."""
         ready = self.parts.keys() - self.split.keys() - self.prepared.keys()
         size = sum(path.stat().st_size for name in ready for path in self.shard_files(name)[0])
         size = size * BYTES_A_TOKEN // 2 + sum(facts["bytes"] for facts in self._prepared_facts())
-        return size + sum(text.readings[0].survey.bytes for text in self.split.values())
+        return size + sum(text.main.survey.bytes for text in self.split.values())
 
     @property
     def longest_bytes(self) -> int:
-        """Tokens count as one long document."""
+        """Return the bytes of the longest document. Tokens count as one long document."""
         if len(self.split) < len(self.parts):
             return self.bytes
         surveys = (reading.survey for text in self.split.values() for reading in text.readings)
-        return max(survey.longest or survey.bytes for survey in surveys)
+        return max(survey.longest for survey in surveys)
 
     def _prepared_facts(self) -> list[dict[str, Any]]:
         return [folder.entry(name)["facts"] for folder, name in self.prepared.values()]
 
     def shard_files(self, name: str) -> list[list[Path]]:
-        """For training, and for validation."""
+        """Return the training files and the validation files of a source of ready-made tokens."""
         if not self.parts[name].path:
             raise InputError("data.format=tokens needs data.path. Name the .bin files.")
         both = []
-        for listing in listings(self.parts[name], self._listener, self._named):
+        for listing in listings(self.parts[name], self._listener, self.named_paths):
             files = listing.files if listing else []
             kept = (f for f in files if f.named_by_user or f.name.lower().endswith(shards.SUFFIXES))
-            paths = (file.fetch() for file in kept)
-            both.append([*{p.with_suffix(".bin") if p.suffix == ".idx" else p: 0 for p in paths}])
+            fetched = (file.fetch() for file in kept)
+            # Megatron's index stands for the file of tokens beside it.
+            paths = (p.with_suffix(".bin") if p.suffix == ".idx" else p for p in fetched)
+            both.append(list(dict.fromkeys(paths)))
         return both
 
 
 @contextlib.contextmanager
 def in_source(name: str) -> Iterator[None]:
-    """So that advice names the source's own keys."""
+    """Make the advice in an InputError name this source's own keys."""
     try:
         yield
     except InputError as error:
@@ -84,7 +98,9 @@ def in_source(name: str) -> Iterator[None]:
 
 
 def with_own_keys(message: str, source: str) -> str:
+    """Return the message with data.sources.SOURCE.path in place of data.path, and so on."""
+    if not source:
+        return message
     for key in ("path", "val_path", "format", "text_field", "encoding", "separator", "max_bytes"):
-        if source:
-            message = message.replace(f"data.{key}", f"data.sources.{source}.{key}")
+        message = message.replace(f"data.{key}", f"data.sources.{source}.{key}")
     return message

@@ -19,7 +19,7 @@ from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.prepare import prepare
 from ivme_train.data.read.corpus import Corpus, Piece
 from ivme_train.data.read.listing import list_files
-from ivme_train.data.split.validation import Reading
+from ivme_train.data.split.survey import Reading
 from ivme_train.data.texts import Texts
 from ivme_train.data.tokenize.chats import write_chats
 from ivme_train.data.tokenize.encode import write_tokens
@@ -138,17 +138,16 @@ def _score_text(
             (folder := Path(scratch, str(number))).mkdir()
             with listener.task("Tokenizing"):
                 pieces = ((piece, True) for piece in read())
-                facts = (
+                source = (
                     write_chats(pieces, tokenizer, folder, opened.window, trains=False)
                     if is_chat
                     else write_tokens(pieces, tokenizer.with_settings(is_checked=True), folder)
                 )
-            dtype, _, warnings = map(facts.pop, ("dtype", "notes", "warnings"))
-            for warning in warnings:
+            for warning in source.warnings:
                 listener.warning(warning)
-            if not facts["val_tokens"]:
+            if not source.facts.val_tokens:
                 raise InputError(f"{opened.name} finds no tokens in the text. Give it other text.")
-            sources[name] = Source(folder, dtype, facts, [], [])
+            sources[name] = source
         return score_data(opened, Dataset(tokenizer, sources), listener, stride=stride)
 
 
@@ -163,7 +162,7 @@ def score_data(
     started, stride = time.perf_counter(), stride or opened.window
     found = {}
     for name, source in data.sources.items():
-        with listener.task(f"Scoring {name or opened.name}", source.facts["val_tokens"]) as advance:
+        with listener.task(f"Scoring {name or opened.name}", source.facts.val_tokens) as advance:
             found[name] = score_source(
                 opened.model, opened.tokenizer, source, opened.window, stride, advance=advance
             )
@@ -175,10 +174,10 @@ def score_data(
         raise IvmeError("The model's loss is enormous: its run has diverged.")
     return overall | {
         "perplexity": math.exp(overall["val_loss"]),
-        "tokens": facts["val_tokens"],
-        "bytes": facts["val_bytes"],
+        "tokens": facts.val_tokens,
+        "bytes": facts.val_bytes,
         "window": opened.window,
         "stride": stride,
-        "bytes_per_s": facts["val_bytes"] / seconds,
-        "tokens_per_s": facts["val_tokens"] / seconds,
+        "bytes_per_s": facts.val_bytes / seconds,
+        "tokens_per_s": facts.val_tokens / seconds,
     }

@@ -191,9 +191,9 @@ def first_weights(spec: RunSpec, data: Dataset) -> dict[str, Tensor]:
     weights = weights_of(new_model(spec.model, spec.seed))
     counts = spec.counts
     if counts.init:
-        sample = torch.from_numpy(training_sample(mixture_of(spec, data), counts.sample_tokens))
+        sample = training_sample(mixture_of(spec, data), counts.sample_tokens)
         with applied(spec) as device:
-            tokens = torch.maximum(sample, ~sample).to(device)
+            tokens = torch.from_numpy(sample.ids).to(device)
             start_from_counts(weights, spec.model, tokens, counts.induction_head, spec.seed)
     return weights
 

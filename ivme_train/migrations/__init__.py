@@ -16,6 +16,7 @@ from typing import Any, Literal
 from ivme_train.errors import InputError
 from ivme_train.migrations import runs, sweeps
 from ivme_train.migrations.config import migrate_config
+from ivme_train.migrations.prepared import migrate_prepared
 
 # Raise this when a file that we write would mislead or confuse the previous release.
 FORMAT_VERSION = 2
@@ -27,6 +28,7 @@ Kind = Literal[
 # Each function gets a file's content, which it may change in place, and the file's format version.
 _MIGRATIONS: dict[Kind, Callable[[dict[str, Any], int], dict[str, Any]]] = {
     "config": migrate_config,
+    "prepared": migrate_prepared,
     "checkpoint": runs.migrate_checkpoint,
     "summary": runs.migrate_summary,
     "sweep": sweeps.migrate_sweep,

@@ -62,7 +62,7 @@ def step_seconds(config: Config, machine: Machine, utilisation: float | None = N
 def run_seconds(run: Run) -> float:
     """Estimate the time of the steps that a run has left, with set-up and validation."""
     steps = range(run.start_step, run.expected_steps)
-    return command_seconds(run.spec, steps, run.data.facts["val_tokens"], run.step_seconds)
+    return command_seconds(run.spec, steps, run.data.facts.val_tokens, run.step_seconds)
 
 
 def command_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_per_step: float) -> float:

@@ -35,7 +35,7 @@ class TokenCounts:
     @classmethod
     def of(cls, data: Dataset) -> TokenCounts:
         """Return the exact counts of prepared data."""
-        return cls(data.train_tokens, data.facts["val_tokens"])
+        return cls(data.train_tokens, data.facts.val_tokens)
 
 
 class Sources:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.mixture import Mixture
-from ivme_train.data.dataset import Dataset, Source
+from ivme_train.data.dataset import Dataset, MaskedTokens, Source
 from ivme_train.data.texts import with_own_keys
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
@@ -27,10 +27,10 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
     epochs = steps * spec.batch_size / sum(own.windows for own in mixture.batches.values())
     origin = "" if spec.data.path or spec.data.sources else " of Python's standard library"
     kind = "conversations" if all(s.is_chat for s in data.sources.values()) else "documents"
-    terminal.notice(f"Data: {facts['documents']:,} {kind}, {facts['bytes']:,} bytes{origin}")
+    terminal.notice(f"Data: {facts.documents:,} {kind}, {facts.bytes:,} bytes{origin}")
     terminal.notice(
-        f"Tokens: {facts['train_tokens']:,} for training ({epochs:,.2f} epochs), "
-        f"{facts['val_tokens']:,} for validation"
+        f"Tokens: {facts.train_tokens:,} for training ({epochs:,.2f} epochs), "
+        f"{facts.val_tokens:,} for validation"
     )
     terminal.notice(f"Held out: {_held_out(data, spec)}")
     if spec.data.sources:
@@ -49,7 +49,7 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
             terminal.warning(
                 f"The run repeats {what} {repeats:,.1f} times, so the model may memorise it. {fix}."
             )
-    if facts["val_bytes"] < FEWEST_VALIDATION_BYTES:
+    if facts.val_bytes < FEWEST_VALIDATION_BYTES:
         fix = "give it more validation text"
         if not any(
             part.val_path or part.val_fraction == 0.5 for part in spec.data.parts().values()
@@ -58,12 +58,12 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
         if spec.data.val_max_bytes < FEWEST_VALIDATION_BYTES:
             fix = "raise data.val_max_bytes"
         terminal.warning(
-            f"Only {facts['val_bytes']:,} bytes are held out, too little text for a reliable "
+            f"Only {facts.val_bytes:,} bytes are held out, too little text for a reliable "
             f"score, so {fix}."
         )
-    if facts["val_duplicates"]:
+    if facts.val_duplicates:
         terminal.warning(
-            f"{facts['val_duplicates']:,} of {facts['val_documents']:,} validation documents have "
+            f"{facts.val_duplicates:,} of {facts.val_documents:,} validation documents have "
             "exact duplicates in the training text, which flatters the validation loss."
         )
 
@@ -71,16 +71,18 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
 def _held_out(data: Dataset, spec: RunSpec) -> str:
     facts = data.facts
     if data.has_chats and not spec.data.sources:
-        count = facts["val_documents"]
-        return f"{facts['val_bytes']:,} bytes of replies, from {count:,} of the conversations"
-    share = facts["val_tokens"] / (facts["val_tokens"] + facts["train_tokens"])
-    return f"{facts['val_bytes']:,} bytes, {share:.2%} of the tokens"
+        count = facts.val_documents
+        return f"{facts.val_bytes:,} bytes of replies, from {count:,} of the conversations"
+    share = facts.val_tokens / (facts.val_tokens + facts.train_tokens)
+    return f"{facts.val_bytes:,} bytes, {share:.2%} of the tokens"
 
 
 def _show_sources(terminal: Terminal, data: Dataset, mixture: Mixture, steps: int) -> None:
     table = plain_table(["source"], ["documents", "tokens", "share", "in the decay", "epochs"])
     for name, epochs in mixture.epochs(steps).items():
-        sizes = (f"{data.sources[name].facts[key]:,}" for key in ("documents", "train_tokens"))
+        sizes = (
+            f"{getattr(data.sources[name].facts, key):,}" for key in ("documents", "train_tokens")
+        )
         shares = (f"{float(d.shares.get(name, 0)):.1%}" for d in (mixture.stable, mixture.decay))
         table.add_row(literal(name), *sizes, *shares, f"{epochs:,.2f}")
     terminal.console.print("", table, "")
@@ -91,11 +93,12 @@ def show_records(terminal: Terminal, data: Dataset, seq_len: int, count: int) ->
     for name, source in data.sources.items():
         records = _documents(source, seq_len + 1, data.tokenizer.end_id)
         if source.is_chat:
-            records = _conversations(source, seq_len + 1)
-        for number, ids in enumerate(itertools.islice(records, count), 1):
-            scored, shown = sum(token >= 0 for token in ids), Text()
-            for is_scored, run in itertools.groupby(ids, lambda token: token >= 0):
-                tokens = [max(token, ~token) for token in run]
+            records = _conversations(source)
+        for number, (ids, loss_mask) in enumerate(itertools.islice(records, count), 1):
+            scored, shown = loss_mask.sum(), Text()
+            pairs = zip(ids.tolist(), loss_mask.tolist(), strict=True)
+            for is_scored, run in itertools.groupby(pairs, lambda pair: pair[1]):
+                tokens = [token for token, _ in run]
                 text = printable(data.tokenizer.backend.decode(tokens, skip_special_tokens=False))
                 shown.append(f"«{text}»" if is_scored else text, "green" if is_scored else "dim")
             title = f"Record {number} of {name}" if name else f"Record {number}"
@@ -103,24 +106,20 @@ def show_records(terminal: Terminal, data: Dataset, seq_len: int, count: int) ->
             terminal.console.print(shown, soft_wrap=True)
 
 
-def _conversations(source: Source, size: int) -> Iterator[list[int]]:
-    """A token that is not scored is negative."""
-    tokens, starts = source.tokens("train"), source.starts()
-    for at in range(0, len(tokens), size):
-        cuts = np.flatnonzero(starts[at : at + size] if starts else [])[1:]
-        for ids in np.split(tokens[at : at + size], cuts):
-            yield ids[: np.flatnonzero(ids >= 0)[-1] + 1].tolist()
+def _conversations(source: Source) -> Iterator[MaskedTokens]:
+    """Yield the training conversations, each up to its last scored token."""
+    for ids, loss_mask in source.conversations("train"):
+        stop = np.flatnonzero(loss_mask)[-1] + 1
+        yield MaskedTokens(ids[:stop], loss_mask[:stop])
 
 
-def _documents(source: Source, size: int, end_id: int) -> Iterator[list[int]]:
-    """The first `size` tokens of each."""
+def _documents(source: Source, size: int, end_id: int) -> Iterator[MaskedTokens]:
+    """Yield the first `size` tokens of each training document."""
     tokens, document = source.tokens("train"), list[int]()
-    for at in range(0, len(tokens), 2**16):
-        for token in tokens[at : at + 2**16].tolist():
+    for start in range(0, len(tokens), 2**16):
+        for position, token in enumerate(tokens[start : start + 2**16].tolist(), start + 1):
             if len(document) < size:
                 document.append(token)
-            if token == end_id:
-                yield document
+            if token == end_id or position == len(tokens):
+                yield MaskedTokens(np.array(document), np.ones(len(document), bool))
                 document = []
-    if document:
-        yield document

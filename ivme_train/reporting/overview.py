@@ -53,13 +53,13 @@ def show_cost(terminal: Terminal, run: Run) -> None:
         f"Estimated time {duration(run_seconds(run))}, "
         f"memory {memory / 1e9:,.1f} GB, {tokens / size:,.2f} tokens per parameter"
     )
-    fed = min(tokens, MANY_EPOCHS * run.data.facts["train_tokens"])
+    fed = min(tokens, MANY_EPOCHS * run.data.facts.train_tokens)
     if spec.counts.init:  # which has taught the embedding and the head
         size = body_matrices(spec.model)
     if fed < FEWEST_TOKENS_PER_PARAMETER * size and not spec.init_from:
         terminal.warning(
             f"The model is starved: {size:,} parameters are too many for "
-            f"{min(tokens, run.data.facts['train_tokens']):,} different tokens. A smaller one "
+            f"{min(tokens, run.data.facts.train_tokens):,} different tokens. A smaller one "
             "learns more in the same time: lower model.width or model.layers."
         )
 

@@ -74,7 +74,7 @@ class Inputs:
     @classmethod
     def of(cls, data: Dataset, config: DataConfig, parent_sha256: str | None = None) -> Inputs:
         """Return the hashes of a prepared dataset."""
-        each = {name: source.facts["fingerprint"] for name, source in data.sources.items()}
+        each = {name: source.facts.fingerprint for name, source in data.sources.items()}
         stable = joined_hash([each[name] for name in config.weights(decaying=False)])
         return cls(
             stable,

@@ -167,7 +167,7 @@ def _checked_jobs(
         additions.refuse_other_settings(path, new, saved)
     by_data = defaultdict(list)
     for job in jobs:
-        by_data[job.run.data.facts["fingerprint"]].append(job)
+        by_data[job.run.data.facts.fingerprint].append(job)
     for members in by_data.values():
         longest = max(members, key=lambda job: job.run.expected_steps * job.spec.step_tokens)
         listener.prepared(longest.run)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,7 +79,9 @@ class Loader:
 
     def _make(self, step: int) -> Batch:
         read, own = self._rows_to_read, self._own_rows
-        ids, targets, positions = self.mixture.batch(step, read)
+        windows, loss_mask, positions = self.mixture.batch(step, read)
+        ids = windows[:, :-1]
+        targets = np.where(loss_mask[:, 1:], windows[:, 1:], IGNORE_INDEX)
         inputs = {"ids": torch.from_numpy(ids)}
         if positions is not None:
             inputs["positions"] = torch.from_numpy(positions)

@@ -103,8 +103,11 @@ def _untrained_loss(progress: Progress, vocab_size: int) -> float:
 
 def _unigram_loss(data: Dataset) -> float:
     """Return the loss of a model that knows only how common each token is."""
-    ids = np.concatenate([s.tokens("train")[:UNIGRAM_TOKENS] for s in data.sources.values()])
-    counts = np.unique(ids[ids >= 0], return_counts=True)[1]
+    scored = []
+    for source in data.sources.values():
+        ids, loss_mask = source.tokens("train")[:UNIGRAM_TOKENS], source.loss_mask("train")
+        scored.append(ids[loss_mask[:UNIGRAM_TOKENS].astype(bool)] if loss_mask else ids)
+    counts = np.unique(np.concatenate(scored), return_counts=True)[1]
     shares = counts / counts.sum()
     return float(-(shares * np.log(shares)).sum())
 

@@ -20,10 +20,10 @@ def first_summary(run: Run, parameters: int) -> Summary:
         "val_loss": None,
         "val_bpb": None,
         "val_bpb_stderr": None,
-        "val_bytes": run.data.facts["val_bytes"],
+        "val_bytes": run.data.facts.val_bytes,
         "weights_sha256": None,
         "out": run.spec.out,
-        "data": run.data.facts,
+        "data": run.data.facts.to_dict(),
         "versions": versions(),
         "hardware": run.hardware,
     }

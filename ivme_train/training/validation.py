@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Source
-from ivme_train.data.tokenize.chats import BOUNDARY
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.model.protocol import Model
 from ivme_train.optim.statistics import finite
@@ -58,13 +57,11 @@ class Score:
 
 def validation_rows(source: Source, end_id: int, window: int, stride: int) -> Iterator[Row]:
     """Yield rows that score each held-out token once. Each conversation is scored alone."""
-    tokens = source.tokens("val")
     if source.is_chat:
-        stored = tokens[:]
-        for part in np.split(stored, np.flatnonzero(stored == BOUNDARY) + 1)[:-1]:
-            row = Row.of(np.maximum(part, ~part)[:-1], part[:-1] >= 0)
-            yield from windows([row], window, stride)
+        for conversation in source.conversations("val"):
+            yield from windows([Row.of(*conversation)], window, stride)
         return
+    tokens = source.tokens("val")
     starts = range(0, len(tokens), READ_TOKENS)
     text = (Row.of(tokens[start : start + READ_TOKENS], True) for start in starts)
     yield from windows(itertools.chain([Row.of([end_id], False)], text), window, stride)
@@ -88,7 +85,7 @@ def score_source(
     of the tokens that are done. `dtype` and `batch_tokens` are as for `score_rows`.
     """
     world = world or World()
-    text_bytes = source.facts["val_bytes"]
+    text_bytes = source.facts.val_bytes
     count = max(1, min(MOST_BLOCKS, text_bytes // FEWEST_BLOCK_BYTES))
     block_nats, block_bytes = np.zeros(count), np.zeros(count)
 
@@ -109,7 +106,7 @@ def score_source(
         block_nats += np.bincount(blocks, score.losses, count)
         advance(len(blocks))
     block_nats = np.array(world.sum_numbers(block_nats.tolist()))
-    return Score(block_nats, block_bytes, source.facts["val_tokens"], text_bytes)
+    return Score(block_nats, block_bytes, source.facts.val_tokens, text_bytes)
 
 
 @functools.lru_cache(maxsize=4)

@@ -128,7 +128,7 @@ def _planned(
     listener.prepared(run)
     length = {key: getattr(asked, key) for key in LENGTHS}
     config = Config.of(run.spec, **length, **settings(asked, Role.RUNTIME))
-    steps, tokens = run.expected_steps, run.data.facts["train_tokens"]
+    steps, tokens = run.expected_steps, run.data.facts.train_tokens
     over = wanted.over or default_keys(config, steps * run.spec.step_tokens > MANY_EPOCHS * tokens)
     cost = DEFAULT_COST if wanted.cost is None else check(Positive, wanted.cost, "--cost")
     checks_start = cost >= LEAST_COST_TO_CHECK_START

@@ -37,7 +37,7 @@ def measure(arguments: Namespace) -> list[Row]:
     data, rows = data_of(configured("recipe=quick", *arguments.overrides)), []
     tokens = data.sources[""].tokens("train")[:]
     for megabytes in [arguments.size] if arguments.size else [20, 200]:
-        count = round(megabytes * 1e6 * data.facts["val_tokens"] / data.facts["val_bytes"])
+        count = round(megabytes * 1e6 * data.facts.val_tokens / data.facts.val_bytes)
         with tempfile.TemporaryDirectory() as folder:
             np.save(f"{folder}/tokens.npy", np.resize(tokens, count))
             Path(folder, "tokenizer.json").write_text(data.tokenizer.json, encoding="utf-8")
@@ -49,6 +49,6 @@ def measure(arguments: Namespace) -> list[Row]:
 def _row(folder: str) -> Row:
     text = [f"data.path={folder}/tokens.npy", f"tokenizer.name={folder}/tokenizer.json"]
     spec = configured("recipe=quick", "data.format=tokens", *text)
-    tokens, before = data_of(spec).facts["train_tokens"], peak_megabytes(spec.device)
+    tokens, before = data_of(spec).facts.train_tokens, peak_megabytes(spec.device)
     took = counting_seconds(spec)
     return {"tokens": tokens, "seconds": took, "added_mb": peak_megabytes(spec.device) - before}

@@ -58,7 +58,7 @@ def train_llama(spec: RunSpec, after_step: Pause) -> Any:
         rates = torch.optim.lr_scheduler.LambdaLR(adamw, schedule.multiplier)
         compiled = torch.compile(model, dynamic=False)
         for step in range(1, schedule.steps + 1):
-            windows = torch.from_numpy(batches.rows(step, range(spec.batch_size))).to(device)
+            windows = torch.from_numpy(batches.batch(step, range(spec.batch_size)).ids).to(device)
             ids, targets = windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
             with torch.autocast(spec.device, torch.bfloat16, enabled=spec.precision == "bf16"):
                 loss = compiled(input_ids=ids, labels=targets, shift_labels=targets).loss

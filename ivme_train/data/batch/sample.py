@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
-from numpy.typing import NDArray
 
 from ivme_train.data.batch.mixture import Mixture
-from ivme_train.data.tokenize.chats import FILLER
-from ivme_train.data.tokenize.token_files import Tokens
+from ivme_train.data.batch.windows import Batches, concatenate
+from ivme_train.data.dataset import PADDING_ID, MaskedTokens
 
 SPAN_TOKENS = 4096
 
 
-def training_sample(mixture: Mixture, most_tokens: int) -> NDArray[np.int32]:
-    """Each source has its share of `most_tokens`, and one that is smaller is taken whole.
+def training_sample(mixture: Mixture, most_tokens: int) -> MaskedTokens:
+    """Return up to about `most_tokens` tokens, without padding, with ids as int32.
 
-    As in a batch, a negative number is the complement of a token that is not scored.
+    Each source gives its share in evenly spaced spans. One that is smaller is taken whole.
     """
-    spans = [
-        span
-        for name, share in mixture.stable.shares.items()
-        for span in _even_spans(mixture.batches[name].tokens, int(share * most_tokens))
-    ]
-    return np.concatenate([span[span != FILLER] for span in spans])
+    spans = []
+    for name, share in mixture.stable.shares.items():
+        for ids, loss_mask in _even_spans(mixture.batches[name], int(share * most_tokens)):
+            is_text = loss_mask | (ids != PADDING_ID)
+            spans.append(MaskedTokens(ids[is_text].astype(np.int32), loss_mask[is_text]))
+    return concatenate(spans)
 
 
-def _even_spans(tokens: Tokens, most: int) -> list[NDArray[np.int32]]:
-    total = -(-len(tokens) // SPAN_TOKENS)
-    count = min(total, max(1, most // SPAN_TOKENS))
-    starts = (index * total // count * SPAN_TOKENS for index in range(count))
-    return [tokens[start : start + SPAN_TOKENS].astype(np.int32) for start in starts]
+def _even_spans(source: Batches, most_tokens: int) -> Iterator[MaskedTokens]:
+    total = -(-len(source.tokens) // SPAN_TOKENS)
+    count = min(total, max(1, most_tokens // SPAN_TOKENS))
+    for index in range(count):
+        start = index * total // count * SPAN_TOKENS
+        yield source.read(start, start + SPAN_TOKENS)

@@ -1,37 +1,41 @@
-"""Streams pieces of text through a tokenizer into token files."""
+"""Plain text as token files: the documents follow each other, with an end token after each."""
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from tokenizers import Encoding
 
+from ivme_train.data.dataset import SPLITS, Facts, Source, Split
 from ivme_train.data.read.corpus import Piece
+from ivme_train.data.split.survey import END_OF_DOCUMENT
 from ivme_train.data.tokenize.round_trip import RoundTrip
-from ivme_train.data.tokenize.token_files import write_checksums
+from ivme_train.data.tokenize.token_files import token_dtype, write_checksums
 from ivme_train.data.tokenize.tokenizer import ANCHOR, Tokenizer
 
 BATCH_CHARS = 2**21
 BATCH_PIECES = 2**13
 
-Batch = list[tuple[Piece, bool]]
+Batch = list[tuple[Piece, bool]]  # pieces, and whether each is for validation
 
 
 def write_tokens(
     pieces: Iterable[tuple[Piece, bool]], tokenizer: Tokenizer, folder: Path
-) -> dict[str, Any]:
-    """Writes train.bin and val.bin, with an end token after each document. Returns their facts."""
-    dtype, round_trip = np.dtype("<u2" if tokenizer.size <= 2**16 else "<u4"), RoundTrip(tokenizer)
-    digests = {False: hashlib.sha256(), True: hashlib.sha256()}
-    counts = {False: 0, True: 0}
-    val_bytes, val_documents, document = 0, dict[int, list[int]](), 0
+) -> Source:
+    """Write train.bin and val.bin from pieces that each say whether they are for validation."""
+    dtype = token_dtype(tokenizer.size)
+    round_trip = RoundTrip(tokenizer)
+    digests = {split: hashlib.sha256() for split in SPLITS}
+    counts = dict.fromkeys(SPLITS, 0)
+    val_digest = hashlib.sha256()
+    val_hashes = defaultdict[int, list[int]](list)  # of the pieces of each validation document
+    documents = text_bytes = val_bytes = 0
     with (
         (folder / "train.bin").open("wb") as train_file,
         (folder / "val.bin").open("wb") as val_file,
@@ -39,47 +43,50 @@ def write_tokens(
     ):
         for batch, encodings in _encode_ahead(_batches(pieces), tokenizer):
             round_trip.see([piece.text for piece, _ in batch], encodings)
-            ids: dict[bool, list[int]] = {False: [], True: []}
+            ids: dict[Split, list[int]] = {"train": [], "val": []}
             train_hashes = []
-            for ((text, ends_document, _), for_val), own in zip(batch, encodings, strict=True):
-                ids[for_val] += own
+            for (piece, for_val), own_ids in zip(batch, encodings, strict=True):
+                content = piece.text.encode()
+                text_bytes += len(content)
                 if for_val:
-                    val_bytes += len(text.encode())
-                    val_documents.setdefault(document, []).append(hash(text))
+                    val_bytes += len(content)
+                    val_digest.update(content + END_OF_DOCUMENT * piece.ends_document)
+                    val_hashes[documents].append(hash(content))
                 else:
-                    train_hashes.append(hash(text))
-                if ends_document:
-                    ids[for_val].append(tokenizer.end_id)
-                    document += 1
+                    train_hashes.append(hash(content))
+                if piece.ends_document:
+                    own_ids.append(tokenizer.end_id)
+                    documents += 1
+                ids["val" if for_val else "train"] += own_ids
             hash_file.write(np.array(train_hashes, np.int64).data)
-            for for_val, file in ((False, train_file), (True, val_file)):
-                tokens = np.fromiter(ids[for_val], "<u4", len(ids[for_val]))
-                digests[for_val].update(tokens.data)
-                counts[for_val] += len(tokens)
+            for split, file in zip(SPLITS, (train_file, val_file), strict=True):
+                tokens = np.fromiter(ids[split], "<u4", len(ids[split]))
+                digests[split].update(tokens.data)
+                counts[split] += len(tokens)
                 file.write(tokens.astype(dtype).data)
-    for split in ("train", "val"):
+    for split in SPLITS:
         write_checksums(folder / f"{split}.bin", dtype)
-    duplicates = _count_duplicates(list(val_documents.values()), folder / "hashes")
+    facts = Facts(
+        documents=documents,
+        bytes=text_bytes,
+        train_tokens=counts["train"],
+        val_tokens=counts["val"],
+        val_bytes=val_bytes,
+        val_documents=len(val_hashes),
+        val_duplicates=_count_duplicates(list(val_hashes.values()), folder / "hashes"),
+        fingerprint=hashlib.sha256(digests["train"].digest() + digests["val"].digest()).hexdigest(),
+        val_digest=val_digest.hexdigest(),
+    )
     (folder / "hashes").unlink()
-    return {
-        "dtype": dtype.str,
-        "notes": [],
-        "warnings": round_trip.warnings(),
-        "train_tokens": counts[False],
-        "val_tokens": counts[True],
-        "val_bytes": val_bytes,
-        "val_documents": len(val_documents),
-        "val_duplicates": duplicates,
-        "fingerprint": hashlib.sha256(digests[False].digest() + digests[True].digest()).hexdigest(),
-    }
+    return Source(folder, dtype, facts, warnings=round_trip.warnings())
 
 
 def _batches(pieces: Iterable[tuple[Piece, bool]]) -> Iterator[Batch]:
     batch: Batch = []
     chars = 0
-    for item in pieces:
-        batch.append(item)
-        chars += len(item[0].text)
+    for piece, for_val in pieces:
+        batch.append((piece, for_val))
+        chars += len(piece.text)
         if chars >= BATCH_CHARS or len(batch) >= BATCH_PIECES:
             yield batch
             batch, chars = [], 0
@@ -89,28 +96,39 @@ def _batches(pieces: Iterable[tuple[Piece, bool]]) -> Iterator[Batch]:
 def _encode_ahead(
     batches: Iterator[Batch], tokenizer: Tokenizer
 ) -> Iterator[tuple[Batch, list[list[int]]]]:
-    """The tokenizer works on the next batch, on all cores, while Python reads and writes."""
-    skipped, is_inside = len(tokenizer.anchor_ids), False
-    encode = functools.partial(tokenizer.backend.encode_batch_fast, add_special_tokens=False)
+    """Yield each batch with its ids, while the tokenizer works on the next one on all cores.
 
-    def submit(batch: Batch) -> tuple[Batch, list[bool], Future[Any]]:
-        nonlocal is_inside
-        *inside, is_inside = [is_inside, *(not piece.ends_document for piece, _ in batch)]
-        both = zip(inside, batch, strict=True)
-        texts = [ANCHOR + piece.text if at and skipped else piece.text for at, (piece, _) in both]
-        return batch, inside, pool.submit(encode, texts)
+    A piece that begins a document gets the begin tokens. One that continues a document is encoded
+    after ANCHOR if the tokenizer would otherwise put a space before it.
+    """
+    anchor = ANCHOR if tokenizer.anchor_ids else ""
+
+    def ids_of(continues: list[bool], encodings: Future[list[Encoding]]) -> list[list[int]]:
+        return [
+            own.ids[len(tokenizer.anchor_ids) :] if is_inside else tokenizer.begin_ids + own.ids
+            for is_inside, own in zip(continues, encodings.result(), strict=True)
+        ]
 
     with ThreadPoolExecutor(2) as pool:
-        for current, _ahead in itertools.pairwise(itertools.chain(map(submit, batches), [None])):
-            assert current
-            batch, inside, encodings = current
-            both = zip(inside, encodings.result(), strict=True)
-            yield batch, [e.ids[skipped:] if at else tokenizer.begin_ids + e.ids for at, e in both]
+        waiting, is_inside = [], False
+        for batch in batches:
+            texts, continues = [], []
+            for piece, _ in batch:
+                texts.append(anchor + piece.text if is_inside else piece.text)
+                continues.append(is_inside)
+                is_inside = not piece.ends_document
+            encode = tokenizer.backend.encode_batch_fast
+            waiting.append((batch, continues, pool.submit(encode, texts, add_special_tokens=False)))
+            if len(waiting) > 1:
+                batch, continues, encodings = waiting.pop(0)
+                yield batch, ids_of(continues, encodings)
+        for batch, continues, encodings in waiting:
+            yield batch, ids_of(continues, encodings)
 
 
 def _count_duplicates(val_documents: list[list[int]], train_hashes: Path) -> int:
-    """Validation documents whose every piece is also in the training text."""
-    wanted: NDArray[np.int64] = np.fromiter(itertools.chain(*val_documents), np.int64)
+    """Count the validation documents whose every piece is also in the training text."""
+    wanted = np.fromiter(itertools.chain(*val_documents), np.int64)
     found: set[int] = set()
     with train_hashes.open("rb") as file:
         while block := file.read(2**23):

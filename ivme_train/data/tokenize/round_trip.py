@@ -12,19 +12,24 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.text import command_line
 
-# Of the characters. Some real vocabularies lack a few control bytes.
+# The share of the characters that may be lost. Some real vocabularies lack a few control bytes.
 TOLERATED_LOSS = 1e-4
 
 
 class RoundTrip:
+    """Counts the characters that a tokenizer loses, and special tokens that stay plain text."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._may_lose = tokenizer.settings.is_checked and not _is_byte_level(tokenizer)
         literal = () if tokenizer.settings.reads_special else tokenizer.special_tokens.values()
         self._special = re.compile("|".join(map(re.escape, literal)) or "(?!)")
-        self._chars, self._lost, self._literal = 0, Counter[str](), Counter[str]()
+        self._chars = 0
+        self._lost = Counter[str]()
+        self._literal = Counter[str]()
 
     def see(self, texts: list[str], ids: list[list[int]]) -> None:
+        """Compare texts with what their ids decode to."""
         self._chars += sum(map(len, texts))
         self._literal.update(self._special.findall("\0".join(texts)))
         if self._may_lose:
@@ -34,7 +39,10 @@ class RoundTrip:
                     self._lost += Counter(text.strip()) - Counter(back)
 
     def lost(self) -> list[str]:
-        """Raises if text was lost: a model would score better for not having to predict it."""
+        """Return a warning if a little text was lost, and raise if more was.
+
+        A model would score better for not having to predict that text.
+        """
         if lost := self._lost.total():
             commonest = " ".join(repr(character) for character, _ in self._lost.most_common(8))
             finding = f"The tokenizer loses {lost:,} of {self._chars:,} characters: {commonest}."
@@ -47,6 +55,7 @@ class RoundTrip:
         return []
 
     def warnings(self) -> list[str]:
+        """Return the warning of `lost`, and one for each common special token in the text."""
         warnings = self.lost()
         for token, count in self._literal.most_common(3):
             fix = "To make it one token, add data.special_tokens=true."
@@ -57,7 +66,7 @@ class RoundTrip:
 
 
 def _is_byte_level(tokenizer: Tokenizer) -> bool:
-    """Then it can lose nothing, and decoding the whole text again would be wasted."""
+    """Return whether the tokenizer is a plain byte-level BPE, which can lose nothing."""
     saved = json.loads(tokenizer.json)
     pre_tokenizer = saved["pre_tokenizer"] or {}
     *splits, last = pre_tokenizer.get("pretokenizers") or [pre_tokenizer]

@@ -33,6 +33,6 @@ def choose_objective(spec: RunSpec, model: Model, data: Dataset, compile: Compil
     if not spec.softmax_samples:
         return CrossEntropy(compile)
     mixture = Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch=None)
-    sample = torch.from_numpy(training_sample(mixture, spec.counts.sample_tokens))
-    sample = sample.to(model.head.device)
-    return SampledSoftmax(torch.maximum(sample, ~sample), sample >= 0, spec)
+    sample = training_sample(mixture, spec.counts.sample_tokens)
+    ids, loss_mask = (torch.from_numpy(array).to(model.head.device) for array in sample)
+    return SampledSoftmax(ids, loss_mask, spec)
