@@ -12,7 +12,6 @@ import filelock
 from ivme_train.config.data import TokenizerConfig
 from ivme_train.data.cache import cache_folder, cache_path
 from ivme_train.data.dataset import Dataset, Facts, Source
-from ivme_train.data.ready_tokens import ReadyTokens
 from ivme_train.data.split.record import HeldOutRecord, Passage
 from ivme_train.data.split.validation import SplitText
 from ivme_train.data.texts import Texts, in_source
@@ -129,7 +128,7 @@ def _prepare_source(
         return folder.source(own_name, tokenizer, seq_len, listener)
     if name in texts.split:
         return _from_text(texts.split[name], tokenizer, seq_len, listener)
-    return ReadyTokens(texts.shard_files(name), texts.parts[name], tokenizer).source(texts.held_out)
+    return texts.ready_tokens(name, tokenizer).source(texts.held_out)
 
 
 def _as_recorded(source: Source, held_out: HeldOutRecord | None, tokenizer: Tokenizer) -> Source:

@@ -11,9 +11,11 @@ from typing import Any
 from ivme_train.config.data import DataConfig
 from ivme_train.data.portable import prepared_source
 from ivme_train.data.read import shards
-from ivme_train.data.ready_tokens import BYTES_A_TOKEN
+from ivme_train.data.read.reader import Reader
+from ivme_train.data.ready_tokens import BYTES_A_TOKEN, ReadyTokens
 from ivme_train.data.split.record import HeldOutRecord
-from ivme_train.data.split.validation import SplitText, listings
+from ivme_train.data.split.validation import SplitText, listings, open_as_recorded
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
@@ -73,12 +75,20 @@ class Texts:
     def _prepared_facts(self) -> list[dict[str, Any]]:
         return [folder.entry(name)["facts"] for folder, name in self.prepared.values()]
 
-    def shard_files(self, name: str) -> list[list[Path]]:
+    def ready_tokens(self, name: str, tokenizer: Tokenizer) -> ReadyTokens:
+        """Return a source of ready-made tokens."""
+
+        def open_source(reader: Reader) -> ReadyTokens:
+            return ReadyTokens(self.shard_files(name, reader), self.parts[name], tokenizer)
+
+        return open_as_recorded(open_source, self.held_out)
+
+    def shard_files(self, name: str, reader: Reader | None = None) -> list[list[Path]]:
         """Return the training files and the validation files of a source of ready-made tokens."""
         if not self.parts[name].path:
             raise InputError("data.format=tokens needs data.path. Name the .bin files.")
         both = []
-        for listing in listings(self.parts[name], self._listener, self.named_paths):
+        for listing in listings(self.parts[name], self._listener, self.named_paths, reader):
             files = listing.files if listing else []
             kept = (f for f in files if f.named_by_user or f.name.lower().endswith(shards.SUFFIXES))
             fetched = (file.fetch() for file in kept)

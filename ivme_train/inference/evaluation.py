@@ -17,7 +17,7 @@ from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset, Source
 from ivme_train.data.prepare import prepare
-from ivme_train.data.read.corpus import Corpus, Piece
+from ivme_train.data.read.corpus import Piece
 from ivme_train.data.read.listing import list_files
 from ivme_train.data.split.survey import Reading
 from ivme_train.data.texts import Texts
@@ -52,7 +52,7 @@ def score_files(
         data = prepare(texts, TokenizerConfig(None, 1), *sizes, listener, first.tokenizer)
         return _score_prepared(models, data, texts, listener, stride)
     listing = list_files(files.path or (), "--data", files, listener)
-    reading = Reading(Corpus(listing, files), "--data", listener)
+    reading = Reading(listing, files, "--data", listener)
     for note in reading.notes():
         listener.notice(note)
     for warning in reading.warnings():

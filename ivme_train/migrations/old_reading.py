@@ -24,12 +24,29 @@ from ivme_train.data.read.containers import StoredFile, data_suffix
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import Corpus
 from ivme_train.data.read.listing import Listing, SourceFile, find_local_files, in_order
+from ivme_train.data.read.reader import Reader
 from ivme_train.errors import InputError
+from ivme_train.events import Listener
 
 ZIPPED_DOCUMENTS = {".odt", ".ods", ".pptx", ".jar", ".whl", ".npz", ".pt", ".pth", ".apk"}
 VERSION_1_RECORDS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
 VERSION_1_UNREAD = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".arrow"}
 VERSION_2_FIELDS = (*conversations.TURNS, "instruction", "input", "output", "system")
+
+
+@dataclasses.dataclass(frozen=True)
+class OldReader(Reader):
+    """Finds files and reads them by the rules of one data.version."""
+
+    version: int
+
+    def list_files(
+        self, patterns: Sequence[str], key: str, config: DataConfig, listener: Listener
+    ) -> Listing:
+        return old_listing(patterns, key, config, self.version)
+
+    def corpus(self, listing: Listing, config: DataConfig, max_bytes: int | None) -> Corpus:
+        return OldCorpus(listing, config, max_bytes, self.version)
 
 
 def old_listing(patterns: Sequence[str], key: str, config: DataConfig, version: int) -> Listing:

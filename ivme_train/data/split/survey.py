@@ -7,8 +7,11 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ivme_train.config.data import DataConfig
 from ivme_train.data.cache import cache_path
-from ivme_train.data.read.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Corpus, Piece
+from ivme_train.data.read.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Piece
+from ivme_train.data.read.listing import Listing
+from ivme_train.data.read.reader import Reader
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import read_json, write_json
@@ -35,15 +38,22 @@ class Survey:
 class Reading:
     """A corpus with its survey, which is cached for as long as no file changes."""
 
-    def __init__(self, corpus: Corpus, key: str, listener: Listener) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        config: DataConfig,
+        key: str,
+        listener: Listener,
+        max_bytes: int | None = None,
+        reader: Reader | None = None,
+    ) -> None:
         """`key` is the setting or flag that named the files, which error messages quote."""
-        self.corpus = corpus
-        self._versions = corpus.versions()
-        config = corpus.config
-        settings = (config.format, config.text_field, config.encoding, config.separator)
-        cached = cache_path(
-            "surveys", self._versions, settings, config.prefers_conversations, corpus.max_bytes
-        )
+        reader = reader or Reader()
+        self.corpus = reader.corpus(listing, config, max_bytes)
+        self._versions = self.corpus.versions()
+        settings = (config.format, config.text_field, config.encoding, config.separator, max_bytes)
+        rules = (repr(reader), config.prefers_conversations)
+        cached = cache_path("surveys", self._versions, settings, rules)
         if known := read_json(cached):
             self.survey = Survey(**known)
         else:

@@ -3,20 +3,67 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Protocol, TypeVar
 
 from ivme_train.config.data import DataConfig
 from ivme_train.data.cache import cache_path
 from ivme_train.data.read.conversations import Conversation
-from ivme_train.data.read.corpus import Corpus, Piece
-from ivme_train.data.read.listing import Listing, list_files, standard_library
+from ivme_train.data.read.corpus import Piece
+from ivme_train.data.read.listing import Listing, standard_library
+from ivme_train.data.read.reader import Reader
 from ivme_train.data.split.record import HeldOutRecord, Passage
 from ivme_train.data.split.selection import choose_passages
 from ivme_train.data.split.survey import Reading
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, read_json, write_json
+from ivme_train.migrations.old_reading import OldReader
+
+
+class KnownByContent(Protocol):
+    """A source that has been opened and hashed."""
+
+    sha256: str
+
+
+Opened = TypeVar("Opened", bound=KnownByContent)
+
+
+class SourceText:
+    """The files of one source, surveyed: those of data.path, and any that are for validation."""
+
+    def __init__(
+        self, config: DataConfig, listener: Listener, taken: Collection[str], reader: Reader
+    ) -> None:
+        """`taken` are the files that other sources have named."""
+        listing, val_listing = listings(config, listener, taken, reader)
+        self.readings = [Reading(listing, config, "data.path", listener, config.max_bytes, reader)]
+        if val_listing:
+            self.readings.append(
+                Reading(val_listing, config, "data.val_path", listener, None, reader)
+            )
+        self.is_chat = bool(self.readings[0].survey.conversations)
+        if bool(self.readings[-1].survey.conversations) != self.is_chat:
+            raise InputError(
+                "data.path and data.val_path must both be conversations, or both text."
+            )
+        self.sha256 = checksum([reading.survey.digest for reading in self.readings])
+
+
+def open_as_recorded(
+    open_source: Callable[[Reader], Opened], held_out: HeldOutRecord | None
+) -> Opened:
+    """Open a source as its run first did. Text that is new to the run is read as usual."""
+    if held_out and held_out.reading_rules:
+        with contextlib.suppress(InputError):
+            source = open_source(OldReader(held_out.reading_rules))
+            if held_out.find(source.sha256):
+                return source
+    return open_source(Reader())
 
 
 class SplitText:
@@ -34,23 +81,17 @@ class SplitText:
         held_out: HeldOutRecord | None = None,
     ) -> None:
         """`taken` are the files that other sources have named."""
-        listing, val_listing = listings(config, listener, taken)
-        self.main = Reading(Corpus(listing, config, config.max_bytes), "data.path", listener)
-        self.readings = [self.main]
-        if val_listing:
-            self.readings.append(Reading(Corpus(val_listing, config), "data.val_path", listener))
-        self.is_chat = bool(self.main.survey.conversations)
-        if bool(self.readings[-1].survey.conversations) != self.is_chat:
-            raise InputError(
-                "data.path and data.val_path must both be conversations, or both text."
-            )
+        text = open_as_recorded(functools.partial(SourceText, config, listener, taken), held_out)
+        self.readings = text.readings
+        self.main = text.readings[0]
+        self.is_chat = text.is_chat
+        self.sha256 = text.sha256
         self.bytes = sum(reading.survey.bytes for reading in self.readings)
-        self.sha256 = checksum([reading.survey.digest for reading in self.readings])
 
         recorded = held_out.find(self.sha256) if held_out else None
         self.passages = recorded.passages if recorded else ()
         self.share = 0.0  # of the bytes that newly chosen passages aim at
-        if not recorded and not val_listing:
+        if not recorded and len(self.readings) == 1:
             target = min(self.main.survey.bytes * config.val_fraction, config.val_max_bytes)
             self.share = target / self.main.survey.bytes
             self.passages = self._choose(target, config.val_max_bytes, listener)
@@ -117,19 +158,20 @@ def _words_of(conversation: Conversation) -> str:
 
 
 def listings(
-    config: DataConfig, listener: Listener, taken: Collection[str]
+    config: DataConfig, listener: Listener, taken: Collection[str], reader: Reader | None = None
 ) -> tuple[Listing, Listing | None]:
     """Return a source's training files, and its validation files if it has any.
 
     The training files leave out the validation files and those in `taken`.
     """
+    reader = reader or Reader()
     if config.path:
-        training = list_files(config.path, "data.path", config, listener)
+        training = reader.list_files(config.path, "data.path", config, listener)
     else:
         training = standard_library()
     training.leave_out(set(taken) - set(config.path or ()), "files of other sources")
     if not config.val_path:
         return training, Listing(training.validation) if training.validation else None
-    validation = list_files(config.val_path, "data.val_path", config, listener)
+    validation = reader.list_files(config.val_path, "data.val_path", config, listener)
     training.leave_out({file.name for file in validation.files}, "validation files in data.path")
     return training, validation
