@@ -15,6 +15,8 @@ from ivme_train.text import command_line
 
 
 class Chat:
+    """Holds the messages so far, and gives the model's reply to each new one."""
+
     def __init__(
         self, opened: LanguageModel, sampling: Sampling, system: str | None = None
     ) -> None:
@@ -24,33 +26,37 @@ class Chat:
                 "This model has not learned to chat. Use ivme-train sample, or teach it: "
                 + command_line("ivme-train", *teach)
             )
-        self._model, self._tokenizer = opened.model, stopping_after_replies(opened.tokenizer)
+        self._model = opened.model
+        self._tokenizer = stopping_after_replies(opened.tokenizer)
         self._sampling = sampling
         self._system = [{"role": "system", "content": checked(system)}] if system else []
         self.messages: list[Message] = []
 
     def reply(self, message: str, listener: Listener) -> Iterator[str]:
-        """As much of the reply as the caller takes stays in the conversation."""
+        """Yield the reply in parts. As much of it as the caller takes stays in the conversation."""
         model, tokenizer = self._model, self._tokenizer
         self.messages.append({"role": "user", "content": checked(message)})
         room = model.config.context - min(self._sampling.length, model.config.context // 4)
         count = len(self.messages)
-        while len(ids := self._prompt()) > room and len(self.messages) > 1:
+        ids = self._prompt()
+        while len(ids) > room and len(self.messages) > 1:
             del self.messages[:2]
+            ids = self._prompt()
         if len(ids) >= model.config.context:
             listener.warning("The message is longer than the context. The model sees only its end.")
         elif len(self.messages) < count:
             listener.notice("The context is full, so the oldest exchange is forgotten.")
-        self.messages.append(answer := {"role": "assistant", "content": ""})
-        seed = self._sampling.seed
-        sampling = dataclasses.replace(
-            self._sampling, seed=None if seed is None else seed + count - 1
-        )
+        answer = {"role": "assistant", "content": ""}
+        self.messages.append(answer)
+        sampling = self._sampling
+        if sampling.seed is not None:  # Each reply gets other random numbers.
+            sampling = dataclasses.replace(sampling, seed=sampling.seed + count - 1)
         for text in stream_ids(model, tokenizer, ids, sampling, starts_text=False):
             answer["content"] += text
             yield text
 
     def _prompt(self) -> list[int]:
+        """Return the ids of the conversation so far, up to where the next reply begins."""
         tokenizer, messages = self._tokenizer, self._system + self.messages
         ids = encode_chat(tokenizer, messages, prompting=True)[0]
         if ids != encode_chat(tokenizer, messages)[0]:

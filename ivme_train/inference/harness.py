@@ -23,26 +23,35 @@ TemplateLM: Any = import_extra("lm_eval.api.model", "eval").TemplateLM
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
+    """One of our models, with the methods that the harness calls."""
+
     def __init__(self, opened: LanguageModel) -> None:
         super().__init__()
-        self._model, self._tokenizer, self._window = opened.model, opened.tokenizer, opened.window
+        self._model = opened.model
+        self._tokenizer = opened.tokenizer
+        self._window = opened.window
 
     @property
     def eot_token_id(self) -> int:
+        """The token that ends a document."""
         return self._tokenizer.end_id
 
     def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
+        """Return the text's ids, with no special token added."""
         return encode(self._tokenizer, string)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """A token that spans the join counts for the continuation, which is thus never empty."""
+        """Return the ids of both. A token that spans the join counts for the continuation."""
         whole, alone = self.tok_encode(context + continuation), self.tok_encode(context.rstrip())
         differences = (i for i, (a, b) in enumerate(zip(whole, alone, strict=False)) if a != b)
         shared = min(next(differences, len(alone)), len(whole) - 1 if continuation else len(whole))
         return whole[:shared], whole[shared:]
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        """Each request ends in a context's ids and a continuation's."""
+        """Return each continuation's log-likelihood, and whether greedy decoding would give it.
+
+        A request ends in the ids of its context and those of its continuation.
+        """
         rows = ((i, row) for i, request in enumerate(requests) for row in self._rows(*request[-2:]))
         results = [(0.0, True)] * len(requests)
         for i, score in score_rows(self._model, rows):
@@ -52,15 +61,17 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return results
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        """Return the log-likelihood of each whole text."""
         pairs = [([self.eot_token_id], self.tok_encode(request.args[0])) for request in requests]
         return [score for score, _ in self._loglikelihood_tokens(pairs)]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        """Return each prompt's continuation, up to the first of its stop strings."""
         return [self._generate(*request.args) for request in requests]
 
     def _generate(self, prompt: str, options: dict[str, Any]) -> str:
         until = options.get("until") or []
-        stops, text = [until] if isinstance(until, str) else until, ""
+        stops = [until] if isinstance(until, str) else until
         lengths = (options.get(key) for key in ("max_gen_toks", "max_new_tokens", "max_tokens"))
         is_sampled = options.get("do_sample", bool(options.get("temperature")))
         sampling = Sampling(
@@ -70,14 +81,16 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             top_p=options.get("top_p") or 1,
             seed=random.getrandbits(31),  # Tasks.run has seeded this generator.
         )
+        text = ""
         for part in stream_text(self._model, self._tokenizer, prompt, sampling):
             text += part
-            if found := [text.index(stop) for stop in stops if stop and stop in text]:
+            found = [text.index(stop) for stop in stops if stop and stop in text]
+            if found:
                 return text[: min(found)]
         return text
 
     def _rows(self, context: list[int], continuation: list[int]) -> Iterator[Row]:
-        """A continuation beyond the window is scored in parts, each with the context that fits."""
+        """Yield a row for each window of the continuation, with as much context as fits."""
         if context == [self.eot_token_id]:  # The harness's way to say that there is no context.
             context = []
         context = self._tokenizer.begin_ids + context or [self.eot_token_id]
@@ -107,13 +120,13 @@ class Tasks:
 
     @functools.cached_property
     def _loaded(self) -> Any:
-        """Their data is read once, however many models or steps are scored."""
+        """The tasks with their data, which is read once however often they are scored."""
         return self._manager.load(self._names)
 
     def run(
         self, opened: LanguageModel, limit: int | None, with_errors: bool = True
     ) -> dict[str, dict[str, float]]:
-        """`with_errors` adds standard errors, some of which take a slow bootstrap."""
+        """Return each task's metrics. `with_errors` adds standard errors, which can be slow."""
         # The seeds and defaults are simple_evaluate's, which also spends seconds listing packages.
         random.seed(0)
         np.random.seed(1234)
@@ -146,6 +159,7 @@ class Tasks:
 
 
 def _defined_in(folder: Path) -> list[str]:
+    """Return the names of the tasks that a folder's YAML files define."""
     try:
         # BaseLoader leaves the harness's own tags, such as !function, as plain text.
         files = [

@@ -20,7 +20,7 @@ PUBLIC_WINDOW = 1024
 def open_model(
     name: str, listener: Listener, device: str, step: Step = None, trust: bool = False
 ) -> LanguageModel:
-    """`step` chooses among a run's weights. `trust` lets a model run code of its own."""
+    """Open a model. `step` chooses among a run's weights, and `trust` lets its own code run."""
     path = user_path(name)
     if (path / "config.json").is_file():
         location = str(path)
@@ -40,12 +40,13 @@ def open_model(
 
 
 def _is_hub_name(name: str) -> bool:
-    """A name whose first part is a folder here is a mistyped path, and is not sent to the Hub."""
+    """Return whether to ask the Hub. If the first part is a folder here, it is a mistyped path."""
     found = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name, re.ASCII)
     return bool(found and not user_path(found[1]).exists())
 
 
 def with_window(opened: LanguageModel, window: int | None, stride: int | None) -> LanguageModel:
+    """Return the model with the window that --window asks for, after checking it and --stride."""
     context = opened.model.config.context
     if window and window > context:
         raise InputError(

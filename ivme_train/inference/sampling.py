@@ -22,6 +22,8 @@ from ivme_train.model.transformer import Transformer
 
 @dataclass(frozen=True)
 class Sampling:
+    """How to draw tokens. A temperature of 0 is greedy, and a top_k of 0 sets no limit."""
+
     length: Count
     temperature: NonNegative = 0.8
     top_k: Index = 0
@@ -34,6 +36,7 @@ class Sampling:
 
 
 def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    """Draw the next token from its logits, [V]."""
     if sampling.temperature == 0:
         return int(logits.argmax())
     ranked, ids = logits.double().topk(min(sampling.top_k or len(logits), len(logits)))
@@ -43,10 +46,11 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> in
 
 
 class Decoder:
-    """The next token's logits for a window that grows. It caches what the model allows."""
+    """Gives the next token's logits for a window that grows. It caches what the model allows."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._cache = model, Cache()
+        self._model = model
+        self._cache = Cache()
         self._past: Any = None  # The cache of a model from transformers.
 
     def __call__(self, window: list[int]) -> Tensor:
@@ -65,14 +69,16 @@ class Decoder:
 def generate(
     model: Model, prompt: list[int], sampling: Sampling, allowed: Tensor, cached: bool = True
 ) -> Iterator[int]:
-    """Each new token. When the context is full, its older half is dropped."""
+    """Yield new tokens from among the `allowed` ones. A full context drops its older half."""
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
     context = model.config.context
-    window, decoder = prompt[-context:], Decoder(model)
+    window = prompt[-context:]
+    decoder = Decoder(model)
     for _ in range(sampling.length):
         if len(window) > context:
-            window, decoder = window[-max(1, context // 2) :], Decoder(model)
+            window = window[-max(1, context // 2) :]
+            decoder = Decoder(model)
         logits = (decoder if cached else Decoder(model))(window).cpu()
         if not logits.isfinite().all():
             raise IvmeError("The model's output is not finite: its run has diverged.")
@@ -81,6 +87,7 @@ def generate(
 
 
 def checked(text: str) -> str:
+    """Return a user's prompt, cleaned as training text is. Refuse one that is not Unicode."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -91,13 +98,14 @@ def checked(text: str) -> str:
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Return a prompt's ids, with no special token added."""
     return list(tokenizer.prompt_backend.encode(checked(text), add_special_tokens=False).ids)
 
 
 def stream_text(
     model: Model, tokenizer: Tokenizer, prompt: str, sampling: Sampling
 ) -> Iterator[str]:
-    """The continuation, up to the end of the document. An empty prompt starts a document."""
+    """Yield the continuation in parts, until its document ends. An empty prompt starts one."""
     ids = tokenizer.begin_ids + encode(tokenizer, prompt)
     return stream_ids(model, tokenizer, ids or [tokenizer.end_id], sampling, starts_text=not prompt)
 
@@ -105,13 +113,16 @@ def stream_text(
 def stream_ids(
     model: Model, tokenizer: Tokenizer, ids: list[int], sampling: Sampling, starts_text: bool
 ) -> Iterator[str]:
-    backend, allowed = tokenizer.backend, torch.zeros(model.config.vocab_size, dtype=torch.bool)
+    """Yield the text that continues `ids` in parts. With `starts_text`, it begins a text."""
+    backend = tokenizer.backend
+    allowed = torch.zeros(model.config.vocab_size, dtype=torch.bool)
     allowed[[i for t, i in backend.get_vocab().items() if not t.startswith(UNUSED_PREFIX)]] = True
     # A token's text can depend on the one before, and a character can span several tokens.
     stream = DecodeStream(
         None if starts_text else tokenizer.plain_ids("."), skip_special_tokens=False
     )
-    stops, waiting = tokenizer.stop_ids, False
+    stops = tokenizer.stop_ids
+    waiting = False  # for the rest of a character
     for token in generate(model, ids, sampling, allowed):
         if token in stops:
             break

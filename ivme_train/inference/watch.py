@@ -26,10 +26,11 @@ if TYPE_CHECKING:
 
 
 class Watcher:
-    """Make it before training starts, because that checks the names of the tasks."""
+    """Does what the `watch` settings ask. Making it checks the tasks, so make it early."""
 
     def __init__(self, config: WatchConfig, listener: Listener) -> None:
-        self._config, self._listener = config, listener
+        self._config = config
+        self._listener = listener
         self._tasks: Tasks | None = None
         for folder in sorted(config.task_folders):
             if not targets.is_allowed(folder):
@@ -45,7 +46,10 @@ class Watcher:
     def __call__(
         self, model: Model, tokenizer: Tokenizer, window: int, as_chat: bool = False
     ) -> dict[str, Any]:
-        """With `as_chat`, each prompt is a user's message. A failure is only a warning."""
+        """Return the samples and the tasks' scores. A failure is only a warning.
+
+        With `as_chat`, each prompt is a user's message.
+        """
         opened = LanguageModel("the run", model, tokenizer, window)
         samples: list[dict[str, str]] = []
         scores: dict[str, dict[str, float]] = {}
@@ -80,8 +84,9 @@ class Watcher:
 
 @contextlib.contextmanager
 def _undisturbed(model: Model) -> Iterator[None]:
-    """The harness seeds the global random generators, so they are put back afterwards."""
-    was_training, python, numpy = model.training, random.getstate(), np.random.get_state()
+    """Put the model in eval mode. Afterwards, restore it and the generators that lm-eval seeds."""
+    was_training = model.training
+    python, numpy = random.getstate(), np.random.get_state()
     model.eval()
     try:
         with seeded(model.head.device, 0):

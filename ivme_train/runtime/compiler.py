@@ -8,16 +8,21 @@ from typing import Any
 
 import torch
 
+# Takes a function, and returns one that computes the same.
 Compile = Callable[..., Callable[..., Any]]
 
 
 def eager(function: Callable[..., Any], fullgraph: bool = True) -> Callable[..., Any]:
+    """Return the function as it is. This is the `Compile` of a run that does not compile."""
     return function
 
 
 @functools.lru_cache(maxsize=1)
 def compiler_for(shapes: Hashable, threads: int) -> Compile:
-    """Runs of the same shapes share their kernels. Any other starts with a clean compiler."""
+    """Return a `Compile` for a run. Runs of the same `shapes` share their kernels.
+
+    Any other run starts with a clean compiler.
+    """
     torch.compiler.reset()
 
     def compile(function: Callable[..., Any], fullgraph: bool = True) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 @functools.cache
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bf16 where the hardware multiplies it natively. Emulated bf16 is far slower than fp32."""
+    """Return bf16 where the hardware has it, and else fp32, as emulated bf16 is far slower."""
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
@@ -30,9 +30,10 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 
 @functools.cache
 def _settle_kernels() -> None:
-    """MKL picks a function's kernel at its first call, which must be made by one thread alone.
+    """Call some functions once from this thread alone, so that MKL picks their kernels now.
 
-    A second thread may get a less exact kernel, and the run would not repeat (pytorch#188792).
+    If two threads made a function's first call at once, one might get a less exact kernel, and the
+    run would not repeat (pytorch#188792).
     """
     for dtype in (torch.float32, torch.float64):
         for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt):
@@ -41,7 +42,10 @@ def _settle_kernels() -> None:
 
 @contextlib.contextmanager
 def using_threads(count: int | None = None) -> Iterator[None]:
-    """torch's own default ignores a container's quota, and its threads then wait for each other."""
+    """Let torch use `count` threads inside, by default one for each core that is available.
+
+    torch's own default ignores a container's quota, and its threads then wait for each other.
+    """
     _settle_kernels()
     before = torch.get_num_threads()
     torch.set_num_threads(count or default_threads())
@@ -52,7 +56,7 @@ def using_threads(count: int | None = None) -> Iterator[None]:
 
 
 def map_on_cores(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
-    """Runs `function` on each item, with torch's threads divided evenly among the workers.
+    """Run `function` on each item, with torch's threads divided evenly among the workers.
 
     Small operations are too short to split among threads: the threads mostly wait for each other.
     """
@@ -69,6 +73,7 @@ def map_on_cores(function: Callable[[T], R], items: Sequence[T], workers: int) -
 
 @functools.cache
 def _pool(workers: int, threads: int) -> ThreadPoolExecutor:
+    """Return a pool in which each worker has its share of torch's threads."""
     all_started = threading.Barrier(workers)
 
     def take_share(_: int) -> None:

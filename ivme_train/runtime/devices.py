@@ -39,6 +39,8 @@ LARGEST_KEPT_BYTES = 2**25  # glibc returns a larger tensor to the system as soo
 
 @dataclass(frozen=True)
 class Runtime:
+    """The settings that depend on the machine, with none left at `auto`."""
+
     device: Device
     precision: Precision
     compile: bool
@@ -46,7 +48,7 @@ class Runtime:
 
 
 def own_gpu() -> int | None:
-    """Each rank keeps to one GPU, because using another would take memory there."""
+    """Return the index of this rank's GPU. Asking about any other would take memory there."""
     if process_count() == 1:
         return None  # the current one
     return int(os.environ.get("LOCAL_RANK", 0)) % max(1, int(torch.cuda.device_count()))
@@ -54,13 +56,12 @@ def own_gpu() -> int | None:
 
 @functools.cache
 def gpu_problem() -> str | None:
-    """Why torch cannot use the NVIDIA GPU that this machine has, and the fix."""
+    """Return why torch cannot use this machine's NVIDIA GPU, and the fix. None if it can."""
     older = "install a torch built for an older CUDA, such as 12.6 (pytorch.org/get-started)."
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability(own_gpu())
-        built_for = [
-            int(found[1]) for a in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", a))
-        ]
+        architectures = " ".join(torch.cuda.get_arch_list())  # such as sm_75 and compute_120
+        built_for = [int(number) for number in re.findall(r"_(\d+)", architectures)]
         if torch.version.cuda and 10 * major + minor < min(built_for, default=0):
             return f"This torch has no code for GPUs of compute capability {major}.{minor}: {older}"
         if torch.version.cuda and major > max(built_for, default=999) // 10:
@@ -68,7 +69,10 @@ def gpu_problem() -> str | None:
                 f"This torch is too old for GPUs of compute capability {major}.{minor}: install "
                 "one built for CUDA 12.8 or newer (pytorch.org/get-started)."
             )
-    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and (gpu := _nvidia_gpu()):
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        gpu = _nvidia_gpu()
+        if not gpu:
+            return None
         if not torch.version.cuda:
             return f"This torch was built without CUDA. For the {gpu}, install a CUDA build."
         needs = f"This torch needs CUDA {torch.version.cuda}, and cannot use the {gpu}."
@@ -79,6 +83,7 @@ def gpu_problem() -> str | None:
 
 
 def _nvidia_gpu() -> str | None:
+    """Return the first GPU and its driver as nvidia-smi names them, if there is one."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         lines = subprocess.run(query, capture_output=True, check=True, text=True, timeout=20).stdout
@@ -88,13 +93,14 @@ def _nvidia_gpu() -> str | None:
 
 
 def available_devices() -> list[str]:
-    """Best first."""
+    """Return the kinds of device that this process can train on, best first."""
     mps = torch.backends.mps.is_available() and process_count() == 1
     usable = {"cuda": torch.cuda.is_available() and not gpu_problem(), "mps": mps, "cpu": True}
     return [name for name, is_usable in usable.items() if is_usable]
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the device of that name, or the best one for "auto". Refuse one that is not here."""
     devices = available_devices()
     if name not in ("auto", *devices):
         problem = gpu_problem() if name == "cuda" else None
@@ -111,7 +117,7 @@ def choose_device(name: str) -> torch.device:
 
 @functools.cache
 def missing_compiler(device: str) -> str | None:
-    """What torch.compile lacks on this device, if anything."""
+    """Return what torch.compile lacks on this device, or None if it can work."""
     if device == "mps":
         return "compile support on MPS"
     if device == "cuda" and not importlib.util.find_spec("triton"):
@@ -129,7 +135,10 @@ def missing_compiler(device: str) -> str | None:
 
 
 def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = None) -> Runtime:
-    """What was left open follows the saved run, as far as this machine allows."""
+    """Settle the device, precision, compiler and threads, and warn of choices that are slow.
+
+    What the config leaves open follows the `saved` run, as far as this machine allows.
+    """
     if saved and saved.device in available_devices() and config.device in ("auto", saved.device):
         compiled = saved.compile and not missing_compiler(saved.device)
         config = Config.of(
@@ -139,17 +148,16 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
             compile=compiled if config.compile == "auto" else config.compile,
             threads=config.threads or saved.threads,
         )
-    if (config.threads or 1) > (cores := available_cores()):
+    cores = available_cores()
+    if (config.threads or 1) > cores:
         listener.warning(
             f"threads={config.threads} is more than the cores available, which is slow. "
             f"threads={cores} is faster, and rounds differently."
         )
     device = choose_device(config.device)
-    if config.device == "auto" and device.type != "cuda" and (problem := gpu_problem()):
-        listener.warning(f"The run will not use the GPU. {problem}")
-    native = "bf16" if fastest_dtype(device) == torch.bfloat16 else "fp32"
-    if native == "fp32" and device.type == "cuda" and torch.cuda.get_device_capability() >= (7, 0):
-        native = "fp16"
+    if config.device == "auto" and device.type != "cuda" and gpu_problem():
+        listener.warning(f"The run will not use the GPU. {gpu_problem()}")
+    native = _native_precision(device)
     is_emulated = device.type == "cpu" if config.precision == "fp16" else native != "bf16"
     if config.precision in ("bf16", "fp16") and is_emulated:
         listener.warning(
@@ -162,7 +170,7 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
         )
     if missing:
         listener.notice(f"Found no {missing}, so the model runs in eager mode, which is slower.")
-    precision: Any = native if config.precision == "auto" else config.precision
+    precision = native if config.precision == "auto" else config.precision
     chosen: Any = device.type
     return Runtime(
         device=chosen,
@@ -172,9 +180,17 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
     )
 
 
+def _native_precision(device: torch.device) -> Precision:
+    """Return the precision in which the device multiplies fastest."""
+    if fastest_dtype(device) == torch.bfloat16:
+        return "bf16"
+    has_fp16 = device.type == "cuda" and torch.cuda.get_device_capability() >= (7, 0)
+    return "fp16" if has_fp16 else "fp32"
+
+
 @contextlib.contextmanager
 def applied(spec: RunSpec) -> Iterator[torch.device]:
-    """Sets torch up for a run, and gives the caller its own settings back afterwards."""
+    """Set torch up for a run and yield its device. Restore the settings afterwards."""
     deterministic = torch.are_deterministic_algorithms_enabled()
     if spec.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -196,7 +212,7 @@ def applied(spec: RunSpec) -> Iterator[torch.device]:
 
 
 def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """In memory from which a copy to the device need not wait."""
+    """Return the tensor in memory from which a copy to the device need not wait."""
     if device.type != "cuda":
         return tensor
     with torch.cuda.device(device):  # a new thread would otherwise open GPU 0
@@ -204,9 +220,9 @@ def pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def keep_freed_memory() -> None:
-    """Otherwise glibc returns each large tensor to the system, and faults it in again next step."""
+    """Tell glibc to keep freed memory, or it would fault each large tensor in again every step."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # the numbers of malloc.h
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, LARGEST_KEPT_BYTES)
         libc.mallopt(trim_threshold, 2**30)
@@ -214,6 +230,7 @@ def keep_freed_memory() -> None:
 
 
 def hardware_name(device: str) -> str:
+    """Return the maker's name for this GPU or CPU."""
     if device == "cuda":
         return torch.cuda.get_device_name(own_gpu())
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -221,12 +238,14 @@ def hardware_name(device: str) -> str:
 
 
 def describe_hardware(spec: RunSpec, processes: int) -> dict[str, Any]:
+    """Return the `hardware` section of a run's summary."""
     name = hardware_name(spec.device)
     choices = {key: getattr(spec, key) for key in ("device", "precision", "compile", "threads")}
     return {"name": name, "system": platform.system(), "processes": processes} | choices
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the packages that a run's numbers depend on."""
     packages = ("ivme-train", "torch", "tokenizers", "numpy")
     installed = {name: importlib.metadata.version(name) for name in packages}
     return installed | {"python": platform.python_version()}

@@ -11,7 +11,7 @@ import torch
 
 @contextlib.contextmanager
 def seeded(device: torch.device, *numbers: int) -> Iterator[None]:
-    """Inside, torch's generators follow from `numbers` alone. Afterwards they are as they were."""
+    """Seed torch's generators from `numbers` alone, and put them back as they were afterwards."""
     seed = zlib.crc32(b" ".join(b"%d" % number for number in numbers))
     on_gpu = device.type in ("cuda", "mps")
     with torch.random.fork_rng(

@@ -12,10 +12,13 @@ STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 
 
 def exit_code(signal_name: str | None) -> int:
+    """Return the exit code of a command that this signal stopped, as shells give it."""
     return 130 if signal_name == "SIGINT" else 143
 
 
 class StopRequest:
+    """Inside this context, a signal is only noted. A second Ctrl-C still interrupts at once."""
+
     def __init__(
         self,
         names: Iterable[str] = STOP_SIGNALS,
@@ -24,16 +27,21 @@ class StopRequest:
         save_on: Iterable[str] = (),
     ) -> None:
         """The signals of `save_on` ask for a checkpoint, after which the run goes on."""
-        self._save_on, self._wants_save = [getattr(signal, name) for name in save_on], False
-        self._received, self._from_outside, self._on_signal = 0, from_outside, on_signal
+        self._save_on = [getattr(signal, name) for name in save_on]
+        self._wants_save = False
+        self._received = 0
+        self._from_outside = from_outside
+        self._on_signal = on_signal
         self._numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
         self._previous: dict[int, Any] = {}
 
     @property
     def signal(self) -> int:
+        """The number of the first signal that asked to stop, or 0."""
         return self._received or self._from_outside()
 
     def take_save_request(self) -> bool:
+        """Return whether a signal has asked for a checkpoint since the last call."""
         wanted = self._wants_save
         if wanted:
             self._wants_save = False

@@ -7,7 +7,7 @@ import sys
 
 
 def open_closed_streams() -> None:
-    """Points them at the null device.
+    """Point any closed standard stream at the null device.
 
     Otherwise the next file to be opened, such as a checkpoint, would take the descriptor of
     stdout, and whatever a library printed would land in it.

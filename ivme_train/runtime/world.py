@@ -26,21 +26,25 @@ LEADER_TIMEOUT = timedelta(days=1)
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank among those that train together, and what they can do together."""
+
     rank: int = 0
     size: int = 1
     slow_group: Any = None  # on the CPU, with the leader's long timeout
 
     @property
     def is_leader(self) -> bool:
+        """Whether this is rank 0, which alone writes to the run's folder and the screen."""
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor over the ranks in place, and return it."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def sum_numbers(self, values: list[float]) -> list[float]:
-        """Between the hosts, so it never waits for a GPU."""
+        """Return each value's sum over the ranks. It goes between the hosts, so no GPU waits."""
         if self.size == 1:
             return values
         totals = torch.tensor(values, dtype=torch.float64)
@@ -48,7 +52,7 @@ class World:
         return totals.tolist()
 
     def any(self, *flags: object) -> list[bool]:
-        """For each flag, whether it is set on some rank."""
+        """Return for each flag whether it is set on some rank."""
         return [total > 0 for total in self.sum_numbers([float(bool(flag)) for flag in flags])]
 
     def broadcast(self, number: int) -> int:
@@ -56,14 +60,14 @@ class World:
         return round(self.sum_numbers([number if self.is_leader else 0])[0])
 
     def share(self, total: int) -> range:
-        """This rank's part of range(total). Parts differ in size by at most one."""
+        """Return this rank's part of range(total). Parts differ in size by at most one."""
         return range(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
     def from_leader(self, work: Callable[[], T]) -> T:
-        """Runs `work` on the leader alone. Every rank gets its result, or its error."""
+        """Run `work` on the leader alone. Every rank gets its result, or its error."""
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None, None]
+        outcome: list[Any] = [None, None]  # the result, and the error
         if self.is_leader:
             try:
                 outcome[0] = work()
@@ -76,7 +80,7 @@ class World:
         return result
 
     def everywhere(self, work: Callable[[], T]) -> T:
-        """Runs `work` on every rank, however long it takes. If one fails, all raise its error."""
+        """Run `work` on every rank, however long it takes. If one fails, all raise its error."""
         if self.size == 1:
             return work()
         failure = None
@@ -92,6 +96,7 @@ class World:
         return result
 
     def merged_on_leader(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return all the ranks' tensors on the leader, and none on the others."""
         if self.size == 1:
             return tensors
         parts: list[Any] | None = [None] * self.size if self.is_leader else None
@@ -101,7 +106,7 @@ class World:
 
 
 def _attempt(store: Any, rank: int, size: int) -> str:
-    """A name that the live ranks agree on.
+    """Return a name for this attempt at the run, on which the live ranks agree.
 
     torchrun keeps its store over a restart, and the dead ranks' addresses with it. Each machine
     counts its own restarts, so that count cannot be the name. Instead each rank posts a random
@@ -113,19 +118,22 @@ def _attempt(store: Any, rank: int, size: int) -> str:
         name = str(store.get(f"ivme/answer/{fresh}").decode())
         store.set(f"ivme/heard/{name}/{rank}", "")
         return name
-    waiting, deadline = set(range(1, size)), time.monotonic() + STEP_TIMEOUT.total_seconds()
-    while waiting := {r for r in waiting if not store.check([f"ivme/heard/{fresh}/{r}"])}:
+    waiting = set(range(1, size))
+    deadline = time.monotonic() + STEP_TIMEOUT.total_seconds()
+    while waiting:
         if time.monotonic() > deadline:
             raise IvmeError(f"Rank {min(waiting)} has not joined. See what its machine printed.")
         for question in (f"ivme/question/{r}" for r in waiting):
             if store.check([question]):
                 store.set(f"ivme/answer/{store.get(question).decode()}", fresh)
         time.sleep(0.02)
+        waiting = {r for r in waiting if not store.check([f"ivme/heard/{fresh}/{r}"])}
     return fresh
 
 
 @contextlib.contextmanager
 def join_world(device: str) -> Iterator[World]:
+    """Connect to the other processes that torchrun started, if any, and leave them afterwards."""
     if process_count() == 1:
         yield World()
         return

@@ -34,7 +34,7 @@ def captured(device: torch.device) -> Callable[[Update, Batch, Hashable], Metric
             graph = torch.cuda.CUDAGraph()
             # The loader's thread pins memory meanwhile, which the default mode forbids.
             with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                graphs[variant] = graph, update(static)
+                graphs[variant] = (graph, update(static))
         graph, metrics = graphs[variant]
         graph.replay()
         return dataclasses.replace(metrics, values=metrics.values.clone())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
@@ -16,6 +17,7 @@ from ivme_train.training.replicas import divide_batch
 
 
 def _way_back(folder: RunFolder) -> str:
+    """Return the sentences that say how to go on with the run."""
     steps = folder.checkpoint_steps()
     intact = f"The checkpoint of step {steps[0]:,} is intact. " if steps else ""
     again = folder.resume_command if folder.exists() else "the same command"
@@ -23,7 +25,10 @@ def _way_back(folder: RunFolder) -> str:
 
 
 def explained(error: Exception, folder: RunFolder, training: RunSpec | None = None) -> Exception:
-    """The error as advice, if it is one that a user can fix."""
+    """Return an error that gives advice if this is one that a user can fix, and else this one.
+
+    `training` is the spec of the run, once its steps have begun.
+    """
     text = str(error).lower()
     if isinstance(error, OSError):
         return IvmeError(
@@ -38,7 +43,8 @@ def explained(error: Exception, folder: RunFolder, training: RunSpec | None = No
         if not training:
             return IvmeError("Out of memory for the weights. Free some, or use a smaller model.")
         processes = process_count()
-        replicas, rows = divide_batch(training, -(-training.batch_size // processes), processes)
+        sequences = math.ceil(training.batch_size / processes)
+        replicas, rows = divide_batch(training, sequences, processes)
         if replicas * rows == 1:
             return IvmeError(
                 "Out of memory even at micro_batch_size=1. Lower seq_len or the model's size."
@@ -63,6 +69,7 @@ def explained(error: Exception, folder: RunFolder, training: RunSpec | None = No
 
 @contextlib.contextmanager
 def explaining(folder: RunFolder) -> Iterator[None]:
+    """Raise the failures of the code inside as `explained` words them."""
     try:
         yield
     except (OSError, RuntimeError, MemoryError) as error:

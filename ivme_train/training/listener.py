@@ -10,20 +10,22 @@ from ivme_train.runs.run import Run
 
 
 class RunListener(Listener):
+    """Hears a run's events, and ignores them. Subclasses override those that they show."""
+
     def started(self, run: Run) -> None:
-        pass
+        """Hear that the model is ready, and the first step is next."""
 
     def scored_parent(self, scores: Record) -> None:
-        """The validation of init_from's weights, before the first step."""
+        """Hear the validation scores of init_from's weights, before the first step."""
 
     def stepped(self, progress: Progress, loss: float) -> None:
-        pass
+        """Hear that one more step is done."""
 
     def length_fixed(self, spec: RunSpec) -> None:
-        """A run in minutes now knows its steps."""
+        """Hear that a run in minutes now knows its steps."""
 
     def logged(self, record: Record) -> None:
-        pass
+        """Hear a record that was added to the log."""
 
     def ended(self, summary: Summary) -> None:
-        """Follows every `started`, also when the run fails."""
+        """Hear the summary. This follows every `started`, also when the run fails."""

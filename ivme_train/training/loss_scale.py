@@ -5,20 +5,23 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-STEPS_TO_DOUBLE, LARGEST = 500, 2.0**24
+STEPS_TO_DOUBLE = 500
+LARGEST = 2.0**24
 
 
 class LossScale:
-    """The scale lives on the device and changes in place, so no step waits for it."""
+    """The factor on the loss. It lives on the device and changes in place, so no step waits."""
 
     def __init__(self, value: float, device: torch.device) -> None:
         self.value = torch.tensor(value, device=device)
         self.fell = torch.tensor(False, device=device)  # in the latest update
 
     def grow_if_due(self, step: int) -> None:
+        """Double the scale every STEPS_TO_DOUBLE steps."""
         if step % STEPS_TO_DOUBLE == 0:
             self.value.mul_(2).clamp_(max=LARGEST)
 
     def update(self, overflowed: Tensor) -> None:
+        """Halve the scale, down to 1, if the step's gradient overflowed."""
         self.fell = overflowed & (self.value > 1)
         self.value.mul_(torch.where(self.fell, 0.5, 1))
