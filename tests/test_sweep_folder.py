@@ -21,7 +21,7 @@ from helpers import (
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 from ivme_train.config.identity import THE_RUN, differences
-from ivme_train.planning import sources
+from ivme_train.planning import resolve, sources
 from ivme_train.runs.folder import RunFolder
 from ivme_train.sweeps import task
 
@@ -205,3 +205,10 @@ def test_a_value_that_joins_a_released_sweep_gets_its_settings_and_its_split(cli
 def test_a_config_may_name_the_sweeper_by_its_released_path(cli, small):
     sweeper = "hydra.sweeper._target_=ivme_train.cli.hydra_edge.TrunkSweeper"
     assert "11 saved" in cli("-m", *small, sweeper, "decay_frac=0.2,0.5", "dry_run=true").out
+
+
+def test_a_job_is_resolved_once(cli, small, monkeypatch):
+    real, calls = resolve.choose_spec, []
+    monkeypatch.setattr(resolve, "choose_spec", lambda *a, **k: calls.append(1) or real(*a, **k))
+    cli("-m", *small, "steps=4", "lr=0.01,0.02", "out=sweep")
+    assert len(calls) == 2 and [job["status"] for job in jobs()] == ["done", "done"]

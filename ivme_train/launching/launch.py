@@ -55,6 +55,7 @@ class Options:
     sources: Sources = field(default_factory=Sources)
     controls: Controls = field(default_factory=Controls)
     started: float = field(default_factory=time.monotonic)  # where `minutes` count from
+    resolved: Run | None = None  # the config as a sweep has resolved it for this machine
 
 
 def launch(config: Config, listener: RunListener, options: Options) -> Summary:
@@ -135,7 +136,9 @@ def _resolve_and_decide(
 ) -> Run:
     """Resolve the config for this machine, and find the checkpoint that the run starts from."""
     config = Config.of(config, out=str(folder.path))
-    run = resolve(config, options.sources, listener, earlier, resuming=options.resuming)
+    run = options.resolved
+    if run is None or earlier:  # what the folder holds by now decides
+        run = resolve(config, options.sources, listener, earlier, resuming=options.resuming)
     spec, processes = run.spec, run.machine.devices
     if spec.batch_size < processes:
         raise InputError(

@@ -1,4 +1,4 @@
-"""A sweep on the terminal: its plan, each job as it runs, and the ranking at the end."""
+"""Shows a sweep or a search on the terminal: its plan, each job as it runs, and the ranking."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ from ivme_train.sweeps.trunks import Assignment
 from ivme_train.tuning.search_plan import Search, SearchListener
 from ivme_train.tuning.search_space import Hyperparameter
 
-SHOWN_JOBS, SHOWN_TRIALS = 40, 10
+SHOWN_JOBS = 40  # in a dry run
+SHOWN_TRIALS = 10  # in a search's leaderboard
 
 
 class JobLog(Display, JobListener):
@@ -61,9 +62,11 @@ class JobLine(Display, JobListener):
     def __init__(self, job: JobInfo) -> None:
         # A prefix turns the live panel off, which workers that share a terminal need.
         super().__init__(prefix=" " if job.in_worker else "", brief=True)
-        self.steps_after_this_run, self._title = job.steps_after, self.title(job)
+        self.steps_after_this_run = job.steps_after
+        self._title = self.title(job)
 
     def title(self, job: JobInfo) -> str:
+        """Return the words that name the job in its line."""
         return f"[{job.number + 1}/{job.jobs}] {job.label}"
 
     def notice(self, message: str, style: str = "") -> None:
@@ -84,11 +87,12 @@ class JobLine(Display, JobListener):
 
 
 def job_display(line: type[JobLine], job: JobInfo) -> JobListener:
+    """Return a full log for a job that has a file of its own, and else a `line`."""
     return JobLog(job) if job.has_own_log else line(job)
 
 
 def _ending(summary: Summary) -> tuple[str, str]:
-    """How a job ended, and the style to say it in."""
+    """Return how a job ended, and the style to say it in."""
     if summary["status"] == "done":
         return f"done: {summary['val_bpb']:.4f} bits per byte", ""
     detail = summary.get("error") or f"saved at step {summary['steps']:,}"
@@ -96,6 +100,8 @@ def _ending(summary: Summary) -> tuple[str, str]:
 
 
 class SweepTerminal(Terminal, SweepListener):
+    """Shows a sweep, and ends it by writing leaderboard.csv and report.html."""
+
     def __init__(self, command: Callable[[list[str]], str]) -> None:
         """`command` gives the command line for a job's overrides."""
         super().__init__(once=True)
@@ -130,7 +136,8 @@ class SweepTerminal(Terminal, SweepListener):
             )
 
     def previewed(self, jobs: list[Job], waves: list[list[Assignment]]) -> None:
-        if not (order := [assignment for wave in waves for assignment in wave]):
+        order = [assignment for wave in waves for assignment in wave]
+        if not order:
             return
         numbers = {assignment.job: number for number, assignment in enumerate(order, 1)}
         table = plain_table(["job", *jobs[0].request.values, "starts from"], ["steps to train"])
@@ -163,6 +170,7 @@ class SweepTerminal(Terminal, SweepListener):
             self.warning(f"There is no report: {error}")
 
     def _show_command(self, heading: str, entry: Entry) -> None:
+        """Print the command that trains a job alone."""
         assert entry.job
         overrides = [o for o in entry.job.overrides if key_of(o) not in ("out", "threads")]
         if entry.job.defaults_changed:  # Its overrides would give another run today.
@@ -180,7 +188,8 @@ class SweepTerminal(Terminal, SweepListener):
         for job in jobs:
             if job.request.config.warmup is None:
                 warmups[job.family()].add(job.spec.warmup)
-        if mixed := [values for values in warmups.values() if len(values) > 1]:
+        mixed = [values for values in warmups.values() if len(values) > 1]
+        if mixed:
             self.notice(
                 "The default warm-up depends on steps, which keeps some jobs from sharing. "
                 f"Set warmup={min(map(min, mixed))} to let them.",
@@ -189,12 +198,17 @@ class SweepTerminal(Terminal, SweepListener):
 
 
 class TrialLine(JobLine):
+    """A trial's line. It has no number, since a search does not know how many will come."""
+
     def title(self, job: JobInfo) -> str:
         return re.sub(r"optim\.(muon|adamw)\.", "", job.label)
 
 
 class SearchTerminal(SweepTerminal, SearchListener):
-    has_planned = has_chosen = False
+    """Shows a search: its plan, a line for each trial, and the full-length runs in full."""
+
+    has_planned = False
+    has_chosen = False  # whether the trials are over
 
     def job_listener(self) -> ListenerFactory:
         return JobLog if self.has_chosen else functools.partial(job_display, TrialLine)

@@ -1,4 +1,8 @@
-"""Jobs may be added to a sweep, but its common settings, text and parent model may not change."""
+"""Checks the jobs that a command adds to a sweep.
+
+Their scores must compare with the earlier ones, so the common settings, the text and the parent
+model may not change.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,10 @@ INPUT_KEYS = ("data.", "tokenizer.", "model.vocab_size", "init_from")
 
 
 def refuse_other_settings(path: Path, jobs: Sequence[Job], saved: Sequence[SavedJob]) -> None:
+    """Raise if the new jobs differ from the saved ones in a setting that is not swept."""
     begun = [old for old in saved if old.config and old.folder.exists()]
-    if not (configs := [old.config for old in begun if old.config]):
+    configs = [old.config for old in begun if old.config]
+    if not configs:
         return
     new = jobs[0].request
     swept = swept_keys(jobs, begun) | set(varying_keys(configs)) | set(new.config.auto or ())
@@ -36,7 +42,8 @@ def refuse_other_settings(path: Path, jobs: Sequence[Job], saved: Sequence[Saved
     if sweeps_a_group and common(begun[0].overrides) == common(new.overrides):
         return
     changes = differences(configs[0], jobs[0].spec, *THE_RUN).items()
-    if changed := {key: pair for key, pair in changes if key not in swept}:
+    changed = {key: pair for key, pair in changes if key not in swept}
+    if changed:
         raise InputError(
             f"{path} holds a sweep with other settings:{listed(changed)}\n"
             "Choose another out=, or sweep over the old and the new value."
@@ -44,6 +51,7 @@ def refuse_other_settings(path: Path, jobs: Sequence[Job], saved: Sequence[Saved
 
 
 def refuse_other_inputs(path: Path, jobs: Sequence[Job], saved: Sequence[SavedJob]) -> None:
+    """Raise if the text or the parent's weights have changed since a saved job was trained."""
     swept = swept_keys(jobs, saved)
 
     def input_settings(config: Config) -> Hashable:
@@ -54,7 +62,8 @@ def refuse_other_inputs(path: Path, jobs: Sequence[Job], saved: Sequence[SavedJo
     distinct = {input_settings(job.spec): job for job in jobs}
     now = {key: job.run.inputs for key, job in distinct.items()}
     for old in saved:
-        if old.config and old.inputs and (inputs := now.get(input_settings(old.config))):
+        inputs = now.get(input_settings(old.config)) if old.config else None
+        if inputs and old.config and old.inputs:
             if inputs.changed_text(old.inputs):
                 raise InputError(
                     f"The data's fingerprint has changed since {old.folder.path} was trained. "
@@ -69,7 +78,7 @@ def refuse_other_inputs(path: Path, jobs: Sequence[Job], saved: Sequence[SavedJo
 
 
 def runtime_changes(finished: Sequence[Job]) -> str:
-    """The runtime settings that this command asks for and its finished jobs did not have."""
+    """Describe the runtime settings that this command asks for and its finished jobs lacked."""
     changes = set()
     for job in finished:
         changed = differences(job.folder.spec(), job.request.config, Role.RUNTIME)

@@ -69,7 +69,7 @@ def dirs_by_digest(saved: Sequence[SavedJob], also: Collection[str] = ()) -> dic
     """Return the folders of saved jobs by the digest of their settings.
 
     A folder's name ends with the digest from when it was made, which a later release may compute
-    differently. So the name counts only for a job whose config is lost.
+    differently. The name still finds a job whose config is lost, or has turned minutes into steps.
     """
     named = {old.dir.partition("/")[0][-8:]: old.dir for old in saved}
     return named | {digest(old.config, also): old.dir for old in saved if old.config}

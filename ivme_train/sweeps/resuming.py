@@ -119,6 +119,8 @@ def _like_sibling(
         if _typed_values(job.overrides, plain) == _typed_values(overrides, plain):
             theirs = _typed_values(job.overrides)
             other_keys = {key for key in plain if theirs.get(key) != wanted[key]}
+            if other_keys:  # The saved job may have turned its minutes into steps.
+                other_keys.add("minutes")
             candidates.append((job.config, [o for o in overrides if key_of(o) in other_keys]))
     if not candidates:
         return None

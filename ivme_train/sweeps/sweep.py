@@ -1,4 +1,4 @@
-"""A sweep from start to end: lock, check, plan, launch, record. It shows nothing itself."""
+"""Runs a sweep from start to end: lock, check, plan, launch and record. It shows nothing itself."""
 
 from __future__ import annotations
 
@@ -47,45 +47,52 @@ CHECKING = "Checking the jobs"
 
 
 class Launcher(Protocol):
+    """Runs jobs somewhere. launcher.py implements it with Hydra's launchers."""
+
     kind: Launch
     workers: int
     shares_trunks: bool
     reserves_gpu: bool
 
     def machine(self, config: Config, listener: Listener) -> Machine | None:
-        """The machine to plan a job for. None is this one."""
+        """Return the machine to plan a job for, or None for this one."""
 
     def launch(self, task: Task) -> list[str | None]:
-        """Calls the task for each work, a wave at a time, and returns what the calls did."""
+        """Run the task's jobs, a wave at a time, and return each job's error or None."""
 
 
 class SweepListener(Listener):
+    """Hears the events of a sweep as a whole."""
+
     def job_listener(self) -> ListenerFactory:
-        """Makes each job's listener, in whichever process runs the job."""
+        """Return what makes each job's listener, in whichever process runs the job."""
         raise NotImplementedError
 
     def prepared(self, longest: Run) -> None:
-        pass
+        """A text has been prepared, and this is the longest run on it."""
 
     def planned(self, jobs: list[Job], waves: list[list[Assignment]], finished: int) -> None:
-        pass
+        """These jobs are about to be trained, and so many others are finished already."""
 
     def previewed(self, jobs: list[Job], waves: list[list[Assignment]]) -> None:
-        """A dry run ends with this."""
+        """A dry run has ended."""
 
     def concluded(self, path: Path) -> None:
-        """The folder is still locked."""
+        """The sweep has ended, and its folder is still locked."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a command ended: the number of jobs that are left, and any signal that stopped it."""
+
     unfinished: int = 0
-    stopped_by: int = 0  # a signal
+    stopped_by: int = 0  # the number of a signal
 
 
 def run_sweep(
     path: Path, requests: list[Request], launcher: Launcher, listener: SweepListener, dry_run: bool
 ) -> Outcome:
+    """Lock the sweep's folder, train the jobs that it lacks, and tell the listener how it ended."""
     if not is_sweep(path):
         refuse_foreign(path, "sweep")
     if is_search(path):
@@ -106,18 +113,19 @@ def run_jobs(
     listener: SweepListener,
     dry_run: bool = False,
 ) -> Outcome:
-    """In a folder that the caller has claimed."""
+    """Check every job and train the unfinished ones, in a folder that the caller has locked."""
     targets.allow(target for request in requests for target in request.config.targets)
     saved = read_jobs(path)
     jobs = _checked_jobs(path, requests, saved, sources, launcher, listener)
     distinct = {job.folder.path: job for job in jobs}
-    finished = {at: job for at, job in distinct.items() if job.folder.is_finished()}
-    if changes := additions.runtime_changes(list(finished.values())):
+    finished = {place: job for place, job in distinct.items() if job.folder.is_finished()}
+    changes = additions.runtime_changes(list(finished.values()))
+    if changes:
         listener.warning(
             f"Finished jobs are kept as they were trained ({changes}). "
             "To train them again, choose another out=."
         )
-    to_run = [job for at, job in distinct.items() if at not in finished]
+    to_run = [job for place, job in distinct.items() if place not in finished]
     keys = [_trunk_key(job) if launcher.shares_trunks else job.folder.path for job in to_run]
     waves = plan([(key, schedule_of(job.spec)) for key, job in zip(keys, to_run, strict=True)])
     listener.planned(to_run, waves, len(finished))
@@ -136,7 +144,7 @@ def run_jobs(
 
 
 def _trunk_key(job: Job) -> Hashable:
-    """Equal for jobs that can share their first steps."""
+    """Return a key that is equal for jobs that can share their first steps."""
     if job.spec.minutes:  # It must spend its own time, so it shares nothing.
         return job.folder.path
     warmup = None if job.spec.schedule.custom else job.spec.warmup
@@ -151,6 +159,7 @@ def _checked_jobs(
     launcher: Launcher,
     listener: SweepListener,
 ) -> list[Job]:
+    """Resolve every request and give it its folder, or refuse the whole command."""
     jobs = []
     with listener.task(CHECKING, len(requests)) as advance:
         for request in requests:
@@ -163,7 +172,8 @@ def _checked_jobs(
     if not jobs:
         return []
     jobs = with_folders(jobs, saved, path)
-    if new := [job for job in jobs if not job.request.dir]:
+    new = [job for job in jobs if not job.request.dir]
+    if new:
         additions.refuse_other_settings(path, new, saved)
     by_data = defaultdict(list)
     for job in jobs:
@@ -183,6 +193,7 @@ def _resolved(
     launcher: Launcher,
     listener: Listener,
 ) -> Job:
+    """Resolve one request, with the inputs that the sweep's other jobs have learned from."""
     config = request.config
     earlier = Earlier.read(RunFolder(path / request.dir)) if request.dir else None
     if first := next((old.config for old in saved if old.config), None):
@@ -202,6 +213,8 @@ def _resolved(
 def _works(
     jobs: list[Job], waves: list[list[Assignment]], saved: Sequence[SavedJob], launcher: Launcher
 ) -> list[list[Work]]:
+    """Return what the workers need for each job, wave by wave."""
+    # A job may also branch from the jobs of earlier commands that differ only in their rates.
     relatives = defaultdict(list)
     for old in saved if launcher.shares_trunks else ():
         if old.config and old.inputs:
@@ -221,14 +234,17 @@ def _works(
             config = Config.of(config, threads=job.spec.threads)
         if launcher.reserves_gpu and config.device == "auto":  # or it might train on the CPU
             config = Config.of(config, device="cuda")
-        return Work(job.request, config, trunks, frozenset(assignment.branch_points), steps_left)
+        run = None if launcher.kind == "submitit" else job.run
+        branch_points = frozenset(assignment.branch_points)
+        return Work(job.request, config, run, trunks, branch_points, steps_left)
 
     return [[work(assignment) for assignment in wave] for wave in waves]
 
 
 def _launch(task: Task, jobs: list[Job], launcher: Launcher) -> int:
-    """Returns the signal that stopped the sweep, if one did."""
-    path, errors = task.sweep, dict[Path, str]()
+    """Run the task, with sweep.json written before and after. Return any signal that stopped it."""
+    path = task.sweep
+    errors: dict[Path, str] = {}
     remove_partials(path)
     (path / STOP_FILE).unlink(missing_ok=True)
     write_index(path, [_to_save(path, job, errors) for job in jobs])
@@ -259,7 +275,9 @@ def _to_save(path: Path, job: Job, errors: Mapping[Path, str]) -> SavedJob:
 
 
 def _remove_branch_points(jobs: list[Job]) -> None:
+    """Remove the checkpoints that served only for branching."""
     for job in jobs:
-        spec, older = job.folder.spec(), job.folder.checkpoint_steps()[1:]
+        spec = job.folder.spec()
+        older = job.folder.checkpoint_steps()[1:]
         kept = schedule_of(spec).decay_start, job.folder.best_validation().get("step")
         job.folder.prune([s for s in older if s not in kept and not is_due(s, spec.save_every)])

@@ -1,4 +1,4 @@
-"""Which job trains which steps. A pure function of the jobs' rates.
+"""Decides which job trains which steps, as a pure function of the jobs' schedules.
 
 Jobs of one family are the same run until their rates part, so their paths form a tree. Each
 stretch of the tree is trained by one job, which leaves a checkpoint wherever another branches off.
@@ -16,6 +16,8 @@ from ivme_train.optim.schedule import Schedule
 
 @dataclass
 class Assignment:
+    """One job's part of the tree: whom it branches from, and where others branch from it."""
+
     job: int
     parent: Assignment | None = None
     start: int = 0  # the steps that it takes from its parent
@@ -23,26 +25,32 @@ class Assignment:
 
     @property
     def ancestors(self) -> list[Assignment]:
+        """The job's parent, that one's parent, and so on."""
         line = [self]
         while parent := line[-1].parent:
             line.append(parent)
         return line[1:]
 
     def trainer_of(self, step: int) -> Assignment:
-        """The job that computes this step of this job's path."""
+        """Return the job that computes this step of this job's path."""
         return next(job for job in [self, *self.ancestors] if job.start < step)
 
 
 def plan(jobs: Sequence[tuple[Hashable, Schedule]]) -> list[list[Assignment]]:
-    """Takes each job's family and schedule. Returns waves: a job needs only earlier waves."""
+    """Return waves of jobs, in which a job needs only earlier waves.
+
+    Each job is given as its family and its schedule.
+    """
     families = defaultdict(list)
     for index, (family, _) in enumerate(jobs):
         families[family].append(index)
-    waves, order = defaultdict(list), functools.cmp_to_key(_trunk_first)
+    waves = defaultdict(list)
+    order = functools.cmp_to_key(_trunk_first)
     for members in families.values():
         previous = None
         for index in sorted(members, key=lambda index: order(jobs[index][1])):
-            assignment, schedule = Assignment(index), jobs[index][1]
+            assignment = Assignment(index)
+            schedule = jobs[index][1]
             # In this order, no earlier job shares more with a job than the one just before it.
             if previous and (shared := schedule.shared_steps(jobs[previous.job][1])):
                 assignment.parent, assignment.start = previous.trainer_of(shared), shared
@@ -54,7 +62,7 @@ def plan(jobs: Sequence[tuple[Hashable, Schedule]]) -> list[list[Assignment]]:
 
 
 def _trunk_first(one: Schedule, other: Schedule) -> int:
-    """Sorts the higher rate first, and a schedule before any that continues it."""
+    """Order two schedules: the higher rate first, and a schedule before any that continues it."""
     step = one.shared_steps(other)
     if step == min(one.steps, other.steps):
         return one.steps - other.steps

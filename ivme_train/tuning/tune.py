@@ -1,4 +1,4 @@
-"""The tune command, from its plan to its winner.
+"""Runs a search, from its plan to its winner.
 
 A finished trial is never trained again, so running the search anew is how it resumes.
 """
@@ -23,15 +23,13 @@ from ivme_train.migrations import versioned
 from ivme_train.model.build import empty_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.lengths import MANY_EPOCHS
-from ivme_train.planning.resolve import Earlier, resolve
+from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.claim import claim, refuse_foreign
-from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.sweep_index import (
     SEARCH_FILE,
     WINNER,
     is_search,
-    read_jobs,
 )
 from ivme_train.sweeps.resuming import on_this_machine, same_overrides
 from ivme_train.sweeps.sweep import Launcher, Outcome
@@ -65,7 +63,8 @@ def tune(
     if not is_search(path):
         refuse_foreign(path, "search")
     targets.allow(wanted.config.targets)
-    dry_run, sources = wanted.config.dry_run, Sources()
+    dry_run = wanted.config.dry_run
+    sources = Sources()
     with contextlib.nullcontext() if dry_run else claim(path):
         plan = _planned(path, wanted, sources, launcher, listener)
         space = search_space(plan.config, plan.over, plan.steps)
@@ -103,7 +102,9 @@ def _disk_bytes(plan: Search, shares: list[float]) -> int:
     checkpoint = sum(4 * g.size * (1 + STATE_TENSORS.get(g.rule.optimizer, 2)) for g in groups)
     # Beside its newest checkpoints, a run holds the start of its decay and the one being written.
     # A full-length run also holds its best weights, and the best trial so far keeps one checkpoint.
-    full_length = (config.keep_checkpoints + 3) * (2 if plan.checks_start else 1)
+    full_length = config.keep_checkpoints + 3
+    if plan.checks_start:  # The winner has finished by then, and writes no more.
+        full_length += config.keep_checkpoints + 2
     checkpoints = 1 + max(3 * TRIALS_AT_ONCE, full_length)
     log_and_tokenizer = 200_000 + 100 * config.model.vocab_size
     return checkpoints * checkpoint + math.ceil(plan.cost / shares[0] + 1) * log_and_tokenizer
@@ -119,36 +120,54 @@ def _planned(
     """Return the search to run, and refuse one that differs from what the folder holds."""
     if isinstance(wanted, Search):
         return wanted
-    asked, saved = wanted.config, read_search(path)
-    begun = [saved.config] if saved else [job.config for job in read_jobs(path) if job.config]
-    if begun:
-        asked = asked.with_data_version(begun[0])
-    machine = launcher.machine(asked, listener)
-    run = resolve(asked, sources, listener, Earlier.read(RunFolder(path / WINNER)), machine=machine)
-    listener.prepared(run)
-    length = {key: getattr(asked, key) for key in LENGTHS}
-    config = Config.of(run.spec, **length, **settings(asked, Role.RUNTIME))
-    steps, tokens = run.expected_steps, run.data.facts.train_tokens
-    over = wanted.over or default_keys(config, steps * run.spec.step_tokens > MANY_EPOCHS * tokens)
-    cost = DEFAULT_COST if wanted.cost is None else check(Positive, wanted.cost, "--cost")
-    checks_start = cost >= LEAST_COST_TO_CHECK_START
-    plan = Search(config, wanted.overrides, tuple(over), cost, steps, tokens, checks_start)
+    saved = read_search(path)
+    if saved and saved.defaults_changed and same_overrides(saved.overrides, wanted.overrides):
+        listener.notice("The defaults have changed since this search began. It keeps its settings.")
+        over = tuple(wanted.over or saved.over)
+        config = on_this_machine(saved.config, wanted.config)
+        plan = dataclasses.replace(saved, config=config, over=over, cost=_cost(wanted))
+    else:
+        plan = _new_search(path, wanted, sources, launcher, listener)
     if not saved:
         return plan
+
     # What model=auto chose depends on the machine, so the saved choice stands.
-    changes = differences(saved.config, config, *THE_RUN)
-    changes = {key: pair for key, pair in changes.items() if key not in (asked.auto or ())}
-    if saved.defaults_changed and same_overrides(saved.overrides, plan.overrides):
-        listener.notice("The defaults have changed since this search began. It keeps its settings.")
-        changes = {}
-        plan = dataclasses.replace(plan, over=tuple(wanted.over or saved.over))
-    changes |= {
-        f"--{name}": (getattr(saved, name), getattr(plan, name))
-        for name in ("over", "cost")
-        if getattr(saved, name) != getattr(plan, name)
-    }
+    changes = differences(saved.config, plan.config, *THE_RUN)
+    changes = {key: pair for key, pair in changes.items() if key not in (wanted.config.auto or ())}
+    for name in ("over", "cost"):
+        if getattr(saved, name) != getattr(plan, name):
+            changes[f"--{name}"] = getattr(saved, name), getattr(plan, name)
     if changes:
         raise InputError(
             f"{path} holds a search with other settings:{listed(changes)}\nChoose another out=."
         )
-    return dataclasses.replace(saved, config=on_this_machine(saved.config, config))
+    return dataclasses.replace(saved, config=on_this_machine(saved.config, plan.config))
+
+
+def _new_search(
+    path: Path, wanted: Asked, sources: Sources, launcher: Launcher, listener: SearchListener
+) -> Search:
+    """Resolve the run that the command describes, and return the search for its settings."""
+    asked = wanted.config
+    run = resolve(asked, sources, listener, machine=launcher.machine(asked, listener))
+    listener.prepared(run)
+    # A length in tokens, epochs or minutes stays so, because a tuned setting may change the steps.
+    length = {} if asked.steps_from_data else {key: getattr(asked, key) for key in LENGTHS}
+    # Moved inputs are found again relative to `out`, which must be as deep as a job's folder.
+    out = str(path / WINNER)
+    config = Config.of(run.spec, **length, **settings(asked, Role.RUNTIME), out=out)
+    train_tokens = sum(run.data.train_tokens.values())
+    repeats_text = run.expected_steps * run.spec.step_tokens > MANY_EPOCHS * train_tokens
+    return Search(
+        config=config,
+        overrides=wanted.overrides,
+        over=tuple(wanted.over or default_keys(config, repeats_text)),
+        cost=_cost(wanted),
+        steps=run.expected_steps,
+        train_tokens=train_tokens,
+        checks_start=_cost(wanted) >= LEAST_COST_TO_CHECK_START,
+    )
+
+
+def _cost(wanted: Asked) -> float:
+    return DEFAULT_COST if wanted.cost is None else float(check(Positive, wanted.cost, "--cost"))
