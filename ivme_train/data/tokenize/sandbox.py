@@ -44,9 +44,11 @@ class OverLimit(Exception):
 
 
 def render(source: str, variables: dict[str, Any], is_training: bool) -> str:
+    """Render a template in the worker process. `is_training` fixes the date that it sees."""
     request = json.dumps([source, variables, is_training, MAX_SECONDS]).encode() + b"\n"
     with _lock:
-        worker, line = _worker(os.getpid()), b""
+        worker = _worker(os.getpid())
+        line = b""
         try:
             assert worker.stdin and worker.stdout
             with contextlib.suppress(BrokenPipeError):
@@ -54,25 +56,30 @@ def render(source: str, variables: dict[str, Any], is_training: bool) -> str:
                 worker.stdin.flush()
             line = worker.stdout.readline()
         finally:
-            if not line:  # it has died, or Ctrl-C came before its answer
+            if not line:  # It has died, or Ctrl-C came before its answer.
                 _worker.cache_clear()
                 worker.kill()
                 worker.communicate()
-    kind, text = json.loads(line) if line else ("limit", f"ran for over {MAX_SECONDS:g} seconds")
-    if kind != "text":
-        raise (OverLimit if kind == "limit" else TemplateFailure)(text)
+    if not line:
+        raise OverLimit(f"ran for over {MAX_SECONDS:g} seconds")
+    kind, text = json.loads(line)
+    if kind == "limit":
+        raise OverLimit(text)
+    if kind == "error":
+        raise TemplateFailure(text)
     return str(text)
 
 
 @functools.cache
 def _worker(_parent: int) -> subprocess.Popen[bytes]:
-    """A forked process starts its own. Each ends when its parent closes the pipe."""
-    pipe, command = subprocess.PIPE, [sys.executable, "-P", __file__]
+    """Start the worker of the process with this id. It ends when its parent closes the pipe."""
+    command = [sys.executable, "-P", __file__]
+    pipe = subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
 
 
 class _Generation(jinja2.ext.Extension):
-    """transformers' tag around what the assistant writes."""
+    """Implements {% generation %}, which transformers puts around what the assistant writes."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -91,6 +98,7 @@ def _refuse(message: str) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _compiled(source: str) -> jinja2.Template:
+    """Compile a template with the settings and helpers that transformers gives it."""
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
@@ -100,15 +108,18 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def _answer(request: bytes) -> tuple[str, str]:
+    """Render one request. Return "text", "error" or "limit", with the text or the reason."""
     source, variables, is_training, seconds = json.loads(request)
     faulthandler.dump_traceback_later(seconds, exit=True)  # which works inside a long C call too
     date = TRAINING_DATE if is_training else time.localtime()
-    parts, room = [], MAX_ADDED_CHARS + 4 * len(request)
+    parts = []
+    room = MAX_ADDED_CHARS + 4 * len(request)
     try:
         variables["strftime_now"] = lambda form: time.strftime(form, date)
         for part in _compiled(source).generate(variables):
             parts.append(part)
-            if (room := room - len(part)) < 0:
+            room -= len(part)
+            if room < 0:
                 return "limit", f"added over {MAX_ADDED_CHARS:,} characters to a conversation"
         return "text", "".join(parts)
     except MemoryError:
@@ -120,6 +131,7 @@ def _answer(request: bytes) -> tuple[str, str]:
 
 
 def _serve() -> None:
+    """Answer each line of standard input with a line of standard output."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"):  # the parent decides when to stop
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

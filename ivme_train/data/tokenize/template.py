@@ -1,4 +1,4 @@
-"""A conversation as tokens, through the model's chat template, and which of them are scored."""
+"""Turns a conversation into tokens by the model's chat template, and finds the scored ones."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ CHATML = (
     "{% else %}{{ m['content'] + '<|im_end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-# It writes a plain conversation as CHATML does.
+# This writes a plain conversation as CHATML does.
 CHATML_WITH_TOOLS = (
     "{% if tools %}{{ '<|im_start|>system\\n<tools>\\n' }}"
     "{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}"
@@ -53,7 +53,7 @@ class RefusedConversation(InputError):
 
 
 def with_chatml(tokenizer: Tokenizer) -> Tokenizer:
-    """For a tokenizer that has no template of its own."""
+    """Give the tokenizer ChatML and its two markers, unless it has a template of its own."""
     if tokenizer.settings.chat_template:
         return tokenizer
     backend = tokenizer.new_backend(False)
@@ -65,7 +65,7 @@ def with_chatml(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def for_chat_training(tokenizer: Tokenizer) -> Tokenizer:
-    """Gives ChatML its tools, and stops generation at the token that ends a reply in training."""
+    """Add tools to ChatML, and make generation stop at the token that ends a reply in training."""
     if tokenizer.settings.chat_template == CHATML:
         tokenizer = tokenizer.with_settings(chat_template=CHATML_WITH_TOOLS)
     marker = tokenizer.backend.token_to_id(end_marker(tokenizer))
@@ -77,6 +77,7 @@ def for_chat_training(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def run_template(tokenizer: Tokenizer, variables: dict[str, Any], is_training: bool) -> str:
+    """Run the tokenizer's chat template on these variables."""
     source = tokenizer.settings.chat_template or CHATML
     try:
         return sandbox.render(source, tokenizer.named_tokens | variables, is_training)
@@ -92,12 +93,14 @@ def run_template(tokenizer: Tokenizer, variables: dict[str, Any], is_training: b
 def _rendered(
     tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False, /, **variables: Any
 ) -> str:
+    """Return the conversation as the template writes it, with the marks still in it."""
     given = {"messages": messages, "add_generation_prompt": prompting}
     defaults = {"tools": None, "documents": None}  # as transformers defines them
     return run_template(tokenizer, defaults | variables | given, is_training=not prompting)
 
 
 def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False) -> str:
+    """Return the conversation as text. With `prompting`, it ends by opening the next reply."""
     variables = messages.variables if isinstance(messages, Conversation) else {}
     return MARKS.sub("", _rendered(tokenizer, messages, prompting, **variables))
 
@@ -108,9 +111,9 @@ def encode_chat(
     prompting: bool = False,
     max_tokens: int | None = None,
 ) -> tuple[list[int], list[bool]]:
-    """The ids, and for each whether it is scored. Special tokens inside a message stay text.
+    """Return the ids, and for each whether it is scored. Special tokens in a message stay text.
 
-    With `max_tokens`, only the first reply that begins after so many tokens is still found.
+    With `max_tokens`, the search for replies ends at the first that begins beyond so many tokens.
     """
     variables = messages.variables if isinstance(messages, Conversation) else {}
     messages, variables = _escaped([list(messages), variables], _typed_tokens(tokenizer))
@@ -125,7 +128,8 @@ def encode_chat(
 
     spans = [block.span() for block in re.finditer(f"(?s){GENERATION}.*?{END_GENERATION}", marked)]
     if not spans or any(message.get("weight") == 0 for message in messages):
-        replies, last = [], len(marked)
+        replies = []
+        last = len(marked)
         if max_tokens and max_tokens < len(encoding):
             last = encoding.offsets[max_tokens][1] + len(marks)
         for start, stop in _scored_replies(tokenizer, messages, prompting, variables, marked):
@@ -148,13 +152,18 @@ def encode_chat(
 def tokens_and_mask(
     tokenizer: Tokenizer, text: str, encoding: Any, typed: list[Span], scored: list[Span]
 ) -> tuple[list[int], list[bool]]:
-    """A token is scored if it overlaps a `scored` span of the text."""
-    in_typed, in_scored = bytearray(len(text) + 1), bytearray(len(text) + 1)
+    """Return the ids, and for each whether it overlaps a `scored` span of the text.
+
+    A special token that overlaps a `typed` span was part of a message, so it is spelled out.
+    """
+    in_typed = bytearray(len(text) + 1)
+    in_scored = bytearray(len(text) + 1)
     for flags, spans in ((in_typed, typed), (in_scored, scored)):
         for start, stop in spans:
             flags[start:stop] = b"\1" * (stop - start)
     special = {} if tokenizer.settings.reads_special else tokenizer.special_tokens
-    ids, mask = list[int](), list[bool]()
+    ids: list[int] = []
+    mask: list[bool] = []
     for number, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
         is_text = number in special and 1 in in_typed[start:stop]
         own = tokenizer.plain_ids(text[start:stop]) if is_text else [number]
@@ -170,46 +179,48 @@ def _scored_replies(
     variables: dict[str, Any],
     text: str,
 ) -> Iterator[Span]:
-    """Where `text` has what the model must write: from the generation prompt to the end marker.
+    """Yield the spans of `text` that the model must write, from generation prompt to end marker.
 
     Templates move thoughts and add tool calls, so a reply cannot be found by its content. It is
     the part that changes when the conversation is rendered with a stand-in for that reply.
     """
-    opening, marker, stop = _generation_prompt(tokenizer), end_marker(tokenizer), 0
+    opening = _generation_prompt(tokenizer)
+    marker = end_marker(tokenizer)
+    stop = 0
     for index in (i for i, message in enumerate(messages) if is_scored(message)):
         other = [*messages[:index], _REPLY, *messages[index + 1 :]]
-        before, found, after = _rendered(tokenizer, other, prompting, **variables).partition(
-            _STAND_IN
-        )
+        rendered = _rendered(tokenizer, other, prompting, **variables)
+        before, found, after = rendered.partition(_STAND_IN)
         if not found:
             continue
         start = _shared_start(before, text)
-        if opening and (count := before.count(opening)):
-            opened = len(text) - len(text.split(opening, count)[-1])
+        if opening and opening in before:
+            opened = len(text) - len(text.split(opening, before.count(opening))[-1])
             start = opened if opened > stop else start
         stop = max(start, len(text) - _shared_start(after[::-1], text[::-1]))
-        if ending := _ending(tokenizer).match(text, stop):
+        ending = _ending(tokenizer).match(text, stop)
+        if ending:
             stop = ending.end()
-        if marker and (at := text.find(marker, start, stop)) >= 0:
-            stop = at + len(marker)
+        if marker and marker in text[start:stop]:
+            stop = text.index(marker, start) + len(marker)
         yield start, stop
 
 
 def _shared_start(part: str, text: str) -> int:
-    """How many characters both begin with."""
+    """Return how many characters both strings begin with."""
     return bisect.bisect(range(len(part)), False, key=lambda n: not text.startswith(part[: n + 1]))
 
 
 @functools.lru_cache(maxsize=4)
 def _generation_prompt(tokenizer: Tokenizer) -> str:
-    """What the template adds to open a reply."""
+    """Return what the template adds to open a reply."""
     plain, prompt = (render_chat(tokenizer, [_USER], prompting) for prompting in (False, True))
     return prompt[_shared_start(plain, prompt) :]
 
 
 @functools.lru_cache(maxsize=4)
 def end_marker(tokenizer: Tokenizer) -> str:
-    """The token that the template writes after a reply. Empty if it writes none."""
+    """Return the token that the template writes after a reply, or "" if it writes none."""
     after = _rendered(tokenizer, [_USER, _REPLY]).partition(_STAND_IN)[2]
     ending = _ending(tokenizer).match(MARKS.sub("", after))
     return ending[0].strip() if ending else ""
@@ -217,7 +228,7 @@ def end_marker(tokenizer: Tokenizer) -> str:
 
 @functools.lru_cache(maxsize=4)
 def _ending(tokenizer: Tokenizer) -> re.Pattern[str]:
-    """An added token, or else the line end that stands for one."""
+    """Return a pattern for what can end a reply: an added token, or else a line end."""
     added = (token.content for token in tokenizer.backend.get_added_tokens_decoder().values())
     longest_first = sorted(filter(str.strip, added), key=len, reverse=True)
     return re.compile(rf"\s*?(?:{'|'.join(map(re.escape, longest_first))})|\n")
@@ -225,7 +236,10 @@ def _ending(tokenizer: Tokenizer) -> re.Pattern[str]:
 
 @functools.lru_cache(maxsize=4)
 def _typed_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
-    """Templates look for the tags around thoughts, so those keep their meaning in a message."""
+    """Return a pattern for the special tokens that stay text when they stand in a message.
+
+    Templates look for the tags around thoughts, so those keep their meaning.
+    """
     tokens = set(tokenizer.special_tokens.values()) - {"<think>", "</think>"}
     if tokenizer.settings.reads_special or not tokens:
         return re.compile("(?!)")
@@ -233,6 +247,7 @@ def _typed_tokens(tokenizer: Tokenizer) -> re.Pattern[str]:
 
 
 def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Return a copy of a JSON value, with a mark inside each of these tokens."""
     if isinstance(value, str):
         return tokens.sub(lambda found: found[0][0] + _TYPED + found[0][1:], MARKS.sub("", value))
     if isinstance(value, dict):
