@@ -11,6 +11,11 @@ from typing import Any
 
 from ivme_train.errors import InputError
 
+_OWN_CLASSES = (
+    "ivme_train.hf.adapter.TransformersModel",
+    "ivme_train.migrations.retired_model.RetiredTransformer",
+    "ivme_train.migrations.retired_optimizer.RowwiseAdagrad",
+)
 _allowed: set[str] = set()
 
 
@@ -20,9 +25,9 @@ def allow(targets: Iterable[str]) -> None:
 
 
 def is_built_in(target: str) -> bool:
-    """Return whether a target needs no trust: a torch optimizer, or our transformers adapter."""
+    """Return whether a target needs no trust: a torch optimizer, or one of our own classes."""
     is_optimizer = re.fullmatch(r"torch\.optim\.([a-z_]+\.)?[A-Z][A-Za-z]*", target)
-    return bool(is_optimizer) or target == "ivme_train.hf.adapter.TransformersModel"
+    return bool(is_optimizer) or target in _OWN_CLASSES
 
 
 def is_allowed(target: str) -> bool:

@@ -78,8 +78,7 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 
 
-EVERY_OPTION = ["model.layers=3", "model.pattern=mca", "model.activation=relu2", "model.mixing=4"]
-EVERY_OPTION += ["model.ngrams=3", "model.ngram_rows=97", "model.qk_norm=true", "model.xsa=true"]
+EVERY_OPTION = ["model.layers=3", "model.pattern=ca", "model.qk_norm=true", "model.xsa=true"]
 EVERY_OPTION += ["model.tie_embeddings=false"]
 EVERY_LEVER = [*EVERY_OPTION, "softmax_samples=16", "model.dropout=0.1"]
 

@@ -41,7 +41,6 @@ from ivme_train.config.overrides import BUILT_IN, quoted
         (["model.kv_heads=4"], "must divide"),
         (["model.vocab_size=100"], "257"),
         (["model.pattern=ax"], "c for a convolution"),
-        (["model.ngram_rows=9"], "has no tables"),
         (["optim.groups.taps.lr_scale=2"], "no such part"),
         (["precision=fp8"], "bf16"),
         (["lr=0.1,0.2"], "Add -m"),

@@ -2,31 +2,26 @@ import contextlib
 import copy
 import dataclasses
 import json
+from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import EVERY_OPTION, config_of, loud_model, written
-from ivme_train.training.losses.protocol import PADDING, Batch
+from helpers import EVERY_OPTION, config_of, loud_model
 
 from ivme_train.config.checks import check, field_types
 from ivme_train.config.model import ModelConfig
 from ivme_train.errors import InputError
-from ivme_train.hf.llama import llama_name, stock_weights, to_llama_config
-from ivme_train.hf.modeling_source import NAME, modeling_source
+from ivme_train.hf.export_hf import write_model
+from ivme_train.hf.stock import llama_name, stock_class, stock_settings, stock_weights
 from ivme_train.model.attention import BlockedAttention
 from ivme_train.model.build import empty_model
 from ivme_train.model.cache import Cache
-from ivme_train.model.dropout import drop, dropout_keys
+from ivme_train.model.dropout import draw_keys, drop
 from ivme_train.model.size import flops_per_token, parameter_count
-from ivme_train.model.stock import stock_class
+from ivme_train.training.batch import IGNORE_INDEX, Batch
 from ivme_train.training.losses.cross_entropy import CrossEntropy
-from ivme_train.training.losses.sampled_softmax import (
-    MaskedSampledSoftmax,
-    SampledSoftmax,
-    sample_candidates,
-)
 
 IDS = torch.randint(320, (3, 31), generator=torch.Generator().manual_seed(0))
 LLAMAS = [
@@ -40,10 +35,6 @@ OPTIONS = [
     ["model.xsa=true", "model.kv_heads=2"],
     ["model.pattern=ca", "model.layers=3"],
     ["model.pattern=c"],
-    ["model.pattern=ma"],
-    ["model.activation=relu2"],
-    ["model.mixing=4"],
-    ["model.ngrams=4", "model.ngram_rows=1000"],
     EVERY_OPTION,
 ]
 
@@ -68,16 +59,18 @@ def test_preset_sizes(preset, size):
 def test_logits_loss_and_gradients_match_transformers(options, monkeypatch):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    monkeypatch.setattr("ivme_train.training.losses.chunks.CPU_CHUNK_TOKENS", 16)
+    monkeypatch.setattr("ivme_train.training.losses.cross_entropy.CPU_CHUNK_TOKENS", 16)
     ours = loud_model(*options)
-    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_llama_config(ours.config)))
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stock_settings(ours.config)))
     theirs.load_state_dict({llama_name(k): v for k, v in ours.state_dict().items()}, strict=False)
     torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
 
     targets = IDS[:, 1:].clone()
-    targets[0, -5:] = PADDING
+    targets[0, -5:] = IGNORE_INDEX
     logits = theirs(IDS[:, :-1]).logits.flatten(0, 1)
-    expected = F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum") / 7
+    expected = (
+        F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum") / 7
+    )
     actual = loss_of(CrossEntropy(), ours, IDS[:, :-1], targets) / 7
     torch.testing.assert_close(actual, expected)
     (actual + expected).backward()
@@ -118,7 +111,7 @@ def test_flops_are_those_of_the_palm_paper():
 
 
 def test_a_deep_model_is_counted_from_two_shallow_ones():
-    config = config_of("model.layers=35", "model.pattern=mca").model
+    config = config_of("model.layers=35", "model.pattern=cca").model
     assert parameter_count(config) == sum(p.numel() for p in empty_model(config).parameters())
 
 
@@ -142,7 +135,6 @@ def other_values(name, value):
     "name", sorted(field_types(ModelConfig).keys() - {"_target_", "arguments"})
 )
 def test_every_option_exports_to_equal_logits(name):
-    from safetensors.torch import save_file
     from transformers import AutoModelForCausalLM
 
     usual, options = dataclasses.asdict(loud_model().config), []
@@ -150,10 +142,9 @@ def test_every_option_exports_to_equal_logits(name):
         with contextlib.suppress(InputError):
             if getattr(check(ModelConfig, usual | {name: value}), name) != usual[name]:
                 options.append(f"model.{name}={json.dumps(value, separators=',:')}")
-    ours = loud_model(options[0], *(["model.ngrams=2"] if name == "ngram_rows" else []))
-    written("hf/config.json", json.dumps(to_llama_config(ours.config)))
-    written(f"hf/{NAME}", modeling_source())
-    save_file(stock_weights(ours.config, ours.state_dict()), "hf/model.safetensors")
+    ours = loud_model(options[0])
+    Path("hf").mkdir()
+    write_model(ours, Path("hf"), {})
     theirs = AutoModelForCausalLM.from_pretrained("hf", trust_remote_code=True)
     torch.testing.assert_close(theirs(IDS).logits, ours(IDS), atol=1e-4, rtol=0)
 
@@ -162,48 +153,9 @@ def test_a_convolution_layer_is_lfm2s():
     from transformers import AutoConfig, AutoModelForCausalLM
 
     ours = loud_model("model.pattern=ca", "model.layers=3", "model.qk_norm=true")
-    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**to_llama_config(ours.config)))
+    theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**stock_settings(ours.config)))
     theirs.load_state_dict(stock_weights(ours.config, ours.state_dict()), strict=False)
     torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
-
-
-def test_a_table_row_follows_from_the_last_tokens_alone():
-    tables = loud_model("model.ngrams=3", "model.ngram_rows=5003").ngrams
-    rows = tables(torch.tensor([[1, 2, 3, 9, 1, 2, 3, 2, 3, 3, 2, 1]]), None, None)[0]
-    assert torch.equal(rows[2], rows[6]) and len(rows.unique(dim=0)) == 11
-    bigram = (4 * 1_000_003 + 3) * 48_271 % (2**31 - 1) % 5003
-    trigram = ((4 * 1_000_003 + 3) * 1_000_003 + 2) * 48_271 % (2**31 - 1) % 5003
-    torch.testing.assert_close(rows[2], tables.weight[bigram] + tables.weight[5003 + trigram])
-
-
-@pytest.mark.parametrize(
-    ("objective", "options"),
-    [
-        (SampledSoftmax(320, 20, seed=0), []),
-        (MaskedSampledSoftmax(320, 20, seed=0), []),
-        (MaskedSampledSoftmax(320, 20, seed=0), ["model.logit_softcap=2"]),
-        (CrossEntropy(), ["model.logit_softcap=2"]),
-    ],
-)
-def test_each_loss_and_its_gradients_follow_its_formula(objective, options):
-    model, inputs, targets = loud_model(*options).double(), IDS[:, :-1], IDS[:, 1:]
-    logits, among = model(inputs).flatten(0, 1), targets
-    if isinstance(objective, SampledSoftmax):
-        ids, offsets, places = sample_candidates(targets, 320, 20, seed=0, step=0)
-        logits, among = logits[:, ids] + offsets, places[targets]
-        assert len(set(ids.tolist())) == len(ids) == 128 and torch.equal(ids[among], targets)
-    expected = F.cross_entropy(logits, among.flatten(), reduction="sum")
-    actual = loss_of(objective, model, inputs, targets)
-    gradients = [torch.autograd.grad(value, model.parameters()) for value in (actual, expected)]
-    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=0)
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
-
-
-def test_on_average_a_sampled_softmax_counts_each_token_once():
-    drawn = [sample_candidates(IDS, 320, 20, seed=0, step=step) for step in range(400)]
-    weight = sum(torch.zeros(320).index_add(0, s.ids, s.offsets.exp()) for s in drawn) / 400
-    assert weight.tolist() == pytest.approx([1] * 320, abs=0.3)
-    assert torch.equal(sample_candidates(IDS, 320, 999, 0, 0).ids.sort()[0], torch.arange(320))
 
 
 def test_dropout_drops_its_share_anew_for_each_step_row_and_mask():
@@ -213,7 +165,7 @@ def test_dropout_drops_its_share_anew_for_each_step_row_and_mask():
     )
 
     def dropped(step, rows=range(4), mask=0):
-        return drop(ones[: len(rows)], dropout_keys(config, 64, 0, step, rows), mask)
+        return drop(ones[: len(rows)], draw_keys(config, 64, 0, step, rows), mask)
 
     mask = dropped(1) == 0
     assert mask.float().mean() == pytest.approx(0.25, abs=0.01) == 1 - 1 / dropped(1).max()
@@ -233,11 +185,14 @@ def test_xsa_subtracts_the_component_along_the_own_value():
     torch.testing.assert_close(exclusive(x, rope, None, None).view(2, 9, 4, 8), expected)
 
 
-def test_the_option_for_blocked_attention_uses_it_and_keeps_the_logits(monkeypatch):
-    ids = torch.randint(50, (2, 16))
-    fused = loud_model().double()(ids)
-    monkeypatch.delattr(F, "scaled_dot_product_attention")
-    torch.testing.assert_close(loud_model("model.blocked_attention=true").double()(ids), fused)
+def test_a_cpu_computes_attention_in_blocks_up_to_a_length(monkeypatch):
+    model = loud_model().double()
+    with monkeypatch.context() as patch:
+        patch.delattr(F, "scaled_dot_product_attention")
+        in_blocks = model(IDS)
+    monkeypatch.setattr("ivme_train.model.attention.MAX_BLOCKED_TIME", IDS.size(1) - 1)
+    monkeypatch.delattr(BlockedAttention, "forward")
+    torch.testing.assert_close(model(IDS), in_blocks)
 
 
 @pytest.mark.parametrize("time", [1, 64, 150, 301])

@@ -10,7 +10,6 @@ from torch import nn
 from ivme_train import Muon, build_optimizers, zeropower_via_newtonschulz5
 from ivme_train.optim import muon as muon_module
 from ivme_train.optim.newton_schulz import orthogonality_error
-from ivme_train.optim.rowwise import RowwiseAdagrad
 
 
 def by_svd(matrix, steps=5):
@@ -99,22 +98,6 @@ def test_row_normalisation_follows_the_formula():
         expected -= 3**0.5 * even * update.norm() / even.norm()
         muon.step()
     assert error(weight.detach(), expected) < 1e-4
-
-
-def test_rowwise_adagrad_follows_the_formula():
-    table = nn.Parameter(noise(5, 3))
-    expected, squares = table.detach().double(), [0.0] * 5
-    optimizer = RowwiseAdagrad([{"params": [table], "lr": 0.1}], beta=0.9, weight_decay=0.5)
-    for step, rows in enumerate([[0, 3], [3, 4, 3], [3]]):
-        table.grad = None
-        pull = noise(len(rows), 3, seed=step)
-        (nn.functional.embedding(torch.tensor(rows), table, sparse=True) * pull).sum().backward()
-        optimizer.step()
-        for row in set(rows):
-            gradient = pull[torch.tensor(rows) == row].sum(0).double()
-            squares[row] = 0.9 * squares[row] + gradient.square().mean()
-            expected[row] = 0.95 * expected[row] - 0.1 * gradient / squares[row].sqrt()
-    torch.testing.assert_close(table.detach().double(), expected, atol=1e-6, rtol=0)
 
 
 def test_muon_refuses_a_vector():

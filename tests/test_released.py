@@ -97,6 +97,7 @@ def test_a_released_run_resumes_with_its_state_and_its_held_out_text(cli, name):
     old = load_file(FIXTURES / name / "checkpoints/step-00000008/optimizer.safetensors")
     new = load_file(run / "checkpoints/step-00000009/optimizer.safetensors")
     squares = [key for key in old if key.endswith(("exp_avg_sq", "row_squares"))]
+    squares = [key for key in squares if not key.startswith("ngrams.")]  # Those are renamed.
     assert squares and all((new[key] >= 0.89 * old[key]).all() for key in squares)
 
 

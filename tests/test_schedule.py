@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -63,6 +64,15 @@ def test_shared_steps_are_those_before_the_first_different_rate(one, other):
     shorter = min(one.steps, other.steps)
     differing = (s for s in range(shorter) if one.multiplier(s) != other.multiplier(s))
     assert one.shared_steps(other) == next(differing, shorter)
+
+
+@given(schedules)
+def test_an_open_length_stays_at_the_peak_and_shares_steps_until_a_decay(closed):
+    endless = dataclasses.replace(closed, steps=None)
+    assert [endless.multiplier(step) for step in (closed.warmup, 10**15)] == [1, 1]
+    differing = (s for s in range(closed.steps) if closed.multiplier(s) != endless.multiplier(s))
+    assert endless.shared_steps(closed) == next(differing, closed.steps)
+    assert endless.shared_steps(endless) == math.inf
 
 
 def test_a_percentage_is_refused():

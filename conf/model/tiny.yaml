@@ -14,13 +14,8 @@ tie_embeddings: true # the output head is the embedding table
 qk_norm: false # RMSNorm on each head's queries and keys
 xsa: false # exclusive self-attention (arXiv:2603.09078)
 init_std: 0.02 # deviation of the first weights
-pattern: a # of the layers, repeated: a is attention, c a convolution, m an MLP alone
-activation: swiglu # or relu2, which has no gate matrix
-mixing: 0 # positions that are mixed after each pre-norm (Canon layers); 0 is off
-ngrams: 1 # the longest n-gram that has a table; 1 is no tables
-ngram_rows: 65536 # in each table
+pattern: a # of the layers, repeated: a is attention, and c a convolution
 dropout: 0.0 # share of the embedding and of each layer's output that training drops
-blocked_attention: false # on a CPU, attention as blocks of plain products; a compiled run always has it
 logit_softcap: null # keeps the logits within this bound, by a tanh
 _target_: null # your own subclass of ivme_train.Model, in place of the İvme transformer
 arguments: {} # further ones for its constructor

@@ -21,15 +21,12 @@ optim:
     betas: [0.9, 0.95] # for the mean and the mean square of the gradient
     eps: 1e-8 # added to the root mean square
     weight_decay: 0.1 # decoupled
-  rowwise: # row-wise Adagrad, for n-gram tables
-    lr: 0.02 # peak rate
-    beta: 0.99 # share of a row's summed squares kept at each use
   custom: {} # your own, as {NAME: {_target_, lr, other arguments}}
   groups: # the last rule that matches a parameter wins
     embedding:
       match: ["embed.*", "lm_head.*"] # globs on parameter names
       ndim: null # only tensors with this many dimensions
-      optimizer: adamw # muon, adamw, rowwise, frozen or a name in custom
+      optimizer: adamw # muon, adamw, frozen or a name in custom
       lr_scale: 1.0 # multiplies the optimizer's rate
       weight_decay: null # null is the optimizer's own
     attention: { match: "blocks.*.attn.*", ndim: 2, optimizer: muon, lr_scale: 1.0, weight_decay: null }
@@ -38,4 +35,3 @@ optim:
     # A model without these parts passes over their rules.
     convolution: { match: "blocks.*.conv.*", ndim: 2, optimizer: muon, lr_scale: 1.0, weight_decay: null }
     taps: { match: "*.taps.weight", optimizer: adamw, lr_scale: 2.0, weight_decay: 0.0 }
-    ngrams: { match: "ngrams.weight", optimizer: rowwise, lr_scale: 1.0, weight_decay: null }

@@ -19,7 +19,6 @@ counts:
 model:
   rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs
   pattern: ca
-  blocked_attention: true
   init_std: 0.008
   qk_norm: true
   tie_embeddings: false

@@ -28,7 +28,7 @@ class CountsConfig(Section):
 
     def check_init(self, model: ModelConfig) -> None:
         """Raise InputError if `init` cannot start this model."""
-        if model._target_:
+        if not model.is_ivme:
             raise InputError("counts.init cannot start a model._target_. Use counts.init=false.")
         if model.tie_embeddings:
             raise InputError(

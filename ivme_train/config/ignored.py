@@ -19,8 +19,7 @@ def idle_groups(model: ModelConfig) -> set[str]:
     present = {
         "attention": "a" in model.pattern,
         "convolution": "c" in model.pattern,
-        "taps": "c" in model.pattern or model.mixing,
-        "ngrams": model.has_tables,
+        "taps": "c" in model.pattern,
     }
     return {name for name, there in present.items() if not there}
 
@@ -39,7 +38,6 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
         "lr": ("lr" not in rate_keys, "no trained group takes its rate from it"),
         "optim.muon": ("muon" not in optimizers, "no group uses Muon"),
         "optim.adamw": ("adamw" not in optimizers, "no group uses AdamW"),
-        "optim.rowwise": ("rowwise" not in optimizers, "the model has no n-gram tables"),
         **{
             f"optim.custom.{name}": (
                 name not in optimizers,
@@ -48,7 +46,6 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
             for name in config.optim.custom
         },
         "model.arguments": (not config.model._target_, "model._target_ names no class"),
-        "model.ngram_rows": (not config.model.has_tables, "model.ngrams=1 has no tables"),
         **{f"optim.groups.{name}": (True, "the model has no such part") for name in idle},
         "decay_frac": (not wsd, "schedule=cosine decays over the whole run"),
         "schedule.decay_shape": (not wsd, "schedule=cosine has its own shape"),

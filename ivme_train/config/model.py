@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -12,16 +13,20 @@ from ivme_train.config.checks import (
     Count,
     Flag,
     Fraction,
-    Index,
     Positive,
     Section,
     Text,
 )
 from ivme_train.errors import InputError
 
+Dropout = Annotated[Fraction, Field(le=0.9), "a number from 0 to 0.9"]
+RopeScaling = Annotated[tuple[Positive, Positive, Positive, Count], "four numbers"]
+
 
 @dataclass(frozen=True)
 class ModelConfig(Section):
+    """The shape and the options of a model."""
+
     layers: Count
     width: Count
     heads: Count
@@ -36,27 +41,20 @@ class ModelConfig(Section):
     xsa: Flag
     init_std: Positive
     pattern: Text = "a"
-    activation: Literal["swiglu", "relu2"] = "swiglu"
-    mixing: Annotated[Index, Field(le=16), "a whole number from 0 to 16"] = 0
-    ngrams: Annotated[Count, Field(le=8), "a whole number from 1 to 8"] = 1
-    ngram_rows: Annotated[Count, Field(lt=2**31), "a whole number above 0, below 2^31"] = 65536
-    dropout: Annotated[Fraction, Field(le=0.9), "a number from 0 to 0.9"] = 0.0
+    dropout: Dropout = 0.0
     head_size: Count | None = None
-    rope_scaling: Annotated[tuple[Positive, Positive, Positive, Count], "four numbers"] | None = (
-        None
-    )
-    blocked_attention: Flag = False
+    rope_scaling: RopeScaling | None = None
     logit_softcap: Positive | None = None
     _target_: Text | None = None
     arguments: Arguments = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        if self._target_:  # whose class gives these settings a meaning of its own
+        if self._target_:  # Another class gives these settings a meaning of its own.
             return
-        if set(self.pattern) - set("acm") or len(self.pattern) > self.layers:
+        if set(self.pattern) - set("ac") or len(self.pattern) > self.layers:
             raise InputError(
                 f"model.pattern={self.pattern} must have up to model.layers={self.layers} letters: "
-                "a for attention, c for a convolution, m for an MLP alone."
+                "a for attention and c for a convolution."
             )
         if self.rope_scaling and self.rope_scaling[1] >= self.rope_scaling[2]:
             raise InputError("model.rope_scaling needs a low factor below its high factor.")
@@ -73,18 +71,22 @@ class ModelConfig(Section):
             )
 
     @property
+    def is_ivme(self) -> bool:
+        """Whether the model is the İvme transformer, or the subclass that some stored runs name."""
+        return not self._target_ or self._target_.startswith("ivme_train.migrations.")
+
+    @property
     def head_dim(self) -> int:
+        """The number of dimensions in each attention head."""
         return self.head_size or self.width // self.heads
 
     @property
     def key_value_heads(self) -> int:
+        """The number of key and value heads."""
         return self.kv_heads or self.heads
 
     @property
     def layer_kinds(self) -> str:
-        """The pattern repeats, and ends with the last layer."""
-        return (self.pattern * -(-self.layers // len(self.pattern)))[-self.layers :]
-
-    @property
-    def has_tables(self) -> bool:
-        return self.ngrams > 1
+        """One letter for each layer. The pattern repeats so that it ends with the last layer."""
+        repeats = math.ceil(self.layers / len(self.pattern))
+        return (self.pattern * repeats)[-self.layers :]

@@ -22,13 +22,15 @@ from ivme_train.config.checks import (
 )
 from ivme_train.errors import InputError, suggest
 
-OPTIMIZERS = ("muon", "adamw", "rowwise", "frozen")
+OPTIMIZERS = ("muon", "adamw", "frozen")
 DecayShape = Literal["linear", "sqrt", "cosine"]
 UpdateScale = Literal["shape", "adamw_rms"]
 
 
 @dataclass(frozen=True)
 class GroupRule(Section):
+    """A split rule: which parameters form a group, and how that group is stepped."""
+
     match: Several[Text]
     optimizer: Text
     ndim: Count | None = None
@@ -38,6 +40,8 @@ class GroupRule(Section):
 
 @dataclass(frozen=True)
 class MuonConfig(Section):
+    """Muon's settings, apart from its rate."""
+
     momentum: Momentum
     nesterov: Flag
     ns_steps: Count
@@ -48,23 +52,20 @@ class MuonConfig(Section):
 
 @dataclass(frozen=True)
 class AdamWConfig(Section):
+    """AdamW's settings, apart from its rate."""
+
     betas: Betas
     eps: Positive
     weight_decay: NonNegative
 
 
-@dataclass(frozen=True)
-class RowwiseConfig(Section):
-    lr: Positive = 0.02
-    beta: Fraction = 0.99
-
-
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig(Section):
+    """The optimizers, and the rules that divide the parameters among them."""
+
     main: Literal["muon", "adamw"]
     muon: MuonConfig
     adamw: AdamWConfig
-    rowwise: RowwiseConfig = RowwiseConfig()
     groups: dict[str, GroupRule]
     custom: dict[Text, Call] = field(default_factory=dict)
 
@@ -74,19 +75,23 @@ class OptimConfig(Section):
                 raise InputError(f"optim.custom.{name} needs another name, of letters and digits.")
             check(Call, call or "nothing", f"optim.custom.{name}")
             check(Positive, call.get("lr"), f"optim.custom.{name}.lr")
+        known = [*OPTIMIZERS, *self.custom]
         for name, rule in self.groups.items():
-            if rule.optimizer not in (known := [*OPTIMIZERS, *self.custom]):
+            if rule.optimizer not in known:
                 raise InputError(
                     f"optim.groups.{name}.optimizer={rule.optimizer} is unknown. "
                     f"{suggest(rule.optimizer, known)} optim.custom adds your own."
                 )
 
     def uses(self, optimizer: str) -> bool:
+        """Return whether any rule names this optimizer."""
         return any(rule.optimizer == optimizer for rule in self.groups.values())
 
 
 @dataclass(frozen=True)
 class ScheduleConfig(Section):
+    """The form of the learning-rate schedule."""
+
     name: Literal["wsd", "cosine"]
     decay_shape: DecayShape
     final_lr_ratio: Fraction

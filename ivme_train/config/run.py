@@ -30,7 +30,6 @@ from ivme_train.errors import InputError
 
 LENGTHS = ("steps", "tokens", "epochs", "minutes")
 DEFAULT_STEPS = 500
-OPEN_STEPS = 10**12
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -133,8 +132,6 @@ class Config(Section):
         """Return the key of the setting that gives a group its peak rate."""
         if rule.optimizer in self.optim.custom:
             return f"optim.custom.{rule.optimizer}.lr"
-        if rule.optimizer == "rowwise":
-            return "optim.rowwise.lr"
         return "adamw_lr" if rule.optimizer == "adamw" and self.optim.main == "muon" else "lr"
 
     @classmethod

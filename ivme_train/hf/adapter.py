@@ -1,4 +1,4 @@
-"""transformers' own models behind our model protocol, so that we copy no architecture."""
+"""Runs transformers' own models as subclasses of our Model, so that we copy no architecture."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ UNSTATED_CONTEXT = 2048  # For recurrent models, which have no limit.
 
 
 class TransformersModel(Model):
-    """`settings` is the model's config.json. A `module` that is given is used as it is."""
+    """A causal language model of transformers that ends in a plain linear head.
+
+    It is built from `settings`, the text of its config.json, unless `module` is given.
+    """
 
     def __init__(self, config: ModelConfig, settings: str = "", module: Any = None) -> None:
         super().__init__(config)
@@ -39,7 +42,8 @@ class TransformersModel(Model):
         if module is None:
             module = _uninitialised(json.loads(settings) | {"vocab_size": config.vocab_size})
         self.hf = module.eval()
-        if cap := getattr(module.config, "final_logit_softcapping", None):
+        cap = getattr(module.config, "final_logit_softcapping", None)
+        if cap:
             self.transform_logits = lambda logits: torch.tanh(logits / cap) * cap
 
     @property
@@ -53,7 +57,7 @@ class TransformersModel(Model):
         return hidden
 
     def next_logits(self, ids: Tensor, past: Any) -> tuple[Tensor, Any]:
-        """Also the new cache, or None if the model keeps none that we know."""
+        """Return the last position's logits, and the new cache if the model keeps one we know."""
         accepted = inspect.signature(self.hf.forward).parameters
         name = "cache" if "cache" in accepted else "past_key_values"  # The older name.
         options = {key: v for key, v in ((name, past), ("logits_to_keep", 1)) if key in accepted}
@@ -61,12 +65,12 @@ class TransformersModel(Model):
         return output.logits[0, -1], output.get(name)
 
     def train(self, mode: bool = True) -> Self:
-        """The parent's dropout stays off, so that micro-batches and ranks change no result."""
+        """Set the mode, but leave dropout off, so that micro-batches and ranks change no result."""
         self.training = mode
         return self
 
     def exported(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The config.json and the weights, in the names and layout of transformers."""
+        """Return the config.json and the weights, in the names and layout of transformers."""
         weights = {}
         for name, weight in weights_of(self).items():
             owner = self.get_submodule(name.rpartition(".")[0])
@@ -76,11 +80,11 @@ class TransformersModel(Model):
 
 
 class AnyCausalModel(TransformersModel):
-    """For scoring and sampling alone. Its logits pass for hidden states, so any head is fine."""
+    """Any causal model, for scoring and sampling alone. Its logits serve as its hidden states."""
 
     @property
     def head(self) -> Tensor:
-        """Any weight will do, since its callers ask only for the device."""
+        """An arbitrary weight, since scoring and sampling ask only for its device."""
         return next(self.parameters())
 
     def hidden_states(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -92,11 +96,11 @@ class AnyCausalModel(TransformersModel):
 
 
 class _FormerConv1D(nn.Linear):
-    """GPT-2 stores its matrices as [in, out]. Muon scales by their shape, and expects [out, in]."""
+    """A layer that GPT-2 stores as [in, out], transposed because Muon expects [out, in]."""
 
 
 def _uninitialised(settings: dict[str, Any]) -> Any:
-    """Its weights always come from a parent or a checkpoint, and drawing them would be slow."""
+    """Build a module without drawing weights, which always come from a parent or a checkpoint."""
     with import_extra("transformers.initialization", "transformers").no_init_weights():
         module = _transformers().AutoModelForCausalLM.from_config(
             plain_config(settings), dtype=torch.float32, trust_remote_code=False
@@ -107,6 +111,7 @@ def _uninitialised(settings: dict[str, Any]) -> Any:
 
 
 def _replace_conv1d(model: nn.Module) -> None:
+    """Replace GPT-2's Conv1D layers with equal linear layers, in place."""
     for name, old in list(model.named_modules()):
         if isinstance(old, _transformers().Conv1D):
             new = _FormerConv1D(old.nx, old.nf, device="meta")
@@ -119,15 +124,19 @@ def _transformers() -> Any:
 
 
 def architecture(config: ModelConfig) -> str | None:
-    """The model type in transformers, if this adapter runs the model."""
+    """Return the model's type in transformers, if this adapter runs the model."""
     if config._target_ != TARGET:
         return None
     return str(json.loads(config.arguments["settings"])["model_type"])
 
 
 def plain_config(settings: dict[str, Any]) -> Any:
-    """Keeps the architecture's own keys. Others can name code for transformers to fetch and run."""
-    if (kind := settings.get("model_type")) not in TRAINABLE:
+    """Return transformers' config for these settings, with the architecture's own keys alone.
+
+    Other keys can name code for transformers to fetch and run.
+    """
+    kind = settings.get("model_type")
+    if kind not in TRAINABLE:
         raise InputError(
             f"The architecture {kind} cannot be trained. Choose a parent of one of these: "
             f"{', '.join(TRAINABLE)}."
@@ -139,7 +148,7 @@ def plain_config(settings: dict[str, Any]) -> Any:
 
 
 def shape_of(theirs: Any, **arguments: str) -> ModelConfig:
-    """The sizes that plans and reports show. The module itself is not built from them."""
+    """Return our config with the sizes that plans and reports show. They build no module."""
     theirs = theirs.get_text_config()
 
     def size(key: str, default: int) -> int:
@@ -168,7 +177,7 @@ def shape_of(theirs: Any, **arguments: str) -> ModelConfig:
 
 
 def trainable_shape(name: str, settings: dict[str, Any]) -> ModelConfig:
-    """For a parent with this config.json."""
+    """Return our config for a parent that has this config.json."""
     plain_config({"model_type": settings.get("model_type")})
     with _loading(name):
         # This moves the keys of older versions, such as rope_theta, to their present places.
@@ -179,7 +188,7 @@ def trainable_shape(name: str, settings: dict[str, Any]) -> ModelConfig:
 
 
 def trainable_weights(name: str, config: ModelConfig) -> Model:
-    """The parent itself, with its weights laid out for training."""
+    """Load the parent, with its weights laid out for training."""
     theirs = plain_config(json.loads(config.arguments["settings"]))
     module = _from_pretrained(name, config=theirs, use_safetensors=True, trust_remote_code=False)
     _replace_conv1d(module)
@@ -187,7 +196,7 @@ def trainable_weights(name: str, config: ModelConfig) -> Model:
 
 
 def open_causal_model(name: str, trust: bool) -> tuple[Model, Tokenizer]:
-    """Any causal language model, by its Hub name or folder. `trust` lets its own code run."""
+    """Load any causal language model, by its Hub name or folder. `trust` lets its own code run."""
     transformers = _transformers()
     with _loading(name):
         settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
@@ -219,7 +228,7 @@ def open_causal_model(name: str, trust: bool) -> tuple[Model, Tokenizer]:
 
 @torch.no_grad()
 def _refuse_unless_causal(name: str, model: Model) -> None:
-    """A model that reads ahead, as BERT does, would get a score that means nothing."""
+    """Refuse a model that reads ahead, as BERT does, since its score would mean nothing."""
     with _loading(name):
         first, second = model(torch.tensor([[5, 6], [5, 7]]))[:, 0]
     if not torch.allclose(first, second, atol=1e-3, equal_nan=True):
@@ -227,6 +236,7 @@ def _refuse_unless_causal(name: str, model: Model) -> None:
 
 
 def _from_pretrained(name: str, **options: Any) -> Any:
+    """Load a module in fp32, and refuse it if transformers had to invent any weight."""
     with _loading(name):
         module, report = _transformers().AutoModelForCausalLM.from_pretrained(
             name,
@@ -235,14 +245,15 @@ def _from_pretrained(name: str, **options: Any) -> Any:
             ignore_mismatched_sizes=True,  # They are refused below, by name.
             **options,
         )
-    # transformers would give these random values.
-    if unset := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+    unset = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if unset:
         raise InputError(f"{name} has no {min(unset)} of the shape that its config gives.")
     return module
 
 
 @contextlib.contextmanager
 def _loading(name: str) -> Iterator[None]:
+    """Silence transformers' logging, and turn its failures into errors that name the model."""
     logging = _transformers().logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

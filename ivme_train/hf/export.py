@@ -24,24 +24,19 @@ from ivme_train.hf.model_card import model_card
 from ivme_train.hf.modelfile import modelfile
 from ivme_train.runs.trained import Trained, stopping_after_replies
 
-# The hashes that each file of a folder had when we wrote it.
+# This file lists the hashes that each file of a folder had when we wrote it.
 MANIFEST = ".ivme-export.json"
 
 
 def export(
     trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool, command: Sequence[str]
 ) -> list[Path]:
-    """Returns what it wrote. `command` is the one that repeats the run, for the model card."""
-    if refusal := hf_refusal(trained.model.config):
-        raise InputError(f"This model cannot be exported: {refusal} Use it with ivme_train.load.")
-    if kind == "gguf" and (refusal := gguf_refusal(trained.model.config, trained.tokenizer)):
-        raise InputError(f"There is no GGUF of this model: {refusal} Use --format hf.")
+    """Export a model as "hf" or "gguf", and return the paths that were written.
+
+    `force` allows an earlier export to be replaced. `command` repeats the run, for the model card.
+    """
+    _check_format(trained, kind)
     target = target.resolve()  # A link stays, and what it points at is written.
-    if target.exists() and not (target.is_dir() if kind == "hf" else target.is_file()):
-        needed = "folder" if kind == "hf" else "file"
-        raise InputError(
-            f"{target} exists, and is not a {needed}. Give --out the name of a new {needed}."
-        )
     earlier = _earlier_folder(target) if kind == "hf" else _earlier_gguf(target)
     if earlier and not force:
         raise InputError(f"{target} exists. Add --force to replace it.")
@@ -66,32 +61,48 @@ def export(
     return [target]
 
 
+def _check_format(trained: Trained, kind: str) -> None:
+    """Refuse a model that this format cannot hold."""
+    refusal = hf_refusal(trained.model.config)
+    if refusal:
+        raise InputError(f"This model cannot be exported: {refusal} Use it with ivme_train.load.")
+    refusal = gguf_refusal(trained.model.config, trained.tokenizer) if kind == "gguf" else None
+    if refusal:
+        raise InputError(f"There is no GGUF of this model: {refusal} Use --format hf.")
+
+
 def _earlier_folder(folder: Path) -> list[Path]:
-    """The files to replace. Raises if one of them may be the user's own work."""
-    held = sorted(path for path in folder.glob("[!.]*") if path.name != "lost+found")
+    """Return the files of an earlier export in this folder. Refuse a folder that holds others."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(
+            f"{folder} exists, and is not a folder. Give --out the name of a new folder."
+        )
+    present = sorted(path for path in folder.glob("[!.]*") if path.name != "lost+found")
     manifest = read_json(folder / MANIFEST)
-    for path in held:
+    for path in present:
         if not (path.is_file() and file_sha256(path) in manifest.get(path.name, ())):
             raise InputError(
                 f"{folder} holds other files, or files that were changed after the export "
                 f"({path.name}). Move those away, or give --out a new folder."
             )
-    return held
+    return present
 
 
 def _write_into(trained: Trained, folder: Path, card: str, earlier: list[Path]) -> None:
-    """The folder itself stays, because it may be a mount point or someone's working folder."""
+    """Fill a folder that exists. It may be a mount point or a working folder, so it must stay."""
     remove_partials(folder)
     staged = partial_name(folder / "export")
     try:
         write_hf(trained, staged, card)
         old, new = _hashes(folder), _hashes(staged)
         # Until all files are in place, each may be the old one or the new one.
-        write_json(folder / MANIFEST, {n: old.get(n, []) + new.get(n, []) for n in old | new})
+        either = {name: old.get(name, []) + new.get(name, []) for name in old | new}
+        write_json(folder / MANIFEST, either)
         for name in new:
             sync(staged / name)
         for path in earlier:  # A kill may leave too few files, but never those of two models.
             path.unlink()
+        # config.json comes last, because other tools take it as the sign of a whole model.
         for name in sorted(new, key=lambda name: name == "config.json"):
             (staged / name).replace(folder / name)
         write_json(folder / MANIFEST, new)
@@ -100,27 +111,32 @@ def _write_into(trained: Trained, folder: Path, card: str, earlier: list[Path]) 
 
 
 def _hashes(folder: Path) -> dict[str, list[str]]:
+    """Return the manifest of the files that are in this folder now."""
     return {path.name: [file_sha256(path)] for path in folder.glob("[!.]*") if path.is_file()}
 
 
 def _earlier_gguf(target: Path) -> list[Path]:
-    """The GGUF to replace, and those of its companion files that nobody has edited."""
+    """Return an earlier GGUF export at this path, and then its unedited companion files."""
+    if target.exists() and not target.is_file():
+        raise InputError(f"{target} exists, and is not a file. Give --out the name of a new file.")
     if not (target.exists() and target.stat().st_size):
         return []
-    if (hashes := companion_hashes(target)) is None:
+    hashes = companion_hashes(target)
+    if hashes is None:
         raise InputError(f"{target} exists, and is not our export. Give --out a new file.")
     beside = (path for name in ("Modelfile", "README.md") for path in _places(target, name))
     return [target, *(path for path in beside if path.is_file() and file_sha256(path) in hashes)]
 
 
 def _places(gguf: Path, name: str) -> list[Path]:
-    """The second is for a folder in which the user, or another GGUF, has taken the first."""
+    """Return the usual path of a companion file, and the one to use if that is taken."""
     return [gguf.with_name(name), gguf.with_name(f"{gguf.stem}.{name}")]
 
 
 def _write_gguf_and_companions(
     trained: Trained, target: Path, dtype: str, card: str, earlier: list[Path]
 ) -> list[Path]:
+    """Write the GGUF, and beside it the Modelfile and the card. Return the paths written."""
     contents = {"Modelfile": modelfile(trained, target.name).encode(), "README.md": card.encode()}
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     with atomic(target) as partial:

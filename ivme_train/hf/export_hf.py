@@ -1,64 +1,93 @@
-"""A folder for transformers: a stock class where one fits, and otherwise our modelling file."""
+"""Writes a folder for transformers: a stock class where one fits, and otherwise our own code."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
+from torch import Tensor
 
 from ivme_train.config.model import ModelConfig
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.files import write_json, write_text
-from ivme_train.hf import modeling_source
 from ivme_train.hf.adapter import TransformersModel, architecture
-from ivme_train.hf.llama import stock_weights, to_llama_config
-from ivme_train.model.stock import stock_class
+from ivme_train.hf.remote_code import CODE_FILE, remote_code, remote_settings, remote_weights
+from ivme_train.hf.stock import stock_class, stock_settings, stock_weights
+from ivme_train.model.protocol import Model
 from ivme_train.runs.trained import Trained
 
 
 def transformers_class(config: ModelConfig) -> str | None:
-    """The name of the architecture that loads the export, unless it needs our modelling file."""
+    """Return the name of the stock architecture that loads the export, if there is one."""
     stock = architecture(config) or stock_class(config)
     return stock.capitalize() if stock else None
 
 
 def hf_refusal(config: ModelConfig) -> str | None:
-    """Why transformers could not load this model, if it could not."""
-    if config._target_ and not architecture(config):
-        return f"transformers has no class for model._target_={config._target_}."
-    return None
+    """Return why transformers could not load this model, or None if it could."""
+    if config.is_ivme or architecture(config):
+        return None
+    return f"transformers has no class for model._target_={config._target_}."
 
 
 def write_hf(trained: Trained, folder: Path, card: str) -> None:
-    model, config, tokenizer = trained.model, trained.model.config, trained.tokenizer
-    named, stops = tokenizer.named_tokens, tokenizer.stop_ids
-    ids = {f"{key}_id": tokenizer.backend.token_to_id(token) for key, token in named.items()}
+    """Create `folder`, and write the model, its tokenizer and its card into it."""
     folder.mkdir()
-    if isinstance(model, TransformersModel):
-        settings, weights = model.exported()
-    else:
-        settings, weights = to_llama_config(config), stock_weights(config, model.state_dict())
-    if not transformers_class(config):
-        write_text(folder / modeling_source.NAME, modeling_source.modeling_source())
+    token_ids = {
+        f"{key}_id": trained.tokenizer.backend.token_to_id(token)
+        for key, token in trained.tokenizer.named_tokens.items()
+    }
+    write_model(trained.model, folder, token_ids)
+    _write_generation_config(trained.tokenizer, folder, token_ids)
+    _write_tokenizer(trained.tokenizer, folder, trained.model.config.context)
+    write_text(folder / "README.md", card)
+
+
+def write_model(model: Model, folder: Path, token_ids: dict[str, Any]) -> None:
+    """Write the config, the weights and, if no stock class fits, the modelling code."""
+    settings, weights = _settings_and_weights(model)
+    settings |= {
+        "bos_token_id": token_ids.get("bos_token_id"),
+        "eos_token_id": token_ids.get("eos_token_id"),
+        "pad_token_id": None,  # transformers would never train the embedding of a padding token.
+        "torch_dtype": "float32",
+    }
+    write_json(folder / "config.json", settings)
     (folder / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
-    settings |= {key: ids[key] for key in ("bos_token_id", "eos_token_id")}
-    write_json(folder / "config.json", settings | {"pad_token_id": None, "torch_dtype": "float32"})
-    generation: dict[str, object] = {key: ids[key] for key in ("pad_token_id", "bos_token_id")}
-    generation |= tokenizer.settings.generation | {
-        "eos_token_id": stops if len(stops) > 1 else stops[0]
+    if not transformers_class(model.config):
+        write_text(folder / CODE_FILE, remote_code(model.config))
+
+
+def _settings_and_weights(model: Model) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if isinstance(model, TransformersModel):
+        return model.exported()
+    if stock_class(model.config):
+        return stock_settings(model.config), stock_weights(model.config, model.state_dict())
+    return remote_settings(model.config), remote_weights(model.state_dict())
+
+
+def _write_generation_config(tokenizer: Tokenizer, folder: Path, token_ids: dict[str, Any]) -> None:
+    stops = tokenizer.stop_ids
+    generation = {
+        "pad_token_id": token_ids["pad_token_id"],
+        "bos_token_id": token_ids["bos_token_id"],
+        **tokenizer.settings.generation,
+        "eos_token_id": stops if len(stops) > 1 else stops[0],
     }
     write_json(folder / "generation_config.json", generation)
+
+
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
     write_text(folder / "tokenizer.json", tokenizer.backend.to_str())
-    if template := tokenizer.settings.chat_template:
-        write_text(folder / "chat_template.jinja", template)
-    write_json(
-        folder / "tokenizer_config.json",
-        {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_max_length": config.context,
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-            "split_special_tokens": not tokenizer.prompts_have_markers,
-        }
-        | named,
-    )
-    write_text(folder / "README.md", card)
+    if tokenizer.settings.chat_template:
+        write_text(folder / "chat_template.jinja", tokenizer.settings.chat_template)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": not tokenizer.prompts_have_markers,
+        **tokenizer.named_tokens,
+    }
+    write_json(folder / "tokenizer_config.json", settings)

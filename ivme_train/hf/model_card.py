@@ -1,4 +1,4 @@
-"""The README.md of an export: what the model is, what it learned from and how to repeat it.
+"""Writes the README.md of an export: what the model is, its data, and how to repeat the run.
 
 A card gets published, so it names no folder of the author's disk. All text that a user chose
 stands in code spans or blocks, where Markdown and HTML have no effect.
@@ -19,8 +19,8 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data import portable
 from ivme_train.data.read import hub
 from ivme_train.errors import InputError
-from ivme_train.hf import modeling_source
 from ivme_train.hf.export_hf import transformers_class
+from ivme_train.hf.remote_code import CODE_FILE
 from ivme_train.runs.records import Record
 from ivme_train.runs.trained import Trained
 from ivme_train.text import printable
@@ -35,7 +35,7 @@ TEXT_KEYS = ("separator", "text_field")  # Their values may look like paths, and
 
 
 def public_settings(spec: RunSpec) -> dict[str, Any]:
-    """A run's settings, with each local path cut down to the last parts that tell it apart."""
+    """Return a run's settings, with each local path cut to the last parts that tell it apart."""
     paths = {p for part in spec.data.parts().values() for p in part.path or ()}
     paths |= {p for part in spec.data.parts().values() for p in part.val_path or ()}
 
@@ -59,6 +59,7 @@ def public_settings(spec: RunSpec) -> dict[str, Any]:
 
 
 def model_card(trained: Trained, command: Sequence[str], gguf_name: str | None = None) -> str:
+    """Return the card's text. `gguf_name` is the name of the file, if the export is a GGUF."""
     spec, step = trained.checkpoint.spec, trained.checkpoint.step
     settings = public_settings(spec)
     sources = settings["data"]["sources"] or {"": settings["data"]}
@@ -91,14 +92,15 @@ def model_card(trained: Trained, command: Sequence[str], gguf_name: str | None =
 def _metadata(
     spec: RunSpec, sources: dict[str, Any], scores: Record, is_gguf: bool
 ) -> dict[str, Any]:
-    """The keys of https://huggingface.co/docs/hub/model-cards."""
+    """Return the card's metadata, as in https://huggingface.co/docs/hub/model-cards."""
     metadata: dict[str, Any] = {
         "library_name": "gguf" if is_gguf else "transformers",
         "pipeline_tag": "text-generation",
         "tags": ["ivme-train"],
     }
     addresses = (hub.ADDRESS.fullmatch(p) for s in sources.values() for p in s["path"] or ())
-    if datasets := sorted({a[1] for a in addresses if a and HUB_NAME.fullmatch(a[1])}):
+    datasets = sorted({a[1] for a in addresses if a and HUB_NAME.fullmatch(a[1])})
+    if datasets:
         metadata["datasets"] = datasets
     if spec.init_from and HUB_NAME.fullmatch(spec.init_from):  # A local parent's path is absolute.
         metadata["base_model"] = spec.init_from
@@ -113,6 +115,7 @@ def _metadata(
 
 
 def _origin(trained: Trained, parent: str | None) -> str:
+    """Return the opening sentences, which say what kind of model this is."""
     if trained.checkpoint.inputs.has_chats:
         start = f"fine-tuned from {_code(parent)}" if parent else "trained from scratch"
         return (
@@ -134,12 +137,14 @@ def _origin(trained: Trained, parent: str | None) -> str:
 
 
 def _use(trained: Trained, gguf_name: str | None) -> str:
+    """Return the section on loading the model."""
     if gguf_name:
         return _block(shlex.join(["llama-server", "-m", gguf_name, "--jinja"]), "bash")
-    if stock := transformers_class(trained.model.config):
+    stock = transformers_class(trained.model.config)
+    if stock:
         text, trust = f"It needs no remote code, and loads as a stock {stock}.", ""
     else:
-        text, trust = f"Loading it runs {modeling_source.NAME}.", ", trust_remote_code=True"
+        text, trust = f"Loading it runs {CODE_FILE}.", ", trust_remote_code=True"
     code = (
         "from transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", "FOLDER_OR_HUB_NAME"{trust})\n'
@@ -149,6 +154,7 @@ def _use(trained: Trained, gguf_name: str | None) -> str:
 
 
 def _results(trained: Trained, scores: Record) -> str:
+    """Return the table of sizes and scores, and how the scores were measured."""
     spec, step, summary = trained.checkpoint.spec, trained.checkpoint.step, trained.folder.summary()
     rows = [
         ["Parameters", f"{sum(p.numel() for p in trained.model.parameters()):,}"],
@@ -179,6 +185,7 @@ def _results(trained: Trained, scores: Record) -> str:
 
 
 def _sources(sources: dict[str, Any], scores: Record, tokens: int) -> str:
+    """Return the table of the training data, with a row for each source."""
     rows = []
     for name, source in sources.items():
         own = scores.get("sources", {}).get(name, {}) if name else scores | {"tokens_seen": tokens}
@@ -208,7 +215,7 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
 
 
 def _fence(text: str, least: int) -> str:
-    """More backticks than the text has in a row, so that the text cannot close it."""
+    """Return more backticks than the text has in a row, so that the text cannot close them."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 

@@ -1,4 +1,4 @@
-"""An Ollama Modelfile for a GGUF export.
+"""Writes the Ollama Modelfile for a GGUF export.
 
 Ollama's templates are written in Go's language, and a model's own in Jinja. We translate by
 rendering a few conversations, and reading off the text that stands between the messages.
@@ -20,14 +20,17 @@ PLACEHOLDER = "\ue000"  # A private-use character, which no template has in its 
 
 
 def modelfile(trained: Trained, gguf_name: str) -> str:
+    """Return the Modelfile's text: the chat template, the stop tokens and the context."""
     tokenizer = trained.tokenizer
     lines = ["FROM ./" + printable(gguf_name).replace("\n", r"\n")]
     if not tokenizer.settings.chat_template:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
-    elif template := _go_template(tokenizer, bool(trained.checkpoint.inputs.has_chats)):
-        lines.append(f'TEMPLATE """{template}"""')
     else:
-        lines.append("# The chat template has no simple Go form. The GGUF holds it as Jinja.")
+        template = _go_template(tokenizer, bool(trained.checkpoint.inputs.has_chats))
+        if template:
+            lines.append(f'TEMPLATE """{template}"""')
+        else:
+            lines.append("# The chat template has no simple Go form. The GGUF holds it as Jinja.")
     for token in map(tokenizer.backend.id_to_token, tokenizer.stop_ids):
         if token and token.isprintable() and '"' not in token:  # A Modelfile has no escapes.
             lines.append(f'PARAMETER stop "{token}"')
@@ -37,10 +40,11 @@ def modelfile(trained: Trained, gguf_name: str) -> str:
 
 
 def _go_template(tokenizer: Tokenizer, for_chat: bool) -> str | None:
-    """None if the text between two messages depends on more than their roles."""
+    """Return the template in Go, or None if it depends on more than the messages' roles."""
     style = prompt_style(tokenizer, for_chat)
 
     def between(*roles: str) -> list[str]:
+        """Return the pieces of text that the template puts around messages with these roles."""
         messages = [{"role": role, "content": PLACEHOLDER} for role in roles]
         text = render_chat(tokenizer, messages, prompting=True)
         if style.adds_bos:  # Ollama would otherwise give the model two.
@@ -71,7 +75,7 @@ def _go_template(tokenizer: Tokenizer, for_chat: bool) -> str | None:
 
 
 def _text(text: str) -> str:
-    """A Go string constant, so that braces, quotes and white space in it stay as they are."""
+    """Return the text as a Go constant, in which braces, quotes and white space have no effect."""
     constant = json.dumps(text, ensure_ascii=False)
     escaped = re.sub(
         r"[^ -~]", lambda c: c[0] if c[0].isprintable() else f"\\U{ord(c[0]):08x}", constant

@@ -1,4 +1,4 @@
-"""A model to start from: a run, or a Hugging Face model as a name or a folder.
+"""Opens the parent that init_from names: a run, or a Hugging Face model by name or folder.
 
 A Llama or Qwen3 that our own model can express becomes that, which is faster and exports to GGUF.
 Any other parent trains as a module of transformers.
@@ -25,7 +25,7 @@ from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, file_sha256, read_json, user_path
 from ivme_train.hf.adapter import trainable_shape, trainable_weights
-from ivme_train.hf.llama import from_llama_config, llama_name
+from ivme_train.hf.stock import from_llama_config, llama_name
 from ivme_train.model.build import empty_model, weights_of
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
 from ivme_train.runs.folder import RunFolder, split_checkpoint
@@ -46,6 +46,8 @@ PLAIN_MODEL = {
 
 @dataclass(frozen=True)
 class FromRun:
+    """A parent that is a checkpoint of one of our runs."""
+
     name: str
     model: ModelConfig
     tokenizer: Tokenizer
@@ -53,28 +55,35 @@ class FromRun:
     context: int  # The length that it was trained with.
 
     def weights(self) -> dict[str, Tensor]:
+        """Read the weights, unless they have changed since the parent was opened."""
         return _with_hash(self.name, self.sha256)[1].tensors(WEIGHTS)
 
 
 @dataclass(frozen=True)
 class FromTransformers:
+    """A parent in transformers' format."""
+
     name: str
     model: ModelConfig
     tokenizer: Tokenizer
 
     @property
     def context(self) -> int:
+        """The longest sequence that the parent is meant for."""
         return self.model.context
 
     @functools.cached_property
     def sha256(self) -> str:
+        """The hash of the files that hold the weights."""
         return self._hash_now()
 
     def weights(self) -> dict[str, Tensor]:
+        """Read the weights, unless they have changed since the parent was opened."""
         if self._hash_now() != self.sha256:
             raise _changed(self.name)
         if self.model._target_:
-            location = str(path) if (path := user_path(self.name)).is_dir() else self.name
+            path = user_path(self.name)
+            location = str(path) if path.is_dir() else self.name
             return weights_of(trainable_weights(location, self.model))
         return _llama_weights(self.model, _stored_tensors(self.name), self.name)
 
@@ -86,7 +95,7 @@ Pretrained = FromRun | FromTransformers
 
 
 def open_pretrained(name: str, listener: Listener, sha256: str | None = None) -> Pretrained:
-    """Leaves the weights on disk. `sha256` asks for particular ones."""
+    """Open a parent, but leave its weights on disk. `sha256` asks for particular weights."""
     path = user_path(name)
     if RunFolder(split_checkpoint(path)[0]).exists() or is_sweep(path):
         run, checkpoint = _with_hash(name, sha256) if sha256 else find_weights(path, listener)
@@ -107,6 +116,7 @@ def open_pretrained(name: str, listener: Listener, sha256: str | None = None) ->
 
 
 def _shape(name: str, settings: dict[str, Any], listener: Listener) -> ModelConfig:
+    """Return our config for a parent's config.json, after checking it against the weights."""
     for key, plain in PLAIN_MODEL.items():
         if settings.get(key) not in (None, plain):
             raise InputError(
@@ -140,7 +150,7 @@ def _shape(name: str, settings: dict[str, Any], listener: Listener) -> ModelConf
 
 
 def _with_hash(name: str, sha256: str) -> tuple[RunFolder, Checkpoint]:
-    """A run that has been extended keeps the weights that it had in earlier/."""
+    """Find the checkpoint with these weights. If its run was extended, it lies in earlier/."""
     path = split_checkpoint(user_path(name))[0]
     for folder in map(RunFolder, [path, *(path / job.dir for job in read_jobs(path))]):
         for run in (folder, *folder.earlier_runs()):
@@ -158,6 +168,7 @@ def _changed(name: str) -> InputError:
 
 
 def _fetch(name: str, file: str) -> Path:
+    """Return the path of one of the parent's files, and download it if it is on the Hub."""
     if user_path(name).is_dir():
         return user_path(name) / file
     if Path(name).is_absolute():
@@ -166,7 +177,7 @@ def _fetch(name: str, file: str) -> Path:
 
 
 def _weight_files(name: str) -> list[Path]:
-    """A single file comes before an index of shards, as it does in transformers."""
+    """Return the parent's weight files. As in transformers, a single file wins over shards."""
     with contextlib.suppress(InputError):
         if (single := _fetch(name, WEIGHTS)).is_file():
             return [single]
@@ -175,13 +186,14 @@ def _weight_files(name: str) -> list[Path]:
     except InputError:
         shards = {}
     files = [_fetch(name, file) for file in sorted(set(shards.values())) or [WEIGHTS]]
-    if missing := [file for file in files if not file.is_file()]:
+    missing = [file for file in files if not file.is_file()]
+    if missing:
         raise InputError(f"{name} has no {missing[0].name}. Only safetensors are read.")
     return files
 
 
 def _stored_tensors(name: str) -> dict[str, Any]:
-    """Each is read from the disk only when it is indexed."""
+    """Return the parent's tensors by name. Each is read from the disk only when it is indexed."""
     stored: dict[str, Any] = {}
     for path in _weight_files(name):
         try:
@@ -195,12 +207,14 @@ def _stored_tensors(name: str) -> dict[str, Any]:
 
 
 def _llama_weights(config: ModelConfig, stored: dict[str, Any], name: str) -> dict[str, Tensor]:
+    """Read a Llama's or a Qwen3's tensors as the weights of our own model."""
     weights = {}
     for ours, parameter in empty_model(config).named_parameters():
         theirs = llama_name(ours)
         if theirs not in stored or stored[theirs].get_shape() != list(parameter.shape):
             raise InputError(f"{name} has no {theirs} of the shape that its config gives.")
-        if (dtype := stored[theirs].get_dtype()) not in ("F16", "BF16", "F32", "F64"):
+        dtype = stored[theirs].get_dtype()
+        if dtype not in ("F16", "BF16", "F32", "F64"):
             raise InputError(f"{name} stores {theirs} as {dtype}. Use its unquantised weights.")
         weights[ours] = stored[theirs][:].to(parameter.dtype, copy=True)
     return weights

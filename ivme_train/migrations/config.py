@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ivme_train.migrations.retired_options import without_retired_options
+
 # Keys that have another name today: {old key: new key}.
 RENAMED: dict[str, str] = {}
 
@@ -21,7 +23,6 @@ ADDED: dict[str, Any] = {
     "tf32": False,
     "model.pattern": "a",
     "model.dropout": 0.0,
-    "model.blocked_attention": False,
     "data.shift_windows": False,
     "data.special_tokens": False,
     "tokenizer.digits": False,
@@ -44,6 +45,8 @@ def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
         config["steps"] = None
     if version == 1 and isinstance(config.get("data"), dict):
         _restore_open_text_field(config["data"])
+    if version == 1:
+        config = without_retired_options(config)
 
     for old_key, new_key in RENAMED.items():
         section, name = _locate(config, old_key)

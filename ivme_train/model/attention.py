@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -11,20 +12,23 @@ from torch import Tensor
 
 # More blocks skip more masked work, but make smaller products and take longer to compile.
 QUERY_BLOCKS = 4
-# Blocked attention keeps its weights for the backward pass, which grow with time squared.
-MAX_BLOCKED_TIME = 2048
+SMALLEST_BLOCK = 64
+# Blocked attention keeps its weights for the backward pass, and they grow with the square of the
+# length. Beyond this length, torch's fused kernel is faster too.
+MAX_BLOCKED_TIME = 1024
 
 
-def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None, blocked: bool
-) -> Tensor:
-    """The queries are the last positions of the keys, which may include cached ones."""
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor | None) -> Tensor:
+    """Return attention's output, computed in the fastest way for the device and the length.
+
+    The queries are the last positions of the keys, which may begin with cached ones.
+    """
     queries, keys = q.size(2), k.size(2)
     if queries < keys or positions is not None:
         mask = _visible(queries, keys, q.device, positions)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
-    if q.is_cpu and keys <= MAX_BLOCKED_TIME and (blocked or torch.compiler.is_compiling()):
-        out: Tensor = BlockedAttention.apply(*(x.flatten(0, 1) for x in (q, k, v)))
+    if q.is_cpu and keys <= MAX_BLOCKED_TIME:
+        out: Tensor = BlockedAttention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
         return out.view(q.shape)
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
@@ -32,25 +36,26 @@ def causal_attention(
 def _visible(
     queries: int, keys: int, device: torch.device, positions: Tensor | None = None
 ) -> Tensor:
-    """A query sees the keys up to its own, and back to the start of its sequence."""
-    key_places = torch.arange(keys, device=device)
-    query_places = key_places[keys - queries :, None]
+    """Return which keys each query sees: those from the start of its sequence up to its own."""
+    key_index = torch.arange(keys, device=device)
+    query_index = key_index[keys - queries :, None]
     if positions is None:
-        return query_places >= key_places
-    distance = query_places - key_places
+        return query_index >= key_index
+    distance = query_index - key_index
     return (distance >= 0) & (distance <= positions[:, None, :, None])
 
 
 def _blocks(time: int) -> list[slice]:
-    size = max(64, -(-time // QUERY_BLOCKS))
+    """Divide the positions into consecutive blocks of queries."""
+    size = max(SMALLEST_BLOCK, math.ceil(time / QUERY_BLOCKS))
     return [slice(start, min(start + size, time)) for start in range(0, time, size)]
 
 
 class BlockedAttention(torch.autograd.Function):
-    """Causal attention on [batch * heads, time, head_dim] as plain matrix products.
+    """Causal attention on [batch * heads, time, head_dim], as plain matrix products.
 
-    On CPUs without AMX, torch's fused kernel gains nothing from bf16, while plain products do.
-    Each block of queries meets only the keys up to its own end, which skips most masked work.
+    On a CPU these are faster than torch's fused kernel, above all in bf16. Each block of queries
+    meets only the keys up to its own end, which skips most of the work that the mask would discard.
     """
 
     @staticmethod
@@ -69,7 +74,7 @@ class BlockedAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         q, k, v, out, *weights = ctx.saved_tensors
-        # Softmax's backward needs sum(weight * d_weight) per query, which equals out . d_out.
+        # Softmax's backward pass needs sum(weight * d_weight) for each query. That is out . d_out.
         mean = (out.float() * d_out.float()).sum(-1, keepdim=True)
         blocks = _blocks(q.size(1))
         d_q, d_k, d_v = [], [], []
@@ -81,7 +86,7 @@ class BlockedAttention(torch.autograd.Function):
             d_v.append(weight.mT @ d_out[:, rows])
 
         def summed(parts: list[Tensor]) -> Tensor:
-            """A block of keys gets gradients from its own block of queries and the later ones."""
+            """Sum what each block of keys gets from its own block of queries and the later ones."""
             shares = [[part[:, rows] for part in parts[i:]] for i, rows in enumerate(blocks)]
             return torch.cat([functools.reduce(torch.add, terms) for terms in shares], dim=1)
 

@@ -1,4 +1,4 @@
-"""Earlier positions: the cache of generation, and the shifts that convolutions and n-grams read."""
+"""Earlier positions: the cache for generating, and the shifts that a convolution reads."""
 
 from __future__ import annotations
 
@@ -12,28 +12,31 @@ class Cache:
 
     def __init__(self) -> None:
         self.length = 0
-        self._held: dict[nn.Module, Tensor] = {}
+        self._past: dict[nn.Module, Tensor] = {}
 
     def extend(self, owner: nn.Module, new: Tensor) -> Tensor:
-        """All that `owner` has added, [B, H, T, D]."""
-        if owner in self._held:
-            new = torch.cat([self._held[owner], new], dim=2)
-        self._held[owner] = new
+        """Append `new` [B, H, T, D] to what `owner` has stored, and return the whole."""
+        if owner in self._past:
+            new = torch.cat([self._past[owner], new], dim=2)
+        self._past[owner] = new
         return new
 
 
 def shifted(
     owner: nn.Module, x: Tensor, count: int, positions: Tensor | None, cache: Cache | None
 ) -> list[Tensor]:
-    """x [B, T, C] as it was `count` positions ago, and so on down to 1 position ago.
+    """Return x [B, T, C] delayed by `count` positions, by one fewer, and so on down to one.
 
-    Before a sequence begins, it is 0.
+    A position before the start of its sequence reads as 0.
     """
     time = x.size(1)
     if cache is not None:
         x = cache.extend(owner, x[:, None])[:, 0, -(time + count) :]
     padded = F.pad(x, (0, 0, time + count - x.size(1), 0))
-    shifts = [padded[:, start : start + time] for start in range(count)]
-    if positions is None:
-        return shifts
-    return [torch.where(positions[..., None] >= count - i, s, 0) for i, s in enumerate(shifts)]
+    shifts = []
+    for delay in range(count, 0, -1):
+        values = padded[:, count - delay : count - delay + time]
+        if positions is not None:
+            values = torch.where(positions[..., None] >= delay, values, 0)
+        shifts.append(values)
+    return shifts

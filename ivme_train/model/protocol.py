@@ -14,9 +14,11 @@ from ivme_train.config.model import ModelConfig
 
 
 class Model(nn.Module):
-    """A language model gives hidden states and a head, and an objective turns them into a loss.
+    """The base class of every language model that ivme-train trains.
 
-    A subclass defines `hidden_states` and `head`. The other members have defaults.
+    A subclass defines `hidden_states` and `head`, and the other members have defaults. The two are
+    kept apart so that the loss can apply the head to a few tokens at a time, and the logits of a
+    whole batch never exist.
     """
 
     # An elementwise function of the logits, such as a soft cap.
@@ -35,7 +37,7 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def hidden_states(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        """Token ids [B, T] to what the head reads, [B, T, C].
+        """Return what the head reads, [B, T, C], for token ids [B, T].
 
         `positions` [B, T] is given if a row holds several sequences. It restarts at 0 with each,
         and a token should not see the sequences before its own.
@@ -43,15 +45,17 @@ class Model(nn.Module):
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Apply the head to hidden states."""
         logits = F.linear(hidden, self.head)
         return self.transform_logits(logits) if self.transform_logits else logits
 
     def forward(self, ids: Tensor) -> Tensor:
-        """Token ids [B, T] to logits [B, T, V]."""
+        """Return the logits [B, T, V] for token ids [B, T]."""
         self.warn_beyond_context(ids.size(1))
         return self.logits(self.hidden_states(ids))
 
     def warn_beyond_context(self, length: int) -> None:
+        """Warn if an input is longer than any that the model was trained on."""
         if length > self.config.context:
             warnings.warn(
                 f"The input has {length:,} tokens, but the model was trained with a context of "
@@ -61,11 +65,14 @@ class Model(nn.Module):
             )
 
     def step_inputs(self, seed: int, step: int, rows: range, seq_len: int) -> dict[str, Tensor]:
-        """Further arguments for a training step, each with one entry for each of the rows."""
+        """Return further arguments for a training step, each with one entry for each row."""
         return {}
 
     def for_training(self, dtype: torch.dtype, compile: Any) -> Callable[..., Tensor]:
-        """`hidden_states` in mixed precision. `compile` is torch.compile, or else does nothing."""
+        """Return a version of `hidden_states` that multiplies in `dtype`.
+
+        `compile` is torch.compile, or a function that returns its argument unchanged.
+        """
         compiled = compile(self.hidden_states, fullgraph=False)
 
         def hidden_states(ids: Tensor, **inputs: Tensor) -> Tensor:

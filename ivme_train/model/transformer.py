@@ -1,15 +1,20 @@
-"""The İvme transformer: pre-RMSNorm, RoPE, SwiGLU, no biases. Options add to it or swap parts.
+"""The İvme transformer: a decoder with pre-RMSNorm, RoPE, SwiGLU and no biases.
 
-This is the model's one definition. Its size and FLOPs are counted from it, and an export that needs
-modelling code gets this source. So it may import only torch, numpy and other files of this package.
+This is the model's only definition. Its size and FLOPs are counted from it, and an export that
+needs modelling code gets this source. So it may import only torch, numpy and other files of this
+package.
 
 Shapes: B sequences, T positions, C width, H heads, D head dimension, V vocabulary.
-Weights and the residual stream are fp32. Matrix products run in the `dtype` that is passed in.
+The weights and the residual stream are fp32. Matrix products run in the `dtype` that is passed in.
+
+Three optional arguments pass through the layers:
+    positions     [B, T], when a row holds several sequences. It restarts at 0 with each of them.
+    cache         what the layers have seen of earlier positions, when generating.
+    dropout_keys  the random numbers from which the dropout masks follow, when training.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,97 +25,137 @@ from torch import Tensor, nn
 from ivme_train.config.model import ModelConfig
 from ivme_train.model.attention import causal_attention
 from ivme_train.model.cache import Cache, shifted
-from ivme_train.model.dropout import drop, dropout_keys, keys_that_drop_nothing
-from ivme_train.model.ngrams import NgramTables
+from ivme_train.model.dropout import draw_keys, drop, keys_that_drop_nothing
 from ivme_train.model.protocol import Model
 
-KERNEL_SIZE = 3  # of a convolution layer
+KERNEL_SIZE = 3  # The number of positions that a convolution layer sees.
 
 
 class Transformer(Model):
+    """An embedding, a stack of blocks, a final norm and an output head.
+
+    The constructor only gives the weights their shapes. `first_weights` gives them values.
+    """
+
     static_graph = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         table = torch.empty(config.vocab_size, config.width)
         self.embed = nn.Embedding.from_pretrained(table, freeze=False)
-        self.ngrams = NgramTables(config) if config.has_tables else None
         self.blocks = nn.ModuleList(Block(config, kind) for kind in config.layer_kinds)
         self.norm = RMSNorm(config.width, config.norm_eps)
         self.lm_head = None if config.tie_embeddings else linear(config.width, config.vocab_size)
-        if cap := config.logit_softcap:  # as in Gemma 2 (arXiv:2408.00118)
+        cap = config.logit_softcap
+        if cap:  # As in Gemma 2 (arXiv:2408.00118).
             self.transform_logits = lambda logits: cap * torch.tanh(logits / cap)
 
     @property
     def head(self) -> Tensor:
+        """The output matrix [V, C], which is the embedding itself if the two are tied."""
         weight: Tensor = (self.lm_head or self.embed).weight
         return weight
 
     def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
-        """Token ids [B, T] to logits [B, T, V]."""
+        """Return the logits [B, T, V] for token ids [B, T]."""
         self.warn_beyond_context(ids.size(1) + (cache.length if cache else 0))
         return self.logits(self.hidden_states(ids, cache=cache))
 
     def hidden_states(
         self, ids: Tensor, positions: Tensor | None = None, cache: Cache | None = None
     ) -> Tensor:
-        x = self.residual(ids, self.head.dtype, cache=cache, positions=positions)
+        """Return what the head reads, [B, T, C]."""
+        x = self.residual_stream(ids, self.head.dtype, run_block, positions, cache, None)
         return self.norm.forward(x)
 
-    def residual(
+    def residual_stream(
         self,
         ids: Tensor,
         dtype: torch.dtype,
-        run_block: Callable[..., Tensor] | None = None,
-        cache: Cache | None = None,
-        positions: Tensor | None = None,
-        keys: Tensor | None = None,
+        run: Callable[..., Tensor],
+        positions: Tensor | None,
+        cache: Cache | None,
+        dropout_keys: Tensor | None,
     ) -> Tensor:
-        """The residual stream after the last block, [B, T, C]. `keys` are for dropout."""
-        x: Tensor = self.embed(ids)
-        if self.ngrams:
-            x = x + self.ngrams(ids, positions, cache)
-        x = drop(x, keys, -1)
-        run: Callable[..., Tensor] = run_block or Block.forward
+        """Return the last block's output, [B, T, C]. `run` is `run_block`, perhaps compiled."""
+        x = drop(self.embeddings(ids, positions, cache), dropout_keys, mask=-1)
         rope = rope_table(self.config, cache.length if cache else 0, x)
         for layer, block in enumerate(self.blocks):
-            own = None if keys is None else keys[:, 2 * layer : 2 * layer + 2].contiguous()
-            x = run(block, x, rope, dtype, positions, cache, own)
+            block_keys = None
+            if dropout_keys is not None:
+                block_keys = dropout_keys[:, 2 * layer : 2 * layer + 2].contiguous()
+            x = run(block, x, rope, dtype, positions, cache, block_keys)
         if cache:
             cache.length += ids.size(1)
         return x
 
+    def embeddings(self, ids: Tensor, positions: Tensor | None, cache: Cache | None) -> Tensor:
+        """Return the first block's input, [B, T, C]. A subclass may add to it."""
+        x: Tensor = self.embed(ids)
+        return x
+
+    def first_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
+        """Return the weights that training starts from: 1 for the norms, and normal elsewhere."""
+        weights = {}
+        for name, parameter in self.named_parameters():
+            module = self.get_submodule(name.rpartition(".")[0])
+            if isinstance(module, RMSNorm):
+                weights[name] = torch.ones(parameter.shape)
+            else:
+                deviation = getattr(module, "init_std", self.config.init_std)
+                weights[name] = torch.randn(parameter.shape, generator=generator) * deviation
+        return weights
+
     def step_inputs(self, seed: int, step: int, rows: range, seq_len: int) -> dict[str, Tensor]:
+        """Return the dropout keys for these rows of a training step, if there is dropout."""
         if not self.config.dropout:
             return {}
-        return {"keys": dropout_keys(self.config, seq_len, seed, step, rows)}
+        return {"dropout_keys": draw_keys(self.config, seq_len, seed, step, rows)}
 
     def for_training(self, dtype: torch.dtype, compile: Any) -> Callable[..., Tensor]:
-        """Compiles one block and not the whole model. Like layers share it, so that is quick."""
-        run_block, run_norm = compile(Block.forward), compile(final_norm)
+        """Return a version of `hidden_states` that has dropout and multiplies in `dtype`.
+
+        It compiles one block and not the whole model. All layers of a kind share that code, so
+        compiling takes no longer for a deep model.
+        """
+        compiled_block, compiled_norm = compile(run_block), compile(run_norm)
 
         def hidden_states(
-            ids: Tensor, positions: Tensor | None = None, keys: Tensor | None = None
+            ids: Tensor, positions: Tensor | None = None, dropout_keys: Tensor | None = None
         ) -> Tensor:
-            if self.config.dropout and keys is None:  # so that validation compiles nothing new
-                keys = keys_that_drop_nothing(self.config, ids)
-            x = self.residual(ids, dtype, run_block, None, positions, keys)
-            hidden: Tensor = run_norm(self.norm, x, dtype)
+            if self.config.dropout and dropout_keys is None:
+                # Validation passes keys too, so that it can use the code compiled for training.
+                dropout_keys = keys_that_drop_nothing(self.config, ids)
+            x = self.residual_stream(ids, dtype, compiled_block, positions, None, dropout_keys)
+            hidden: Tensor = compiled_norm(self.norm, x, dtype)
             return hidden
 
         return hidden_states
 
 
+def run_block(block: Block, *inputs: Any) -> Tensor:
+    """Apply a block. As a plain function, it can be compiled once for all the blocks."""
+    return block.forward(*inputs)
+
+
+def run_norm(norm: RMSNorm, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Apply the final norm and cast its output, which the compiler fuses into one pass."""
+    return norm.forward(x).to(dtype)
+
+
 class Block(nn.Module):
-    """Attention (a), a convolution (c) or neither (m), and then the MLP."""
+    """One layer: attention (kind "a") or a convolution (kind "c"), and then the MLP."""
 
     def __init__(self, config: ModelConfig, kind: str) -> None:
         super().__init__()
-        self.attn_norm = PreNorm(config) if kind == "a" else None
-        self.attn = Attention(config) if kind == "a" else None
-        self.conv_norm = PreNorm(config) if kind == "c" else None
-        self.conv = GatedConvolution(config) if kind == "c" else None
-        self.mlp_norm = PreNorm(config)
+        self.kind = kind
+        if kind == "a":
+            self.attn_norm = RMSNorm(config.width, config.norm_eps)
+            self.attn = Attention(config)
+        else:
+            self.conv_norm = RMSNorm(config.width, config.norm_eps)
+            self.conv = GatedConvolution(config)
+        self.mlp_norm = RMSNorm(config.width, config.norm_eps)
         self.mlp = MLP(config)
 
     def forward(
@@ -120,27 +165,23 @@ class Block(nn.Module):
         dtype: torch.dtype,
         positions: Tensor | None,
         cache: Cache | None,
-        keys: Tensor | None,
+        dropout_keys: Tensor | None,
     ) -> Tensor:
-        if self.attn and self.attn_norm:
-            normed = self.attn_norm(x, positions, cache).to(dtype)
-            x = x + drop(self.attn(normed, rope, positions, cache), keys, 0)
-        if self.conv and self.conv_norm:
-            normed = self.conv_norm(x, positions, cache).to(dtype)
-            x = x + drop(self.conv(normed, positions, cache), keys, 0)
-        normed = self.mlp_norm(x, positions, cache).to(dtype)
-        return x + drop(self.mlp(normed), keys, 1)
+        if self.kind == "a":
+            mixed = self.attn(self.attn_norm(x).to(dtype), rope, positions, cache)
+        else:
+            mixed = self.conv(self.conv_norm(x).to(dtype), positions, cache)
+        x = x + drop(mixed, dropout_keys, mask=0)
+        return x + drop(self.mlp(self.mlp_norm(x).to(dtype)), dropout_keys, mask=1)
 
 
 class Attention(nn.Module):
+    """Causal self-attention with RoPE. Several query heads may share one key and value head."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.head_dim, self.xsa, self.blocked = (
-            config.head_dim,
-            config.xsa,
-            config.blocked_attention,
-        )
-        self.heads_per_key = config.heads // config.key_value_heads
+        self.head_dim = config.head_dim
+        self.xsa = config.xsa
         self.q = linear(config.width, config.heads * config.head_dim)
         self.k = linear(config.width, config.key_value_heads * config.head_dim)
         self.v = linear(config.width, config.key_value_heads * config.head_dim)
@@ -154,39 +195,42 @@ class Attention(nn.Module):
     ) -> Tensor:
         q, k, v = (
             part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # [B, H, T, D]
-            for part in project(x, self.q, self.k, self.v)
+            for part in project_together(x, self.q, self.k, self.v)
         )
         q = rotate(self.q_norm(q), rope).to(x.dtype)
         k = rotate(self.k_norm(k), rope).to(x.dtype)
         if cache is not None:
-            k, v = cache.extend(self.k, k), cache.extend(self.v, v)
-        if self.heads_per_key > 1:
-            k, v = (part.repeat_interleave(self.heads_per_key, dim=1) for part in (k, v))
-        y = causal_attention(q, k, v, positions, self.blocked)
-        if self.xsa:  # arXiv:2603.09078: remove what the token's own value already says
-            own = F.normalize(v[:, :, -x.size(1) :].to(rope.dtype), dim=-1)
-            y = (y - (y * own).sum(-1, keepdim=True) * own).to(x.dtype)
-        return project(y.transpose(1, 2).flatten(2), self.out)[0]
+            k = cache.extend(self.k, k)
+            v = cache.extend(self.v, v)
+        heads_per_key = q.size(1) // k.size(1)
+        if heads_per_key > 1:
+            k = k.repeat_interleave(heads_per_key, dim=1)
+            v = v.repeat_interleave(heads_per_key, dim=1)
+        y = causal_attention(q, k, v, positions)
+        if self.xsa:
+            # Exclusive self-attention (arXiv:2603.09078) removes the part of the output that
+            # points along the token's own value.
+            own_value = F.normalize(v[:, :, -x.size(1) :].to(rope.dtype), dim=-1)
+            y = (y - (y * own_value).sum(-1, keepdim=True) * own_value).to(x.dtype)
+        return project(y.transpose(1, 2).flatten(2), self.out)
 
 
 class MLP(nn.Module):
-    """SwiGLU, or the squared ReLU of Primer (arXiv:2109.08668), which needs no gate."""
+    """The SwiGLU feed-forward layer: down(silu(gate(x)) * up(x))."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate = linear(config.width, config.ffn) if config.activation == "swiglu" else None
+        self.gate = linear(config.width, config.ffn)
         self.up = linear(config.width, config.ffn)
         self.down = linear(config.ffn, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gate is None:
-            return project(F.relu(project(x, self.up)[0]).square(), self.down)[0]
-        gate, up = project(x, self.gate, self.up)
-        return project(F.silu(gate) * up, self.down)[0]
+        gate, up = project_together(x, self.gate, self.up)
+        return project(F.silu(gate) * up, self.down)
 
 
 class GatedConvolution(nn.Module):
-    """LFM2's stand-in for attention, which sees only the last few positions."""
+    """LFM2's cheap replacement for attention, which sees only the last few positions."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -197,15 +241,15 @@ class GatedConvolution(nn.Module):
         self.out = linear(config.width, config.width)
 
     def forward(self, x: Tensor, positions: Tensor | None, cache: Cache | None) -> Tensor:
-        in_gate, out_gate, value = project(x, self.in_gate, self.out_gate, self.value)
+        in_gate, out_gate, value = project_together(x, self.in_gate, self.out_gate, self.value)
         y = out_gate * self.taps(in_gate * value, positions, cache)
-        return project(y.to(x.dtype), self.out)[0]
+        return project(y.to(x.dtype), self.out)
 
 
 class DepthwiseConvolution(nn.Module):
-    """Each channel is a weighted sum of its own last few positions.
+    """Replaces each channel with a weighted sum of its own last few positions.
 
-    Checkpoints and split rules know its weight as `taps`, [kernel size, 1, C], oldest first.
+    The weight is [kernel size, 1, C], with the oldest position first.
     """
 
     def __init__(self, kernel_size: int, width: int, init_std: float) -> None:
@@ -223,6 +267,8 @@ class DepthwiseConvolution(nn.Module):
 
 
 class RMSNorm(nn.Module):
+    """Scales each vector to a root mean square of 1, in fp32, and applies a learned gain."""
+
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
@@ -232,44 +278,34 @@ class RMSNorm(nn.Module):
         return F.rms_norm(x.to(self.weight.dtype), self.weight.shape, self.weight, self.eps)
 
 
-class PreNorm(RMSNorm):
-    """With `mixing`, a short convolution follows the norm.
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    """Return a linear layer without a bias."""
+    return nn.Linear(inputs, outputs, bias=False)
 
-    That is a Canon layer (Allen-Zhu, Physics of Language Models, part 4.1).
+
+def project(x: Tensor, layer: nn.Linear) -> Tensor:
+    """Apply a linear layer in the precision of x."""
+    return F.linear(x, layer.weight.to(x.dtype))
+
+
+def project_together(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
+    """Apply several linear layers as one matrix product, and return each one's output.
+
+    The layers keep separate weights, so that Muon orthogonalises each on its own.
     """
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config.width, config.norm_eps)
-        self.taps = DepthwiseConvolution(config.mixing, config.width, 0) if config.mixing else None
-
-    def forward(
-        self, x: Tensor, positions: Tensor | None = None, cache: Cache | None = None
-    ) -> Tensor:
-        x = super().forward(x)
-        return x if self.taps is None else x + self.taps(x, positions, cache)
-
-
-def final_norm(norm: RMSNorm, x: Tensor, dtype: torch.dtype) -> Tensor:
-    return norm.forward(x).to(dtype)
-
-
-linear = functools.partial(nn.Linear, bias=False)
-
-
-def project(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
-    """Applies several layers as one product. They stay separate matrices for Muon."""
     weight = torch.cat([layer.weight.to(x.dtype) for layer in layers])
     return torch.split(F.linear(x, weight), [layer.out_features for layer in layers], dim=-1)
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """RoPE, pairing dimension i with i + D/2 as transformers' Llama does."""
-    (first, second), (cos, sin) = x.chunk(2, dim=-1), rope
+    """Apply RoPE to x [B, H, T, D]. Dimension i pairs with i + D/2, as in transformers' Llama."""
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = rope
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def rope_table(config: ModelConfig, start: int, x: Tensor) -> Tensor:
-    """Cosines and sines for x's positions, [2, T, D/2].
+    """Return the cosines and sines [2, T, D/2] for x, whose first position is `start`.
 
     Attention sees only differences of angles, so they need not restart with each packed sequence.
     """
@@ -284,21 +320,11 @@ def rope_table(config: ModelConfig, start: int, x: Tensor) -> Tensor:
 def rope_stretch(
     frequencies: Tensor, factor: float, low: float, high: float, context: int
 ) -> Tensor:
-    """Llama 3 slows the waves that turn fewer than `low` times in its first context by `factor`."""
-    kept = ((frequencies * context / (2 * torch.pi) - low) / (high - low)).clamp(0, 1)
-    return 1 / (kept + (1 - kept) / factor)
+    """Return the factor by which Llama 3's RoPE scaling slows each frequency.
 
-
-def first_weights(model: Transformer, generator: torch.Generator) -> dict[str, Tensor]:
-    """Norms start at 1 and n-gram tables at 0. All else is normal, with its module's `init_std`."""
-    weights = {}
-    for name, parameter in model.named_parameters():
-        module = model.get_submodule(name.rpartition(".")[0])
-        if isinstance(module, RMSNorm):
-            weights[name] = torch.ones(parameter.shape)
-        elif isinstance(module, NgramTables):
-            weights[name] = torch.zeros(parameter.shape)
-        else:
-            deviation = getattr(module, "init_std", model.config.init_std)
-            weights[name] = torch.randn(parameter.shape, generator=generator) * deviation
-    return weights
+    Waves that turn fewer than `low` times in the original context are slowed by `factor`, those
+    that turn more than `high` times are left alone, and the ones between are blended.
+    """
+    turns = frequencies * context / (2 * torch.pi)
+    unchanged_share = ((turns - low) / (high - low)).clamp(0, 1)
+    return 1 / (unchanged_share + (1 - unchanged_share) / factor)

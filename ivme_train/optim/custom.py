@@ -16,106 +16,122 @@ from ivme_train.optim.groups import Group
 from ivme_train.optim.state_json import Packer
 from ivme_train.runtime.seeding import seeded
 
-OUTLINE = "outline"  # the entry that holds, as JSON, all that is not a tensor
-TRIAL_STEPS, TRIAL_SIZE = 3, 8
+OUTLINE = "outline"  # The saved entry that holds, as JSON, everything that is not a tensor.
+TRIAL_STEPS = 3
+TRIAL_SIZE = 8  # The longest side of a weight in the trial.
 
 
 class CustomOptimizer:
+    """Builds the optimizer that an entry of optim.custom names, for the groups that use it."""
+
     def __init__(self, name: str, call: dict[str, Any], groups: list[Group], seed: int) -> None:
-        self.name, self._key, self._seed = name, f"optim.custom.{name}", seed
         self.groups = groups
-        self._parameters = [p for group in groups for p in group.parameters.values()]
-        make = targets.imported(target := call["_target_"], self._key)
-        wrong_kind = InputError(f"{self._key}._target_={target} is not a torch.optim.Optimizer.")
-        if targets.is_built_in(target) and not (
-            isinstance(make, type) and issubclass(make, Optimizer)
-        ):
-            raise wrong_kind
+        self.parameters = [p for group in groups for p in group.parameters.values()]
+        self._key = f"optim.custom.{name}"
+        self._seed = seed
+
+        target = call["_target_"]
+        make = targets.imported(target, self._key)
+        not_an_optimizer = f"{self._key}._target_={target} is not a torch.optim.Optimizer."
+        is_optimizer_class = isinstance(make, type) and issubclass(make, Optimizer)
+        if targets.is_built_in(target) and not is_optimizer_class:
+            raise InputError(not_an_optimizer)  # Nobody has trusted it, so it is not even called.
         arguments = {key: value for key, value in call.items() if key != "_target_"}
         try:
-            self._optimizer = make([group.param_group() for group in groups], **arguments)
-        except Exception as error:
+            optimizer = make([group.param_group() for group in groups], **arguments)
+        except Exception as error:  # The user's code can raise anything.
             raise InputError(f"{self._key}: {target} refuses its arguments: {error}") from error
-        if not isinstance(self._optimizer, Optimizer):
-            raise wrong_kind
-        if callable(train := getattr(self._optimizer, "train", None)):
-            train()  # which schedule-free optimizers need
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(not_an_optimizer)
+        self.optimizer = optimizer
+
+        # Schedule-free optimizers refuse to step until they are put in training mode.
+        train = getattr(optimizer, "train", None)
+        if callable(train):
+            train()
 
     def step(self, rates: dict[str, float], step: int) -> None:
-        """Random numbers follow from the step, so they agree on all ranks and after a resume."""
-        for group, theirs in zip(self.groups, self._optimizer.param_groups, strict=False):
-            theirs["lr"] = rates[group.name]
-        with seeded(self._parameters[0].device, self._seed, step):
-            self._optimizer.step()
+        """Take one step, with each group at its rate.
+
+        torch's random numbers follow from the step, so they agree on all ranks and after a resume.
+        """
+        for group, param_group in zip(self.groups, self.optimizer.param_groups, strict=False):
+            param_group["lr"] = rates[group.name]
+        with seeded(self.parameters[0].device, self._seed, step):
+            self.optimizer.step()
 
     def tensors(self) -> dict[str, Tensor]:
-        packer, optimizer = Packer(self._parameters), self._optimizer
+        """Return the optimizer's state dict and its plain attributes, all as tensors."""
+        packer, optimizer = Packer(self.parameters), self.optimizer
         outline = {"dict": packer.pack(optimizer.state_dict())}
         for name, value in vars(optimizer).items():
-            is_shared = value is optimizer.state or value is optimizer.param_groups
-            if not (is_shared or name == "defaults" or name.startswith("_optimizer_")):
-                with contextlib.suppress(TypeError):  # check_resumes shows whether it mattered
+            is_in_state_dict = value is optimizer.state or value is optimizer.param_groups
+            is_torchs_own = name == "defaults" or name.startswith("_optimizer_")
+            if not (is_in_state_dict or is_torchs_own):
+                # If an attribute that cannot be saved matters, check_resumes finds that out.
+                with contextlib.suppress(TypeError):
                     outline[f".{name}"] = packer.pack(value)
-        text = torch.frombuffer(bytearray(json.dumps(outline).encode()), dtype=torch.uint8)
-        entries = {str(i): tensor for i, tensor in enumerate(packer.tensors)} | {OUTLINE: text}
-        return {f"{self._key}/{entry}": tensor for entry, tensor in entries.items()}
+        tensors = {f"{self._key}/{index}": tensor for index, tensor in enumerate(packer.tensors)}
+        text = bytearray(json.dumps(outline).encode())
+        return tensors | {f"{self._key}/{OUTLINE}": torch.frombuffer(text, dtype=torch.uint8)}
 
     def load_tensors(self, saved: dict[str, Tensor]) -> None:
-        if (text := saved.get(f"{self._key}/{OUTLINE}")) is None:
+        """Restore what `tensors` returned, if `saved` holds that."""
+        text = saved.get(f"{self._key}/{OUTLINE}")
+        if text is None:
             return
-        packer, optimizer = Packer(self._parameters), self._optimizer
-        while (key := f"{self._key}/{len(packer.tensors)}") in saved:
-            packer.tensors.append(saved[key])
+        packer, optimizer = Packer(self.parameters), self.optimizer
+        count = sum(key.startswith(f"{self._key}/") for key in saved) - 1
+        packer.tensors = [saved[f"{self._key}/{index}"] for index in range(count)]
         outline = json.loads(text.numpy().tobytes())
-        optimizer.load_state_dict(packer.unpack(outline["dict"]))
-        # load_state_dict casts each tensor to its parameter's type, and garbles text.
-        for index, state in packer.unpack(outline.pop("dict")).get("state", {}).items():
-            optimizer.state[self._parameters[index] if isinstance(index, int) else index] = state
-        for name, value in outline.items():
-            if not (name.startswith(".__") or callable(getattr(optimizer, name[1:], None))):
-                setattr(optimizer, name[1:], packer.unpack(value))
+        packed_state = outline.pop("dict")
+        optimizer.load_state_dict(packer.unpack(packed_state))
+        # load_state_dict casts each tensor to its parameter's type and garbles text, so each
+        # parameter's state is put in place once more, exactly as it was saved.
+        for index, state in packer.unpack(packed_state).get("state", {}).items():
+            optimizer.state[self.parameters[index] if isinstance(index, int) else index] = state
+        for key, value in outline.items():
+            name = key.removeprefix(".")
+            is_method = callable(getattr(optimizer, name, None))
+            if not (is_method or name.startswith("__")):
+                setattr(optimizer, name, packer.unpack(value))
 
 
 def check_resumes(name: str, call: dict[str, Any], groups: list[Group]) -> None:
-    """Steps, saves and resumes the optimizer on miniature weights, before any real work."""
-    generator, rates = (
-        torch.Generator().manual_seed(0),
-        {group.name: call["lr"] for group in groups},
-    )
+    """Refuse an optimizer that would not resume exactly, by trying that on miniature weights."""
+    generator = torch.Generator().manual_seed(0)
+    rates = {group.name: call["lr"] for group in groups}
 
-    def drawn(like: Tensor) -> Tensor:
+    def small_noise(like: Tensor) -> Tensor:
         return torch.randn([min(size, TRIAL_SIZE) for size in like.shape], generator=generator)
 
-    def miniature() -> tuple[CustomOptimizer, list[nn.Parameter]]:
-        small = [
-            Group(g.name, g.rule, {n: nn.Parameter(drawn(p)) for n, p in g.parameters.items()})
-            for g in groups
-        ]
-        return CustomOptimizer(name, call, small, 0), [
-            p for g in small for p in g.parameters.values()
-        ]
+    def miniature() -> CustomOptimizer:
+        small_groups = []
+        for group in groups:
+            weights = {key: nn.Parameter(small_noise(p)) for key, p in group.parameters.items()}
+            small_groups.append(Group(group.name, group.rule, weights))
+        return CustomOptimizer(name, call, small_groups, seed=0)
 
-    def go_on(optimizer: CustomOptimizer, weights: list[nn.Parameter], first: int) -> None:
+    def take_steps(optimizer: CustomOptimizer, first: int) -> None:
         generator.manual_seed(first)
         for step in range(first, first + TRIAL_STEPS):
-            for weight in weights:
-                weight.grad = drawn(weight)
+            for weight in optimizer.parameters:
+                weight.grad = small_noise(weight)
             try:
                 optimizer.step(rates, step)
-            except Exception as error:
+            except Exception as error:  # The user's code can raise anything.
                 raise InputError(f"optim.custom.{name} fails to step: {error}") from error
 
-    (unbroken, weights), (resumed, copies) = miniature(), miniature()
-    go_on(unbroken, weights, 1)
+    unbroken, resumed = miniature(), miniature()
+    pairs = list(zip(unbroken.parameters, resumed.parameters, strict=True))
+    take_steps(unbroken, first=1)
     try:
         resumed.load_tensors(unbroken.tensors())
-        for copy, weight in zip(copies, weights, strict=True):
+        for weight, copy in pairs:
             copy.data.copy_(weight.data)
-        go_on(unbroken, weights, 1 + TRIAL_STEPS)
-        go_on(resumed, copies, 1 + TRIAL_STEPS)
-        if not all(
-            a.nan_to_num().equal(b.nan_to_num()) for a, b in zip(weights, copies, strict=True)
-        ):
+        take_steps(unbroken, first=1 + TRIAL_STEPS)
+        take_steps(resumed, first=1 + TRIAL_STEPS)
+        if not all(weight.nan_to_num().equal(copy.nan_to_num()) for weight, copy in pairs):
             raise TypeError("a resumed one takes other steps")
     except (TypeError, KeyError, ValueError) as error:
         raise InputError(

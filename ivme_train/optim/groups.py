@@ -1,4 +1,4 @@
-"""Split rules: which optimizer steps which parameter."""
+"""Split rules, which say which optimizer steps which parameter."""
 
 from __future__ import annotations
 
@@ -13,33 +13,37 @@ from torch import Tensor, nn
 from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
 
-BUILT_IN_RULES = {"embedding", "attention", "mlp", "norms", "convolution", "taps", "ngrams", "body"}
+BUILT_IN_RULES = {"embedding", "attention", "mlp", "norms", "convolution", "taps", "body"}
 
 
 @dataclass(frozen=True)
 class Group:
+    """The parameters that one rule has taken, by name."""
+
     name: str
     rule: GroupRule
     parameters: dict[str, nn.Parameter]
 
     @property
     def size(self) -> int:
+        """The number of elements in all its parameters."""
         return sum(parameter.numel() for parameter in self.parameters.values())
 
     def param_group(self, without: Container[str] = ()) -> dict[str, Any]:
-        """As torch's optimizers take it."""
-        own = {} if self.rule.weight_decay is None else {"weight_decay": self.rule.weight_decay}
-        return own | {"params": [p for name, p in self.parameters.items() if name not in without]}
+        """Return the group as torch's optimizers take it, less the names in `without`."""
+        group: dict[str, Any] = {}
+        if self.rule.weight_decay is not None:
+            group["weight_decay"] = self.rule.weight_decay
+        group["params"] = [p for name, p in self.parameters.items() if name not in without]
+        return group
 
 
 def split_parameters(model: nn.Module, rules: dict[str, GroupRule]) -> list[Group]:
-    """Gives each parameter to the last rule that matches it. Groups left empty are dropped."""
+    """Give each parameter to the last rule that matches it, and return the groups that have any."""
     parameters = dict(model.named_parameters())
     owners: dict[str, str] = {}
     for group, rule in rules.items():
-        matched = [
-            name for name, parameter in parameters.items() if _matches(rule, name, parameter)
-        ]
+        matched = _matching(rule, parameters)
         if not matched:
             with_ndim = f" with ndim {rule.ndim}" if rule.ndim else ""
             examples = [n for n in parameters if not n.startswith("blocks.") or ".0." in n]
@@ -53,18 +57,14 @@ def split_parameters(model: nn.Module, rules: dict[str, GroupRule]) -> list[Grou
     for name, parameter in parameters.items():
         if name not in owners:
             raise InputError(f"No rule in optim.groups matches {name}. Add one, or widen a match.")
-        if rules[owners[name]].optimizer == "muon" and parameter.ndim != 2:
+        group = owners[name]
+        if rules[group].optimizer == "muon" and parameter.ndim != 2:
             raise InputError(
-                f"The rule optim.groups.{owners[name]} sends {name} to Muon, which takes only "
+                f"The rule optim.groups.{group} sends {name} to Muon, which takes only "
                 "matrices. Add ndim:2 to the rule, or give it optimizer adamw."
             )
-        if rules[owners[name]].optimizer == "rowwise" and parameter.ndim != 2:
-            raise InputError(
-                f"The rule optim.groups.{owners[name]} sends {name} to rowwise, which takes only "
-                "tables. Add ndim:2 to the rule, or give it optimizer adamw."
-            )
-        members[owners[name]][name] = parameter
-    groups = [Group(group, rules[group], held) for group, held in members.items() if held]
+        members[group][name] = parameter
+    groups = [Group(group, rules[group], members[group]) for group in rules if members[group]]
     if all(group.rule.optimizer == "frozen" for group in groups):
         raise InputError("Every group in optim.groups is frozen. Give one of them an optimizer.")
     return groups
@@ -73,29 +73,42 @@ def split_parameters(model: nn.Module, rules: dict[str, GroupRule]) -> list[Grou
 def rules_for_any_model(
     model: nn.Module, head: Tensor, rules: dict[str, GroupRule]
 ) -> dict[str, GroupRule]:
-    """The built-in rules go by the İvme model's names. This extends them to a model with others.
+    """Extend the built-in rules, which go by the İvme model's names, to a model with other names.
 
     Its embeddings and head form `embedding`. Matrices that no rule names form `body`, with the
-    settings of `mlp`. What is left forms `rest`, with those of `norms`.
+    settings of `mlp`. What is left forms `rest`, with those of `norms`. Built-in rules that match
+    nothing are dropped.
     """
     if "body" in rules or not rules.keys() >= {"embedding", "mlp", "norms"}:
         return rules
-    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     parameters = dict(model.named_parameters())
-    embeddings = tuple(glob.escape(n) for n, p in parameters.items() if p in tables or p is head)
-    extended = {
-        "rest": replace(rules["norms"], match=("*",), ndim=None),
-        "body": replace(rules["mlp"], match=("*",), ndim=2),
-        **rules,
-        "embedding": replace(rules["embedding"], match=embeddings),
-    }
+    covered = {name for rule in rules.values() for name in _matching(rule, parameters)}
+    if covered != parameters.keys():
+        tables = {head, *embedding_tables(model)}
+        table_names = tuple(glob.escape(name) for name, p in parameters.items() if p in tables)
+        rules = {
+            "rest": replace(rules["norms"], match=("*",), ndim=None),
+            "body": replace(rules["mlp"], match=("*",), ndim=2),
+            **rules,
+            "embedding": replace(rules["embedding"], match=table_names),
+        }
     return {
         group: rule
-        for group, rule in extended.items()
-        if group not in BUILT_IN_RULES or any(_matches(rule, *item) for item in parameters.items())
+        for group, rule in rules.items()
+        if group not in BUILT_IN_RULES or _matching(rule, parameters)
     }
 
 
-def _matches(rule: GroupRule, name: str, parameter: nn.Parameter) -> bool:
-    named = any(fnmatchcase(name, pattern) for pattern in rule.match)
-    return named and rule.ndim in (None, parameter.ndim)
+def embedding_tables(model: nn.Module) -> set[Tensor]:
+    """Return the weights of the model's embedding layers, whatever they are called."""
+    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+
+
+def _matching(rule: GroupRule, parameters: dict[str, nn.Parameter]) -> list[str]:
+    """Return the names of the parameters that a rule matches."""
+    return [
+        name
+        for name, parameter in parameters.items()
+        if rule.ndim in (None, parameter.ndim)
+        and any(fnmatchcase(name, pattern) for pattern in rule.match)
+    ]

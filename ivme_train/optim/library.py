@@ -1,4 +1,4 @@
-"""The split between Muon and AdamW for any module, in any loop."""
+"""The split between Muon and AdamW, for any module in anyone's training loop."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.optim import AdamW
 from ivme_train.config.checks import check
 from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
-from ivme_train.optim.groups import Group, split_parameters
+from ivme_train.optim.groups import Group, embedding_tables, split_parameters
 from ivme_train.optim.muon import Muon
 
 Rules = Mapping[str, Mapping[str, Any]]
@@ -31,55 +31,68 @@ def build_optimizers(
     betas: tuple[float, float] = (0.9, 0.95),
     rules: Rules | None = None,
 ) -> tuple[Muon, AdamW]:
-    """Muon for the body's matrices and AdamW for the rest. Step both, and schedule both.
+    """Return Muon for the body's matrices and AdamW for the rest. Step both, and schedule both.
 
     The rest is all that is not a matrix, the tables of embedding layers whatever they are called,
     and parameters with "embed" or "lm_head" in any of their names. Either side may be empty.
     `rules` refine that split, by name, with the fields of optim.groups. The last match wins.
     """
-    groups = split_module(model, rules)
-    for name in (
-        name for g in groups if g.name == "body" not in (rules or ()) for name in g.parameters
-    ):
-        if _OUTPUT_LAYER.fullmatch(name):
-            fix = {"head": {"match": name, "optimizer": "adamw"}}
-            message = f"{name} looks like an output layer, and goes to Muon. Pass rules={fix}."
-            warnings.warn(message, stacklevel=2)
+    groups = split_module(model, rules or {})
+    for group in groups:
+        if group.name == "body" and "body" not in (rules or {}):
+            _warn_of_output_layers(group)
 
     def param_groups(optimizer: str, lr: float) -> list[dict[str, Any]]:
-        own = (group for group in groups if group.rule.optimizer == optimizer)
-        found = [g.param_group() | {"name": g.name, "lr": lr * g.rule.lr_scale} for g in own]
+        found = [
+            group.param_group() | {"name": group.name, "lr": lr * group.rule.lr_scale}
+            for group in groups
+            if group.rule.optimizer == optimizer
+        ]
         return found or [{"params": []}]
 
+    muon = Muon(param_groups("muon", muon_lr), lr=muon_lr)
     adamw = AdamW(param_groups("adamw", adamw_lr), adamw_lr, betas, weight_decay=weight_decay)
-    return Muon(param_groups("muon", muon_lr), lr=muon_lr), adamw
+    return muon, adamw
 
 
-def split_module(model: nn.Module, rules: Rules | None) -> list[Group]:
-    """Into `body`, `rest` and the groups of `rules`, without the parameters that are frozen."""
-    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+def split_module(model: nn.Module, rules: Rules) -> list[Group]:
+    """Divide the parameters that need gradients into `body`, `rest` and the groups of `rules`."""
+    tables = embedding_tables(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if "embed" in name or "lm_head" in name:
             tables.add(parameter)
-    given = {
-        name: check(GroupRule, dict(rule), f"rules.{name}") for name, rule in (rules or {}).items()
-    }
-    if unknown := {rule.optimizer for rule in given.values()} - {"muon", "adamw", "frozen"}:
-        raise InputError(f"A rule's optimizer is muon, adamw or frozen, not {unknown.pop()}.")
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    body = {name: p for name, p in trained.items() if p.ndim == 2 and p not in tables}
-    rest = {name: p for name, p in trained.items() if name not in body}
-    everything = GroupRule(("*",), "adamw")
-    ruled = (
-        [g for g in split_parameters(model, {"": everything} | given) if g.name] if given else []
-    )
-    taken = {name for group in ruled for name in group.parameters}
-    groups = [
-        Group(name, GroupRule(("*",), optimizer), {n: p for n, p in held.items() if n not in taken})
-        for name, optimizer, held in (("body", "muon", body), ("rest", "adamw", rest))
-    ]
-    groups += [
-        Group(g.name, g.rule, {n: p for n, p in g.parameters.items() if n in trained})
-        for g in ruled
-    ]
+
+    body = Group("body", GroupRule(("*",), "muon"), {})
+    rest = Group("rest", GroupRule(("*",), "adamw"), {})
+    groups = [body, rest]
+    owners: dict[str, Group] = {}
+    for matched in _matched_by_rules(model, rules):
+        groups.append(Group(matched.name, matched.rule, {}))
+        owners |= dict.fromkeys(matched.parameters, groups[-1])
+
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            default = body if parameter.ndim == 2 and parameter not in tables else rest
+            owners.get(name, default).parameters[name] = parameter
     return [group for group in groups if group.parameters]
+
+
+def _matched_by_rules(model: nn.Module, rules: Rules) -> list[Group]:
+    """Check the user's rules, and return the groups that they form."""
+    if not rules:
+        return []
+    checked = {name: check(GroupRule, dict(rule), f"rules.{name}") for name, rule in rules.items()}
+    for rule in checked.values():
+        if rule.optimizer not in ("muon", "adamw", "frozen"):
+            raise InputError(f"A rule's optimizer is muon, adamw or frozen, not {rule.optimizer}.")
+    unnamed_catch_all = {"": GroupRule(("*",), "adamw")}
+    return [group for group in split_parameters(model, unnamed_catch_all | checked) if group.name]
+
+
+def _warn_of_output_layers(body: Group) -> None:
+    """Warn of each matrix that goes to Muon although its name suggests an output layer."""
+    for name in body.parameters:
+        if _OUTPUT_LAYER.fullmatch(name):
+            fix = {"head": {"match": name, "optimizer": "adamw"}}
+            message = f"{name} looks like an output layer, and goes to Muon. Pass rules={fix}."
+            warnings.warn(message, stacklevel=3)

@@ -1,4 +1,4 @@
-"""Orthogonalisation with matrix products alone.
+"""The Newton-Schulz iteration, which orthogonalises a matrix with matrix products alone.
 
 Each step applies the odd polynomial a x + b x^3 + c x^5 to every singular value and leaves the
 singular vectors alone. The coefficients are Keller Jordan's (github.com/KellerJordan/Muon). They
@@ -20,7 +20,7 @@ A, B, C = 3.4445, -4.7750, 2.0315
 def zeropower_via_newtonschulz5(
     G: Tensor, steps: int = 5, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """G with its singular values pushed towards 1. G is a matrix or a stack of matrices.
+    """Return G with its singular values pushed towards 1. G is a matrix or a stack of matrices.
 
     The work and the result are in `dtype`: by default bf16 where it is native, else fp32.
     """
@@ -32,19 +32,20 @@ def zeropower_via_newtonschulz5(
     # The Frobenius norm bounds every singular value, so they all start in [0, 1].
     x: Tensor = G / (torch.linalg.vector_norm(G, dim=(-2, -1), keepdim=True) + 1e-7)
     x = x.to(dtype or fastest_dtype(G.device))
-    tall = x.size(-2) > x.size(-1)
-    if tall:
+    is_tall = x.size(-2) > x.size(-1)
+    if is_tall:  # The Gram matrix x x^T is then the smaller of the two.
         x = x.mT
+    # A wide matrix takes its steps two at a time, which costs less and gives the same result.
     pairs = steps // 2 if x.size(-1) > 1.5 * x.size(-2) else 0
     for _ in range(pairs):
         x = _two_steps(x)
     for _ in range(steps - 2 * pairs):
-        x = _add_product(A, x, _polynomial(x @ x.mT), x)
-    return x.mT.contiguous() if tall else x
+        x = _add_product(A, x, _polynomial(x @ x.mT), x)  # a x + (b S + c S^2) x, with S = x x^T
+    return x.mT.contiguous() if is_tall else x
 
 
 def _two_steps(x: Tensor) -> Tensor:
-    """Two steps that touch the wide matrix twice, not four times.
+    """Take two steps with two products that involve the wide matrix, instead of four.
 
     A step multiplies x by a polynomial in its small Gram matrix, so the next Gram matrix follows
     without x (github.com/Dao-AILab/gram-newton-schulz). Chaining more than two steps this way
@@ -59,17 +60,18 @@ def _two_steps(x: Tensor) -> Tensor:
 
 
 def _polynomial(gram: Tensor) -> Tensor:
+    """Return b S + c S^2 for the Gram matrix S."""
     return _add_product(B, gram, gram, gram, C)
 
 
 def _add_product(beta: float, z: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
-    """beta z + alpha left right, rounded once."""
+    """Return beta * z + alpha * left @ right, rounded only once."""
     fused = torch.addmm if z.ndim == 2 else torch.baddbmm
     return fused(z, left, right, beta=beta, alpha=alpha)
 
 
 def orthogonality_error(x: Tensor) -> Tensor:
-    """|X X^T - I| / sqrt(size) on the short side: 0 if orthogonal, 1 if all zero."""
+    """Return |X X^T - I| / sqrt(size) on the short side: 0 if X is orthogonal, 1 if it is zero."""
     x = x.mT if x.size(-2) > x.size(-1) else x
     gram = (x @ x.mT).float()
     gram.diagonal(dim1=-2, dim2=-1).sub_(1)

@@ -1,6 +1,7 @@
-"""A user's optimizer state as JSON and tensors.
+"""Converts the state of a user's optimizer to JSON and a list of tensors, and back.
 
 torch.save would need less code, but it writes a pickle, and opening a run must execute nothing.
+torch.load's restricted mode refuses the deques, arrays and generators that optimizers keep.
 """
 
 from __future__ import annotations
@@ -16,15 +17,17 @@ CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, torch.Size)}
 
 
 class Packer:
-    """Nested state as JSON, with each tensor replaced by its place in a list."""
+    """Replaces each tensor in nested state with its index in `tensors`."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self._parameters, self._places = parameters, {id(p): i for i, p in enumerate(parameters)}
+        self._parameters = parameters
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self.tensors: list[Tensor] = []
 
     def pack(self, value: Any) -> Any:
-        if id(value) in self._places:
-            return ["parameter", self._places[id(value)]]
+        """Return a plain value as it is, and any other as a list that begins with its kind."""
+        if id(value) in self._indices:
+            return ["parameter", self._indices[id(value)]]
         if isinstance(value, Tensor) and value.layout == torch.strided:
             self.tensors.append(
                 value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -47,11 +50,12 @@ class Packer:
         raise TypeError(f"it holds a {type(value).__name__}")
 
     def unpack(self, packed: Any) -> Any:
+        """Return the value that `pack` was given."""
         match packed:
-            case ["parameter", place]:
-                return self._parameters[place]
-            case ["tensor", place, on_cpu]:
-                return self.tensors[place].to(
+            case ["parameter", index]:
+                return self._parameters[index]
+            case ["tensor", index, on_cpu]:
+                return self.tensors[index].to(
                     "cpu" if on_cpu else self._parameters[0].device, copy=True
                 )
             case ["numpy", tensor]:

@@ -8,6 +8,7 @@ import torch
 
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.errors import InputError
+from ivme_train.model.attention import MAX_BLOCKED_TIME
 from ivme_train.model.size import forward_pass, parameters
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
 from ivme_train.runtime.devices import DTYPES, LARGEST_KEPT_BYTES
@@ -114,7 +115,7 @@ def _activation_bytes(spec: RunSpec, tokens: int) -> float:
     per_token = forward.saved_bytes * (COMPILED_SHARE if spec.compile else 1)
     # torch's fused attention keeps no weight for each pair of positions. MPS lacks it, and the
     # blocked attention of a CPU keeps the lower triangle of blocks.
-    is_blocked = spec.compile or spec.model.blocked_attention
+    is_blocked = spec.seq_len <= MAX_BLOCKED_TIME
     kept_pairs = {"mps": 1, "cpu": 5 / 8 if is_blocked else 0}.get(spec.device, 0)
     per_token += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
     return tokens * per_token * (CPU_HEAP_FACTOR if spec.device == "cpu" else 1)

@@ -102,7 +102,7 @@ class Display(Terminal):
     def length_fixed(self, spec: RunSpec) -> None:
         self._schedule, self._is_open = schedule_of(spec), False
         self.notice(f"Chose steps={spec.steps} warmup={spec.warmup}. The decay begins.")
-        if self.run and self._schedule.steps >= (self.run.most_steps or math.inf):
+        if self.run and self._schedule.end >= (self.run.most_steps or math.inf):
             self.notice(
                 f"The run will finish early, after most_epochs={spec.most_epochs:g}: more time "
                 "would only overfit this text."
@@ -163,7 +163,7 @@ class Display(Terminal):
         """While the length is in minutes, an estimate."""
         if self.run and self._is_open:
             return max(self.run.expected_steps, self._progress.step + 1)
-        return self._schedule.steps
+        return int(self._schedule.end)
 
     def _position(self, step: int, form: str = "") -> str:
         return f"{step:{form}}/{'~' if self._is_open else ''}{self._length():{form}}"

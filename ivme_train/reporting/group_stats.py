@@ -74,10 +74,7 @@ class GroupStats:
     def __exit__(self, *_: object) -> None:
         groups = [group for group, _ in self._rows]
         rows = zip(groups, self._rates, self._meter.table(groups, self._grad_norms), strict=True)
-        self.latest = {
-            group.name: describe(group, rate, self._meter.size(group), row.tolist())
-            for group, rate, row in rows
-        }
+        self.latest = {group.name: describe(group, rate, row.tolist()) for group, rate, row in rows}
         self._measure_errors(None)
         del self._meter
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
-from ivme_train.model.size import body_matrices, parameter_count, table_parameters
+from ivme_train.model.size import body_matrices, parameter_count
 from ivme_train.planning.cost import run_seconds
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.memory import peak_bytes
@@ -39,15 +39,13 @@ def show_overview(terminal: Terminal, run: Run) -> None:
         table.add_row(literal(group.name), literal(group.rule.optimizer), *sizes)
     tensors, size = sum(len(g.parameters) for g in run.groups), sum(g.size for g in run.groups)
     table.add_row("total", "", f"{tensors}", f"{size:,}", "", style="bold")
-    if tables := table_parameters(spec.model):
-        table.add_row("without tables", "", f"{tensors - 1}", f"{size - tables:,}", "")
     terminal.console.print("", table, "")
 
 
 def show_cost(terminal: Terminal, run: Run) -> None:
     spec = run.spec
     memory = peak_bytes(spec, run.hardware["processes"])
-    size = parameter_count(spec.model) - table_parameters(spec.model)
+    size = parameter_count(spec.model)
     tokens = run.expected_steps * spec.step_tokens
     terminal.notice(
         f"Estimated time {duration(run_seconds(run))}, "
@@ -94,7 +92,7 @@ def show_schedule(terminal: Terminal, run: Run) -> None:
     phases = {
         "warmup": (0, schedule.warmup),
         "stable": (schedule.warmup, schedule.decay_start),
-        f"{schedule.shape} decay": (schedule.decay_start, schedule.steps),
+        f"{schedule.shape} decay": (schedule.decay_start, schedule.end),
     }
     spans = [
         f"{name} {start + 1:,}-{end:,}" for name, (start, end) in phases.items() if end > start

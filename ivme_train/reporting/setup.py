@@ -10,7 +10,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.records import Record
 
-OPTIMIZER_NAMES = {"muon": "Muon", "adamw": "AdamW", "rowwise": "row-wise Adagrad"}
+OPTIMIZER_NAMES = {"muon": "Muon", "adamw": "AdamW"}
 PATHS_NAMED = 3
 
 

@@ -204,7 +204,7 @@ class RunFolder:
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def checkpoints(
-        self, listener: Listener, verify: tuple[str, ...] = (), latest: int | None = None
+        self, listener: Listener, verify: tuple[str, ...] = (), latest: float | None = None
     ) -> Iterator[Checkpoint]:
         """Yield the checkpoints from step `latest` back that have the files in `verify` intact.
 
@@ -229,12 +229,12 @@ class RunFolder:
         return next(self.checkpoints(Listener()), None)
 
     def newest_with_weights(
-        self, listener: Listener, latest: int | None = None
+        self, listener: Listener, latest: float | None = None
     ) -> Checkpoint | None:
         """Return the newest checkpoint up to step `latest` whose weights are intact."""
         return next(self.checkpoints(listener, (WEIGHTS,), latest), None)
 
-    def newest_whole(self, listener: Listener, latest: int | None = None) -> Checkpoint | None:
+    def newest_whole(self, listener: Listener, latest: float | None = None) -> Checkpoint | None:
         """Return the newest checkpoint up to step `latest` from which training can resume."""
         return next(self.checkpoints(listener, (WEIGHTS, OPTIMIZER), latest), None)
 

@@ -7,12 +7,13 @@ the same settings, the same inputs and the same rates and batches up to step n.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
-from ivme_train.config.run import OPEN_STEPS, Config, RunSpec
+from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import Dataset
 from ivme_train.optim.schedule import Schedule
@@ -23,8 +24,7 @@ from ivme_train.runs.records import Record, is_validation, is_watched
 
 def schedule_of(spec: RunSpec) -> Schedule:
     """Until it fixes its length, a run in minutes has the rates of an endless one."""
-    steps = spec.steps or OPEN_STEPS
-    schedule = Schedule.from_options(spec.schedule, steps, spec.warmup, spec.decay_frac)
+    schedule = Schedule.from_options(spec.schedule, spec.steps, spec.warmup, spec.decay_frac)
     stable, decay = (_shares(spec.data.weights(decaying)) for decaying in (False, True))
     switches = decay != stable and spec.schedule.name == "wsd"
     return dataclasses.replace(
@@ -36,7 +36,8 @@ def schedule_of(spec: RunSpec) -> Schedule:
 
 def mixture_of(spec: RunSpec, data: Dataset) -> Mixture:
     schedule = schedule_of(spec)
-    switch = schedule.decay_start if schedule.decay_mixture else None
+    switches = schedule.decay_mixture and math.isfinite(schedule.decay_start)
+    switch = int(schedule.decay_start) if switches else None
     return Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch)
 
 
@@ -54,13 +55,13 @@ def _shares(weights: dict[str, float | None]) -> dict[str, object]:
     return {name: weight / sum(exact.values()) for name, weight in exact.items()}
 
 
-def latest_usable_step(old: RunSpec, new: RunSpec) -> int:
+def latest_usable_step(old: RunSpec, new: RunSpec) -> float:
     """For two runs that differ at most in their rates."""
     shared = schedule_of(old).shared_steps(schedule_of(new))
     if new.minutes:  # it must fix its length before its decay begins
         shared = min(shared, schedule_of(new).decay_start)
     # A run's last step is always logged, which a longer run may not have done.
-    is_shortened = shared == new.steps and shared < schedule_of(old).steps
+    is_shortened = shared == new.steps and shared < schedule_of(old).end
     return shared - 1 if is_shortened else shared
 
 

@@ -197,7 +197,7 @@ def _inherited_checkpoints(trunk: Origin, spec: RunSpec, listener: Listener) -> 
     step = trunk.checkpoint.step
     found = []
     decay_start = schedule_of(spec).decay_start
-    if decay_start is not None and decay_start < step:
+    if decay_start < step:
         found.append(trunk.folder.newest_whole(listener, decay_start))
     best_step = trunk.folder.best_validation(step).get("step", 0)
     if best_step != step:

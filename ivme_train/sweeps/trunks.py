@@ -52,9 +52,9 @@ def plan(jobs: Sequence[tuple[Hashable, Schedule]]) -> list[list[Assignment]]:
             assignment = Assignment(index)
             schedule = jobs[index][1]
             # In this order, no earlier job shares more with a job than the one just before it.
-            if previous and (shared := schedule.shared_steps(jobs[previous.job][1])):
+            if previous and (shared := int(schedule.shared_steps(jobs[previous.job][1]))):
                 assignment.parent, assignment.start = previous.trainer_of(shared), shared
-                for step in {shared, min(shared, schedule.decay_start)} - {0}:
+                for step in {shared, int(min(shared, schedule.decay_start))} - {0}:
                     previous.trainer_of(step).branch_points.add(step)
             waves[len(assignment.ancestors)].append(assignment)
             previous = assignment
@@ -63,9 +63,9 @@ def plan(jobs: Sequence[tuple[Hashable, Schedule]]) -> list[list[Assignment]]:
 
 def _trunk_first(one: Schedule, other: Schedule) -> int:
     """Order two schedules: the higher rate first, and a schedule before any that continues it."""
-    step = one.shared_steps(other)
-    if step == min(one.steps, other.steps):
-        return one.steps - other.steps
+    step = int(one.shared_steps(other))
+    if step == min(one.end, other.end):
+        return int(one.end - other.end)
     first, second = (
         (s.multiplier(step), s.mixture_at(step) == s.mixture, s.mixture_at(step))
         for s in (one, other)

@@ -91,7 +91,7 @@ class StepResult:
         }
         for name, rows in (self.tables or {"groups": self._rows_of_no_update(groups)}).items():
             record[name] = {
-                g.name: statistics.describe(g, spec.peak_rate(g.rule) * multiplier, g.size, row)
+                g.name: statistics.describe(g, spec.peak_rate(g.rule) * multiplier, row)
                 for g, row in rows
             }
         if self.skipped:

@@ -18,7 +18,7 @@ from benchmarks.turns import Pause
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.events import Listener
-from ivme_train.hf.llama import llama_name, to_llama_config
+from ivme_train.hf.stock import llama_name, stock_settings
 from ivme_train.model.build import empty_model
 from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.sources import Sources
@@ -38,7 +38,7 @@ def new_llama(spec: RunSpec) -> Any:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(spec.seed)
-    settings = to_llama_config(dataclasses.replace(spec.model, xsa=False))
+    settings = stock_settings(dataclasses.replace(spec.model, xsa=False))
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings, use_cache=False))
 
 
@@ -57,7 +57,7 @@ def train_llama(spec: RunSpec, after_step: Pause) -> Any:
         adamw = torch.optim.AdamW(groups, **dataclasses.asdict(defaults), fused=True)
         rates = torch.optim.lr_scheduler.LambdaLR(adamw, schedule.multiplier)
         compiled = torch.compile(model, dynamic=False)
-        for step in range(1, schedule.steps + 1):
+        for step in range(1, int(schedule.end) + 1):
             windows = torch.from_numpy(batches.batch(step, range(spec.batch_size)).ids).to(device)
             ids, targets = windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
             with torch.autocast(spec.device, torch.bfloat16, enabled=spec.precision == "bf16"):
@@ -80,7 +80,7 @@ def score_llama(model: Any, spec: RunSpec) -> float:
         ids = torch.from_numpy(row.ids).to(model.device)
         logits = model(input_ids=ids[None, :-1]).logits[0]
         nats += F.cross_entropy(logits, ids[1:], reduction="sum").item()
-    return bits_per_byte(nats, data.facts["val_bytes"])
+    return bits_per_byte(nats, data.facts.val_bytes)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +18,18 @@ from ivme_train.config.checks import check
 from ivme_train.data.read.hub import model_file
 from ivme_train.data.tokenize.tokenizer import (
     END_OF_TEXT,
-    SETTINGS_FILES,
     UNUSED_PREFIX,
     Tokenizer,
     TokenizerSettings,
+    parse_backend,
 )
 from ivme_train.errors import InputError
 from ivme_train.files import read_json
+from ivme_train.migrations import migrate
+from ivme_train.migrations.runs import tokenizer_settings_file
 
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
-BYTE_VOCAB_SIZE = 257
-# BPE training takes time quadratic in a word's length.
+BYTE_VOCAB_SIZE = 257  # The 256 bytes and the end token.
 _LONG_RUN = re.compile(r"\S{256}|\s{256}")
 
 # llama.cpp splits text only in ways that it knows by name. These two keep combining marks with
@@ -48,12 +50,13 @@ SINGLE_DIGIT_PATTERNS = (
 def train_bpe(
     texts: Iterable[str], vocab_size: int, markers: Sequence[str] = (), patterns: Sequence[str] = ()
 ) -> Tokenizer:
-    """A byte-level BPE that splits words by each of `patterns` in turn, or else as GPT-2 does.
+    """Train a byte-level BPE that splits words by each of `patterns` in turn, or as GPT-2 does.
 
     If the text runs out of merges, unused entries fill the vocabulary, so that the model's size
     does not depend on the text.
     """
-    if vocab_size < (least := BYTE_VOCAB_SIZE + len(markers)):
+    least = BYTE_VOCAB_SIZE + len(markers)
+    if vocab_size < least:
         raise InputError(
             f"model.vocab_size={vocab_size} cannot hold the 256 bytes and the end token. "
             f"Use {least} or more."
@@ -77,6 +80,7 @@ def train_bpe(
 
 
 def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
+    """Cut the texts inside very long words, on which training would take quadratic time."""
     for text in texts:
         start = 0
         for run in _LONG_RUN.finditer(text):
@@ -86,7 +90,7 @@ def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a folder that holds one, or a Hugging Face name."""
+    """Load `bytes`, a tokenizer.json, a folder that holds one, or a Hugging Face name."""
     if name == "bytes":
         return train_bpe([], BYTE_VOCAB_SIZE)
     path = Path(name).expanduser()
@@ -101,63 +105,81 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 def _from_files(path: Path, beside: Callable[[str], Path]) -> Tokenizer:
+    """Load a tokenizer.json. `beside` gives the path of a companion file, or raises InputError."""
+
     def companion(file: str) -> Path:
         with contextlib.suppress(InputError):
             return beside(file)
-        return path / file  # which is not there
+        return path / file  # No such file can exist.
 
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        for own in filter(Path.is_file, map(companion, SETTINGS_FILES)):
-            return _checked(Tokenizer(text, check(TokenizerSettings, read_json(own), own.name)))
-        Tokenizer(text).backend  # noqa: B018
-        return _checked(Tokenizer(text, _settings(tokenizers.Tokenizer.from_str(text), companion)))
+        ours = companion(tokenizer_settings_file(path.parent).name)
+        if ours.is_file():  # It lies in one of our runs.
+            stored = migrate("tokenizer_settings", read_json(ours), ours)
+            settings = check(TokenizerSettings, stored, ours.name)
+        else:
+            settings = _makers_settings(parse_backend(text), companion)
+        tokenizer = Tokenizer(text, settings)
+        return Tokenizer(tokenizer.backend.to_str(), replace(settings, is_checked=True))
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the tokenizer {path}: {error}. Check the path.") from error
     except InputError as error:
         raise InputError(f"Cannot use {path}: {error}") from error
 
 
-def _checked(tokenizer: Tokenizer) -> Tokenizer:
-    return Tokenizer(tokenizer.backend.to_str(), tokenizer.with_settings(is_checked=True).settings)
-
-
-def _settings(backend: tokenizers.Tokenizer, companion: Callable[[str], Path]) -> TokenizerSettings:
-    settings = read_json(companion("special_tokens_map.json")) | {
-        key: value
-        for key, value in read_json(companion("tokenizer_config.json")).items()
-        if value is not None
-    }
-    generation = read_json(companion("generation_config.json"))
-    spelled = {key: _content(settings.get(key)) for key in NAMED_TOKENS}
+def _makers_settings(
+    backend: tokenizers.Tokenizer, companion: Callable[[str], Path]
+) -> TokenizerSettings:
+    """Gather the settings from the files that transformers saves beside a tokenizer."""
+    config = read_json(companion("special_tokens_map.json"))
+    for key, value in read_json(companion("tokenizer_config.json")).items():
+        if value is not None:
+            config[key] = value
+    spelled = {key: _content(config.get(key)) for key in NAMED_TOKENS}
     named = {k: token for k, token in spelled.items() if backend.token_to_id(token) is not None}
-
-    backend.no_padding()
-    probe = backend.encode("a")
-    begin = (
-        probe.tokens[: [*probe.special_tokens_mask, 0].index(0)]
-        if 0 in probe.special_tokens_mask
-        else []
-    )
-    if "add_bos_token" in settings and not (begin and settings["add_bos_token"]):
-        begin = [named["bos_token"]] if settings["add_bos_token"] and "bos_token" in named else []
-
-    template = settings.get("chat_template")
-    if isinstance(template, list):  # several, by name
-        template = next((t.get("template") for t in template if t.get("name") == "default"), None)
-    if (file := companion("chat_template.jinja")).is_file():
-        template = file.read_text("utf-8-sig")
+    generation = read_json(companion("generation_config.json"))
     found = {
-        "begin": begin,
+        "begin": _begin_tokens(backend, config, named),
         "end": named.get("eos_token"),
-        "chat_template": template or None,
+        "chat_template": _chat_template(config, companion("chat_template.jinja")),
         "named": named,
-        "generation": {k: v for k, v in generation.items() if k[:1] != "_" and "version" not in k},
+        "generation": {
+            key: value
+            for key, value in generation.items()
+            if not key.startswith("_") and "version" not in key
+        },
     }
     checked: TokenizerSettings = check(TokenizerSettings, found, "its settings")
     return checked
 
 
+def _begin_tokens(
+    backend: tokenizers.Tokenizer, config: dict[str, Any], named: dict[str, str]
+) -> list[str]:
+    """Return the tokens that come before a text. add_bos_token overrules tokenizer.json."""
+    backend.no_padding()
+    probe = backend.encode("a")
+    is_added = probe.special_tokens_mask
+    begin: list[str] = probe.tokens[: is_added.index(0)] if 0 in is_added else []
+    if "add_bos_token" not in config:
+        return begin
+    if not config["add_bos_token"]:
+        return []
+    return begin or ([named["bos_token"]] if "bos_token" in named else [])
+
+
+def _chat_template(config: dict[str, Any], file: Path) -> Any:
+    """Return the chat template: that of its own file, or else the config's default one."""
+    if file.is_file():
+        return file.read_text("utf-8-sig") or None
+    template = config.get("chat_template")
+    if isinstance(template, list):  # There are several, each with a name.
+        template = next((t.get("template") for t in template if t.get("name") == "default"), None)
+    return template or None
+
+
 def _content(token: Any) -> str:
+    """Return the text of a token, which a config gives either as text or as a mapping."""
     content = token.get("content") if isinstance(token, dict) else token
     return content if isinstance(content, str) else ""

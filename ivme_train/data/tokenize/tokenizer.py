@@ -1,4 +1,4 @@
-"""A tokenizer together with what its maker's other files say about using it."""
+"""A tokenizer, together with the settings that say how it is used."""
 
 from __future__ import annotations
 
@@ -14,71 +14,79 @@ from ivme_train.config.checks import Flag, Section
 from ivme_train.errors import InputError
 from ivme_train.files import checksum
 
-SETTINGS_FILES = ("tokenizer_settings.json", "manners.json")  # older runs have the second name
 END_OF_TEXT = "<|endoftext|>"
 END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-UNUSED_PREFIX = "<|unused_"
-ANCHOR = "\0"  # a character that no tokenizer merges with its neighbours
+UNUSED_PREFIX = "<|unused_"  # Such tokens fill a vocabulary up to its size, and never occur.
+ANCHOR = "\0"  # No tokenizer merges this character with its neighbours.
 
 
 @dataclass(frozen=True)
 class TokenizerSettings(Section):
-    """A run keeps this in tokenizer_settings.json, unless all of it is at the default."""
+    """How a tokenizer is used. A run keeps this in a file, unless all of it is at the default."""
 
-    begin: tuple[str, ...] = ()  # the tokens before each document
-    end: str | None = None  # the token after each; by default the first of END_TOKENS
-    reads_special: Flag = False  # special tokens in the text are encoded as themselves
-    is_checked: Flag = False  # for text that it loses, and for a space that it adds at a cut
+    begin: tuple[str, ...] = ()  # The tokens before each document.
+    end: str | None = None  # The token after each. By default it is the first known of END_TOKENS.
+    reads_special: Flag = False  # Whether special tokens in the text are encoded as themselves.
+    # Whether we watch for text that it loses, and for a space that it adds where a document is cut.
+    # A tokenizer that we trained does neither.
+    is_checked: Flag = False
     chat_template: str | None = None
-    named: dict[str, str] = field(default_factory=dict, hash=False)  # bos_token and its like
-    generation: dict[str, Any] = field(default_factory=dict, hash=False)
+    named: dict[str, str] = field(default_factory=dict, hash=False)  # bos_token and its like.
+    generation: dict[str, Any] = field(default_factory=dict, hash=False)  # generation_config.json
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    json: str  # tokenizer.json
+    """The text of a tokenizer.json with its settings. It is immutable, so it can be a cache key."""
+
+    json: str
     settings: TokenizerSettings = field(default_factory=TokenizerSettings)
 
     def with_settings(self, **changes: Any) -> Tokenizer:
+        """Return a copy in which these settings are changed."""
         return Tokenizer(self.json, replace(self.settings, **changes))
 
     @property
     def backend(self) -> tokenizers.Tokenizer:
-        """For documents. It is shared, so leave it as it is."""
-        return _shared(self, self.settings.reads_special)
+        """The library's tokenizer, set up for documents. It is shared, so do not change it."""
+        return _shared_backend(self, self.settings.reads_special)
 
     @property
     def prompt_backend(self) -> tokenizers.Tokenizer:
-        """A chat model's prompts have role markers in them."""
-        return _shared(self, self.prompts_have_markers)
+        """The library's tokenizer, set up for prompts."""
+        return _shared_backend(self, self.prompts_have_markers)
 
     @property
     def prompts_have_markers(self) -> bool:
+        """Whether special tokens in a prompt, such as a chat's role markers, count as such."""
         return self.settings.reads_special or bool(self.settings.chat_template)
 
     @functools.cached_property
     def sha256(self) -> str:
-        """Of the content, however the JSON is laid out."""
+        """The hash of the tokenizer and its settings, which ignores the layout of the JSON."""
         content = json.loads(self.json)
-        return checksum(
-            content if self.settings == TokenizerSettings() else [content, asdict(self.settings)]
-        )
+        if self.settings == TokenizerSettings():
+            return checksum(content)
+        return checksum([content, asdict(self.settings)])
 
     @functools.cached_property
     def size(self) -> int:
+        """The number of embeddings that a model needs: the highest id plus one."""
         return int(max(self.backend.get_vocab().values())) + 1
 
     @functools.cached_property
     def end_id(self) -> int:
+        """The id that follows each document."""
         return cast(int, self.backend.token_to_id(_end_token(self.backend, self.settings)))
 
     @functools.cached_property
     def begin_ids(self) -> list[int]:
+        """The ids that come before each document."""
         return [cast(int, self.backend.token_to_id(token)) for token in self.settings.begin]
 
     @property
     def stop_ids(self) -> list[int]:
-        """Where generating ends. The first ends a chat model's reply."""
+        """The ids at which generating stops. The first one ends a chat model's reply."""
         listed = self.settings.generation.get("eos_token_id")
         named = self.backend.token_to_id(self.settings.named.get("eos_token", ""))
         ids = [*(listed if isinstance(listed, list) else [listed]), named, self.end_id]
@@ -86,36 +94,37 @@ class Tokenizer:
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """As other tools know them. The end token stands in for those that the maker left out."""
+        """The BOS, EOS and padding tokens for other tools. They default to the end token."""
         end = _end_token(self.backend, self.settings)
         begin = self.settings.begin[0] if self.settings.begin else end
         return {"bos_token": begin, "eos_token": end, "pad_token": end} | self.settings.named
 
     @functools.cached_property
     def special_tokens(self) -> dict[int, str]:
+        """The text of each special token, by id."""
         added = self.backend.get_added_tokens_decoder().items()
         return {number: token.content for number, token in added if token.special}
 
     @functools.cached_property
     def anchor_ids(self) -> list[int]:
-        """Empty unless the tokenizer puts a space before each text.
+        """The ids of ANCHOR if the tokenizer puts a space before each text, and otherwise none.
 
         Text from the middle of a document is then encoded after ANCHOR, which takes that space.
         """
         if not self.settings.is_checked:
             return []
-        one, two = self.plain_ids(ANCHOR), self.plain_ids(f"{ANCHOR}a")
-        return one if one + self.plain_ids("a") != two and two[: len(one)] == one else []
+        alone, followed = self.plain_ids(ANCHOR), self.plain_ids(f"{ANCHOR}a")
+        adds_space = alone + self.plain_ids("a") != followed
+        stays_apart = followed[: len(alone)] == alone
+        return alone if adds_space and stays_apart else []
 
     def plain_ids(self, text: str) -> list[int]:
-        """Nothing is added, and special tokens stay text."""
-        return list(_shared(self, False).encode(text, add_special_tokens=False).ids)
+        """Encode text without adding any token, and with special tokens read as plain text."""
+        return list(_shared_backend(self, False).encode(text, add_special_tokens=False).ids)
 
     def new_backend(self, reads_special: bool) -> tokenizers.Tokenizer:
-        try:
-            backend = tokenizers.Tokenizer.from_str(self.json)
-        except Exception as error:  # the library raises nothing more specific
-            raise InputError(f"not a valid tokenizer.json: {error}") from error
+        """Return a new tokenizer of the library, which encodes text exactly as training does."""
+        backend = parse_backend(self.json)
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
@@ -136,9 +145,18 @@ class Tokenizer:
         return backend
 
 
-_shared = functools.lru_cache(maxsize=8)(Tokenizer.new_backend)
+_shared_backend = functools.lru_cache(maxsize=8)(Tokenizer.new_backend)
+
+
+def parse_backend(text: str) -> tokenizers.Tokenizer:
+    """Return the library's tokenizer for the text of a tokenizer.json, as it stands."""
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing more specific.
+        raise InputError(f"not a valid tokenizer.json: {error}") from error
 
 
 def _end_token(backend: tokenizers.Tokenizer, settings: TokenizerSettings) -> str:
+    """Return the token that follows each document."""
     known = (token for token in END_TOKENS if backend.token_to_id(token) is not None)
     return settings.end or next(known, END_OF_TEXT)
