@@ -78,7 +78,7 @@ def test_a_fine_tune_is_planned_without_reading_its_text_through(plan, cli, smal
     turns = [{"role": role, "content": prose(10)} for role in ("user", "assistant")]
     written("chats.jsonl", (json.dumps({"messages": turns}) + "\n") * 4000 + "{broken\n")
     found = plan("recipe=finetune", "init_from=parent", "data.path=chats.jsonl")
-    assert found["seq_len"] == 512 and found["steps"] == 500
+    assert found["seq_len"] == 256 and found["steps"] == 500
     assert "line 4001" in cli("prepare", "data.path=chats.jsonl", code=2).err.replace(",", "")
 
 
@@ -138,7 +138,7 @@ def spec_for(machine, small, *overrides):
 
 def test_the_micro_batch_is_the_largest_halving_that_fits(small):
     machine = described_machine("rtx4090")
-    spec = spec_for(machine, small, "model.context=2048", "batch_size=16384")
+    spec = spec_for(machine, small, "model.context=1024", "batch_size=16384")
     rows = memory.largest_micro_batch(spec, machine)
     sizes = (dataclasses.replace(spec, micro_batch_size=n) for n in (rows, 2 * rows))
     assert [memory.peak_bytes(size, 1) <= 0.9 * 24e9 for size in sizes] == [True, False]

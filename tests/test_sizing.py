@@ -8,7 +8,6 @@ import torch
 import yaml
 from helpers import config_of, outcome, prose, summary
 
-from ivme_train.config.run import Config
 from ivme_train.data.estimate import TextSize
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
@@ -133,7 +132,7 @@ def test_a_run_compiles_only_if_it_is_long_enough_to_gain(monkeypatch, overrides
 def test_what_the_user_set_stays(choose):
     given = {"model.width": 96, "batch_size": 16, "lr": 0.014, "model.dropout": 0}
     chosen = choose("minutes=600", *(f"{key}={value}" for key, value in given.items()), megabytes=1)
-    assert {key: chosen.flat[key] for key in given} == given and chosen.model.ffn == 288
+    assert {key: chosen.flat[key] for key in given} == given and chosen.model.ffn == 192
     assert choose("minutes=10", "model.heads=32").model.width % 64 == 0
 
 
@@ -143,7 +142,7 @@ def test_auto_ends_as_plain_values_and_finishes_early_on_little_text(cli):
     assert "finish early" in cli(*command).out and "done already" in cli(*command).out
     text = Path("run/config.yaml").read_text()
     assert "auto" not in text.replace(str(Path.cwd()), "") and summary("run")["status"] == "done"
-    assert Config.from_dict(yaml.safe_load(text)).steps == summary("run")["steps"]
+    assert yaml.safe_load(text)["steps"] == summary("run")["steps"]
     Path("plain.yaml").write_text(text)
     cli("-cd", ".", "-cn", "plain", "out=again")
     assert outcome("again") == outcome("run")

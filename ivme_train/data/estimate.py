@@ -6,7 +6,6 @@ import bisect
 import contextlib
 import itertools
 import math
-import os
 import re
 import threading
 import time
@@ -19,9 +18,10 @@ from ivme_train.config.data import DataConfig
 from ivme_train.data.portable import prepared_source
 from ivme_train.data.read import hub, shards
 from ivme_train.data.read.corpus import PIECE_CHARS, Corpus
-from ivme_train.data.read.listing import Listing, SourceFile
+from ivme_train.data.read.formats import holds_text
+from ivme_train.data.read.listing import Listing, LocalFile, SourceFile
 from ivme_train.data.ready_tokens import BYTES_A_TOKEN
-from ivme_train.data.split.validation import listings
+from ivme_train.data.split.validation import SplitText, listings
 from ivme_train.data.texts import Texts, in_source
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
@@ -88,13 +88,15 @@ def bytes_needed(config: DataConfig, name: str, tokens: float) -> int:
 def measure_sources(config: DataConfig, listener: Listener) -> dict[str, TextSize]:
     """Return the exact size of each source, for which its text is downloaded and read."""
     sizes = {}
+    named_paths = Texts(config, listener).named_paths
     for name, part in config.parts().items():
         with in_source(name):
             if _is_tokenized(part):
                 sizes[name] = _count_ready_tokens(part, listener)
             else:
-                texts = Texts(part, listener)
-                sizes[name] = TextSize(texts.bytes, texts.longest_bytes, texts.has_chats)
+                text = SplitText(part, listener, named_paths)
+                longest = max(reading.survey.longest for reading in text.readings)
+                sizes[name] = TextSize(text.main.survey.bytes, longest, text.is_chat)
     return sizes
 
 
@@ -146,10 +148,8 @@ def _count_ready_tokens(config: DataConfig, listener: Listener) -> TextSize:
         tokens = facts["train_tokens"] + facts["val_tokens"]
         return TextSize(facts["bytes"], facts["bytes"], texts.has_chats, tokens)
     try:
-        tokens = sum(
-            shards.open_shard(path, config.token_bits, shards.LARGEST_VOCABULARY).count
-            for path in texts.shard_files("")[0]
-        )
+        files = [LocalFile(str(path)) for path in texts.shard_files("")[0]]
+        tokens = sum(shards.count_tokens(file, config.token_bits) for file in files)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if config.max_bytes:
@@ -173,15 +173,15 @@ def _estimate(config: DataConfig) -> TextSize:
     needed = list(validation.files) if validation else []
     for file in training.files:
         if isinstance(file, hub.HubFile) and text_bytes < limit:
-            text_bytes += file.size * _expansion(file.name, config)
             needed.append(file)
-    missing = [f.size for f in needed if isinstance(f, hub.HubFile) and not f.is_downloaded()]
+            if config.format == "tokens" or holds_text(file, config):
+                text_bytes += file.size * _expansion(file.name, config)
     text_bytes = round(min(text_bytes, limit))
     return TextSize(
         text_bytes,
         min(longest_bytes, text_bytes) or text_bytes,
         has_chats=any(size.has_chats for size in local),
-        download_bytes=sum(missing),
+        download_bytes=sum(file.size for file in needed if not file.is_downloaded()),
     )
 
 
@@ -195,11 +195,11 @@ def _by_suffix(files: Sequence[SourceFile]) -> list[list[SourceFile]]:
 
 def _sample_files(files: Sequence[SourceFile], config: DataConfig) -> TextSize:
     """Estimate the text in files of one kind, from those that lie at evenly spaced bytes."""
-    sizes = [os.path.getsize(file.name) for file in files]
+    sizes = [file.size for file in files]
     ends = list(itertools.accumulate(sizes))
     stride = ends[-1] / SAMPLED_FILES
     hits = Counter(bisect.bisect(ends, (n + 0.5) * stride) for n in range(SAMPLED_FILES) if stride)
-    samples = {index: _sample_file(files[index], sizes[index], config) for index in hits}
+    samples = {index: _sample_file(files[index], config) for index in hits}
     text_bytes = sum(stride * hits[i] * samples[i].text_bytes / sizes[i] for i in hits)
     return TextSize(
         round(text_bytes),
@@ -208,7 +208,7 @@ def _sample_files(files: Sequence[SourceFile], config: DataConfig) -> TextSize:
     )
 
 
-def _sample_file(file: SourceFile, file_bytes: int, config: DataConfig) -> TextSize:
+def _sample_file(file: SourceFile, config: DataConfig) -> TextSize:
     """Read the start of a file as training would, so that one which it skips counts as empty."""
     text_bytes = document_bytes = longest_bytes = 0
     has_chats = False
@@ -221,7 +221,7 @@ def _sample_file(file: SourceFile, file_bytes: int, config: DataConfig) -> TextS
         if piece.ends_document:
             document_bytes = 0
         if text_bytes >= SAMPLED_BYTES:
-            text_bytes = max(text_bytes, round(file_bytes * _expansion(file.name, config)))
+            text_bytes = max(text_bytes, round(file.size * _expansion(file.name, config)))
             break
     return TextSize(text_bytes, longest_bytes, has_chats)
 
