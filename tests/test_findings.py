@@ -116,5 +116,5 @@ def test_a_report_on_two_sweeps_keeps_their_names_and_seeds(cli, small):
     assert shown.count("2 done") == shown.count("±") == 2 and re.search(r"^\d +two ", shown, re.M)
 
 
-def test_the_starved_embedding_hint_follows_a_sweep(cli, small):
-    assert "adamw_lr=3e-3" in cli("-m", *small, "steps=50", "log_every=10", "lr=0.01,0.02").out
+def test_the_starved_embedding_hint_comes_before_a_sweep(cli, small):
+    assert "adamw_lr=3e-3" in cli("-m", *small, "lr=0.01,0.02", "dry_run=true").err

@@ -189,8 +189,3 @@ def test_the_library_leaves_the_process_as_it_found_it(small):
     assert not torch.are_deterministic_algorithms_enabled()
     with pytest.raises(ivme_train.InputError, match="lr"):
         ivme_train.train(["lr=-1"])
-
-
-def test_a_starved_embedding_gets_a_hint_and_a_fed_one_does_not(cli, small):
-    assert "adamw_lr=" in cli(*small, "steps=50").out
-    assert "Hint" not in cli(*small, "steps=50", "adamw_lr=0.01").out

@@ -1,4 +1,4 @@
-"""What is shown at the end of a single run."""
+"""Shows how a single run ended, and what to do next."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ivme_train.config.run import RunSpec
 from ivme_train.planning.lengths import MANY_EPOCHS
-from ivme_train.reporting.advice import advice
 from ivme_train.reporting.display import Display, validation_text
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
@@ -20,6 +19,7 @@ SAMPLE_LINES = 6
 
 
 def show_closing(display: Display, summary: Summary, sample: str | None) -> None:
+    """Print the run's score, a sample of its text if there is one, and the next command."""
     folder = RunFolder(Path(summary["out"]))
     if summary["status"] == "stopped":
         display.notice(f"\nStopped and saved at step {summary['steps']:,}. Continue with:")
@@ -31,7 +31,8 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
         )
     if summary["status"] == "done":
         display.notice(f"\nDone: {validation_text(summary)}", "bold green")
-        if (parent := summary.get("parent_val_bpb")) and summary["val_bpb"] <= parent:
+        parent = summary.get("parent_val_bpb")
+        if parent and summary["val_bpb"] <= parent:
             display.notice(f"The model from init_from scored {parent:.4f}.")
     if display.run and sample is not None:
         lines = [line for line in sample.splitlines() if line.strip()][:SAMPLE_LINES]
@@ -41,17 +42,18 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
             display.notice("Sample:")
             display.notice("".join(f"  {line}\n" for line in lines), "italic")
         _show_verdict(display, summary, folder)
-        for hint in advice(folder.spec(), folder.log):
-            display.console.print(f"Hint: {hint}", style="cyan", markup=False)
     display.notice(f"Run folder: {folder.path}")
 
 
 def _trust(folder: RunFolder) -> str:
+    """Return the flag that a command needs to open this run, if it names the user's own code."""
     return "" if all(map(is_built_in, folder.spec().targets)) else " --trust"
 
 
 def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None:
-    spec, best = folder.spec(), summary["best_step"]
+    """Say whether the run overfitted, has stalled or is still improving, and what would help."""
+    spec = folder.spec()
+    best = summary["best_step"]
     sample = f"  ivme-train sample {command_line(folder.path)}{_trust(folder)}"
     sources = summary.get("sources", {}).values()
     seen = summary["steps"] * spec.step_tokens / summary["data"]["train_tokens"]
@@ -72,7 +74,8 @@ def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None
         )
         display.notice(sample, "bold")
     else:
-        steps, schedule = summary["steps"], schedule_of(spec)
+        steps = summary["steps"]
+        schedule = schedule_of(spec)
         shared = schedule.shared_steps(schedule_of(RunSpec.of(spec, steps=2 * steps)))
         repeated = steps - min(shared, schedule.decay_start)
         display.notice(f"Still improving. To train on, which repeats the last {repeated:,} steps:")
@@ -80,6 +83,7 @@ def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None
 
 
 def _has_learned(summary: Summary, folder: RunFolder) -> bool:
+    """Return whether the run beats its parent, or else a uniform guess."""
     if parent := summary.get("parent_val_bpb"):
         return bool(summary["val_bpb"] < parent)
     return bool(summary["val_loss"] < 0.99 * math.log(folder.spec().model.vocab_size))

@@ -1,4 +1,4 @@
-"""What is shown of the prepared data."""
+"""Shows the prepared data: its sizes, its warnings, and records as the model is given them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ FEWEST_VALIDATION_BYTES = 2000
 
 
 def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> None:
+    """Print the sizes of the data for a run of `steps`, and warn of too little or repeated text."""
     facts = data.facts
     mixture = mixture_of(RunSpec.of(spec, steps=max(steps, spec.warmup), minutes=None), data)
     epochs = steps * spec.batch_size / sum(own.windows for own in mixture.batches.values())
@@ -89,7 +90,10 @@ def _show_sources(terminal: Terminal, data: Dataset, mixture: Mixture, steps: in
 
 
 def show_records(terminal: Terminal, data: Dataset, seq_len: int, count: int) -> None:
-    """Decodes the training tokens themselves, so it shows what the model is given."""
+    """Print the first `count` records of each source, with their scored tokens marked.
+
+    It decodes the training tokens themselves, so it shows what the model is given.
+    """
     for name, source in data.sources.items():
         records = _documents(source, seq_len + 1, data.tokenizer.end_id)
         if source.is_chat:

@@ -1,4 +1,4 @@
-"""A run as it trains: a live panel on a terminal, one line a record in a pipe."""
+"""Shows a run as it trains: a live panel on a terminal, and a line for each record in a pipe."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ PHASE_STYLES = {"warmup": "yellow", "stable": "green", "decay": "cyan"}
 
 
 def sparkline(values: list[float], blocks: str) -> str:
-    """Scaled by the logarithm of the height above the lowest point, so late progress shows."""
+    """Return a curve drawn with the characters of `blocks`, which go from low to high.
+
+    It shows the logarithm of the height above the lowest point, so that late progress is visible.
+    """
     count = min(CURVE_WIDTH, len(values))
     parts = [
         values[len(values) * i // count : len(values) * (i + 1) // count] for i in range(count)
@@ -49,6 +52,8 @@ def sparkline(values: list[float], blocks: str) -> str:
 
 
 class Display(Terminal):
+    """Shows one run, and passes its records on to the trackers and to a callback."""
+
     def __init__(
         self,
         prefix: str = "",
@@ -59,21 +64,26 @@ class Display(Terminal):
         super().__init__(prefix=prefix)
         self.run: Run | None = None
         self.steps_after_this_run = 0  # a sweep's, for its time left
-        self._brief, self._callback = brief, callback
+        self._brief = brief
+        self._callback = callback
         self._live: Live | None = None
         self._trackers: list[Tracker] = []
         self._losses: list[float] = []
-        self._losses_seen, self._loss_stride = 0, 1
+        self._losses_seen = 0
+        self._loss_stride = 1  # Only every so many losses are kept.
         self._training: Record = {}
         self._validation: Record = {}
         self._best: Record = {}
         self._scores: deque[float] = deque(maxlen=VALIDATION_WIDTH)
-        self._progress, self._loss = Progress(), math.nan
-        self._first_stepped = (0, 0.0)
+        self._progress = Progress()
+        self._loss = math.nan
+        self._first_stepped = (0, 0.0)  # the first step of this command, and when it ended
 
     def started(self, run: Run) -> None:
-        self.run, self._progress = run, Progress(step=run.start_step)
-        self._schedule, self._is_open = schedule_of(run.spec), run.spec.steps is None
+        self.run = run
+        self._progress = Progress(step=run.start_step)
+        self._schedule = schedule_of(run.spec)
+        self._is_open = run.spec.steps is None
         if not self._brief:
             show_overview(self, run)
         self._trackers = open_trackers(run, self)
@@ -141,6 +151,7 @@ class Display(Terminal):
             self.notice(f"{step}  {sample['prompt']!r} -> {sample['text']!r}", "italic")
 
     def _remember(self, record: Record) -> None:
+        """Send a record to the trackers, and keep what the panel shows of it."""
         for tracker in self._trackers:
             tracker.log(record)
         if is_watched(record):
@@ -160,7 +171,7 @@ class Display(Terminal):
             self._losses, self._loss_stride = self._losses[::2], 2 * self._loss_stride
 
     def _length(self) -> int:
-        """While the length is in minutes, an estimate."""
+        """Return the run's steps, which are an estimate while its length is in minutes."""
         if self.run and self._is_open:
             return max(self.run.expected_steps, self._progress.step + 1)
         return int(self._schedule.end)
@@ -169,10 +180,12 @@ class Display(Terminal):
         return f"{step:{form}}/{'~' if self._is_open else ''}{self._length():{form}}"
 
     def _time_left(self) -> str:
-        (first_step, since), step = self._first_stepped, self._progress.step
+        first_step, since = self._first_stepped
+        step = self._progress.step
         if not first_step or step == first_step:
             return ""
-        pace, left = (time.monotonic() - since) / (step - first_step), self._length() - step
+        pace = (time.monotonic() - since) / (step - first_step)
+        left = self._length() - step
         text = f"{duration(pace * left)} left"
         if self.steps_after_this_run:
             text += f", {duration(pace * (left + self.steps_after_this_run))} in all"
@@ -189,6 +202,7 @@ class Display(Terminal):
         return text
 
     def _line(self, record: Record) -> str:
+        """Return a record as it is printed where there is no live panel."""
         step = f"step {self._position(record['step'])}"
         if is_validation(record):
             return f"{step}  {validation_text(record)}"
@@ -242,7 +256,9 @@ class Display(Terminal):
 
 
 def validation_text(record: Record, when: str = "") -> str:
-    loss, bits = number(record["val_loss"], ".4f"), number(record["val_bpb"], ".4f")
+    """Return a validation's scores in words, with a line for each named source."""
+    loss = number(record["val_loss"], ".4f")
+    bits = number(record["val_bpb"], ".4f")
     if stderr := record.get("val_bpb_stderr"):
         bits += f" ± {stderr:.4f}"
     return f"validation loss {loss}, {bits} bits per byte{when}" + "".join(

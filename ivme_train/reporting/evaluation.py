@@ -1,4 +1,4 @@
-"""The tables of `ivme-train eval`."""
+"""Prints the tables of `ivme-train eval`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ METRICS = {
 
 
 def show_evaluation(results: Sequence[Scores]) -> None:
+    """Print one model's scores in full, or those of several models side by side."""
     if len(results) == 1:
         print_result(_one_model(results[0]))
         return
@@ -43,7 +44,7 @@ def _one_model(result: Scores) -> Table:
 
 
 def _text_scores(results: Sequence[Scores]) -> Table:
-    """Loss and perplexity are left out, because they do not compare across tokenizers."""
+    """Return a table without loss and perplexity, which do not compare across tokenizers."""
     table = plain_table(["model"], ["bits per byte", "std. error", "parameters", "window", "kB/s"])
     table.caption = f"On {results[0]['bytes']:,} bytes. Fewer bits are better."
     table.caption_justify = "left"

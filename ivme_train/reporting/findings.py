@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ivme_train.config.run import LENGTHS
-from ivme_train.reporting.advice import advice
 from ivme_train.runs.ranking import Row
 from ivme_train.runs.sweep_index import TRIAL, UNTUNED, WINNER
 from ivme_train.sweeps.comparison import is_tie, is_within_standard_error, seed_noise
@@ -24,7 +23,7 @@ def is_number(value: Any) -> bool:
 
 def saw_unequal_text(rows: list[Row]) -> bool:
     """Return whether the finished runs' training tokens differ by more than 2%."""
-    seen = [tokens for row in rows if row.scores and (tokens := row.entries[0].tokens)]
+    seen = [row.entries[0].tokens for row in rows if row.scores and row.entries[0].tokens]
     return bool(seen) and max(seen) > 1.02 * min(seen)
 
 
@@ -47,8 +46,6 @@ def findings(rows: list[Row]) -> Iterator[str]:
                 where = f" at {' '.join(others)}" if others else ""
                 yield f"Best{whose}: {own[0].mean:.4f}{where}."
             yield from _edges(own, noise, whose)
-    if best.spec:
-        yield from (f"Hint: {hint}" for hint in advice(best.spec, best.folder.log))
 
 
 def _close_ranks(rows: list[Row], noise: tuple[float, int]) -> Iterator[str]:

@@ -30,6 +30,7 @@ COLUMNS = {
 
 
 def group_table(groups: dict[str, dict[str, Any]]) -> Table:
+    """Return a table with a row of statistics for each parameter group."""
     table = plain_table(["\ngroup", "\noptimizer"], [heading for heading, _ in COLUMNS.values()])
     for name, group in groups.items():
         cells = (number(group.get(key), form) for key, (_, form) in COLUMNS.items())
@@ -87,5 +88,6 @@ class GroupStats:
         return group_table(self.latest)
 
     def __repr__(self) -> str:
-        Console(file=(text := io.StringIO()), width=120, force_jupyter=False).print(self)
+        text = io.StringIO()
+        Console(file=text, width=120, force_jupyter=False).print(self)
         return text.getvalue().rstrip()

@@ -1,4 +1,4 @@
-"""What is shown before a run: its data, its groups and its schedule."""
+"""Shows what a run is about to do: its data, its device, its schedule and its groups."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from ivme_train.model.size import body_matrices, parameter_count
 from ivme_train.planning.cost import run_seconds
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.planning.memory import peak_bytes
-from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data
 from ivme_train.reporting.terminal import Terminal, duration, literal, plain_table
 from ivme_train.runs.history import schedule_of
@@ -16,9 +15,13 @@ from ivme_train.runs.run import Run
 
 # Under this, most of a model's weights stay about as random as they began.
 FEWEST_TOKENS_PER_PARAMETER = 0.25
+# Up to this length, a low adamw_lr leaves the embedding too little time to learn.
+SHORT_RUN_STEPS = 5000
+SHORT_RUN_MINUTES = 60
 
 
 def show_overview(terminal: Terminal, run: Run) -> None:
+    """Print all that is known about a run before its first step."""
     spec = run.spec
     show_data(terminal, run.data, spec, run.expected_steps)
     processes = run.hardware["processes"]
@@ -37,12 +40,41 @@ def show_overview(terminal: Terminal, run: Run) -> None:
     for group in run.groups:
         sizes = f"{len(group.parameters)}", f"{group.size:,}", f"{spec.peak_rates[group.name]:g}"
         table.add_row(literal(group.name), literal(group.rule.optimizer), *sizes)
-    tensors, size = sum(len(g.parameters) for g in run.groups), sum(g.size for g in run.groups)
+    tensors = sum(len(group.parameters) for group in run.groups)
+    size = sum(group.size for group in run.groups)
     table.add_row("total", "", f"{tensors}", f"{size:,}", "", style="bold")
     terminal.console.print("", table, "")
 
 
+def rate_warnings(spec: RunSpec) -> list[str]:
+    """Return what is known to be wrong with a run's rates before it trains."""
+    is_muons_scale = spec.optim.main == "muon" and spec.optim.muon.scale == "shape"
+    if spec.init_from and spec.lr * spec.lr_scale >= (0.01 if is_muons_scale else 2e-3):
+        return [
+            f"lr={spec.lr:g} suits random weights, and may undo what the model from init_from has "
+            "learned. recipe=finetune has rates for this."
+        ]
+    if is_muons_scale and not spec.init_from and _starves_the_embedding(spec):
+        return [
+            f"adamw_lr={spec.adamw_lr:g} starves the embedding in a run this short. "
+            "Try adamw_lr=3e-3, or optim=muon_tuned."
+        ]
+    return []
+
+
+def _starves_the_embedding(spec: RunSpec) -> bool:
+    """Return whether a short run gives the embedding a rate far below Muon's."""
+    rule = spec.optim.groups.get("embedding")
+    if not rule or rule.optimizer != "adamw":
+        return False
+    is_short = (
+        spec.steps <= SHORT_RUN_STEPS if spec.steps else (spec.minutes or 0) <= SHORT_RUN_MINUTES
+    )
+    return is_short and 0 < spec.peak_rate(rule) < min(3e-3, spec.lr * spec.lr_scale / 10)
+
+
 def show_cost(terminal: Terminal, run: Run) -> None:
+    """Print the estimated time and memory, and warn of a model that is too large for its text."""
     spec = run.spec
     memory = peak_bytes(spec, run.hardware["processes"])
     size = parameter_count(spec.model)
@@ -63,6 +95,7 @@ def show_cost(terminal: Terminal, run: Run) -> None:
 
 
 def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
+    """Print the formats that this model can be exported to, and why not the others."""
     from ivme_train.hf.export_gguf import gguf_refusal
     from ivme_train.hf.export_hf import hf_refusal, transformers_class
 
@@ -76,7 +109,9 @@ def show_exports(terminal: Terminal, spec: RunSpec, data: Dataset) -> None:
 
 
 def show_schedule(terminal: Terminal, run: Run) -> None:
-    if (spec := run.spec).minutes:
+    """Print the size of a step, and the steps of each phase."""
+    spec = run.spec
+    if spec.minutes:
         terminal.notice(
             f"Steps of {spec.batch_size} x {spec.seq_len} tokens: about {run.expected_steps:,} in "
             f"minutes={spec.minutes:g}, with warmup={spec.warmup}. The run fixes steps as it goes."

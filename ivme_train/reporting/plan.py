@@ -1,4 +1,4 @@
-"""What `ivme-train plan` prints."""
+"""Prints the result of `ivme-train plan`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ivme_train.reporting.terminal import duration, literal, plain_table, print_
 
 
 def show_plan(plan: dict[str, Any]) -> None:
+    """Print a plan's estimates, a table of its sources, and its advice."""
     machine, hours, shares = plan["machine"], plan["hours"], plan["utilisation"]
     steps = f"{plan['steps']:,} steps of {plan['batch_size']:,} x {plan['seq_len']:,}"
     memory = f"{decimal(plan['peak_memory_bytes'])} of {machine['memory_gb']:,.0f} GB"

@@ -1,4 +1,4 @@
-"""What a run was trained on and with, in words."""
+"""Describes in words what a run was trained on and with."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ PATHS_NAMED = 3
 
 
 def setup(entry: Entry) -> dict[str, str]:
-    """A run that has not ended has no summary, and so lacks the sizes."""
-    if not (spec := entry.spec):
+    """Return a run's facts by their headings. One that has not ended lacks the sizes."""
+    spec = entry.spec
+    if not spec:
         return {}
     data, parameters = entry.summary.get("data", {}), entry.summary.get("params")
     facts = {"Data": _data(spec)}
-    if isinstance(tokens := data.get("train_tokens"), int):
+    tokens = data.get("train_tokens")
+    if isinstance(tokens, int):
         facts["Training text"] = f"{tokens:,} tokens"
     if size := data.get("val_bytes"):
         paths = list(spec.data.val_path or ())
@@ -36,7 +38,7 @@ def setup(entry: Entry) -> dict[str, str]:
 
 
 def common_setup(setups: Sequence[dict[str, str]]) -> dict[str, str]:
-    """The facts on which all runs that have them agree."""
+    """Return the facts on which all runs that have them agree."""
     values = defaultdict(set)
     for facts in setups:
         for name, value in facts.items():
@@ -45,8 +47,8 @@ def common_setup(setups: Sequence[dict[str, str]]) -> dict[str, str]:
 
 
 def _names(paths: Sequence[str]) -> str:
-    """Reports are passed on, so a local path is cut to its last part."""
-    names = [parsed.name if (parsed := PureWindowsPath(path)).root else path for path in paths]
+    """Name some paths by their last parts alone, because reports are passed on."""
+    names = [PureWindowsPath(path).name if PureWindowsPath(path).root else path for path in paths]
     named = ", ".join(names[:PATHS_NAMED])
     return f"{named} and {len(names) - PATHS_NAMED:,} more" if names[PATHS_NAMED:] else named
 
@@ -64,7 +66,10 @@ def _data(spec: RunSpec) -> str:
 
 
 def _optimizers(entry: Entry, spec: RunSpec) -> str:
-    """From the log, because the settings also have rules for groups that this model lacks."""
+    """Name each optimizer with its groups.
+
+    They come from the log, because the settings also have rules for groups that this model lacks.
+    """
     first: Record = next((record for record in entry.folder.log if "groups" in record), {})
     groups = defaultdict(list)
     for name, group in first.get("groups", {}).items():

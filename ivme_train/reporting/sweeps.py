@@ -16,12 +16,11 @@ from rich.console import Group, RenderableType
 from ivme_train.config.ignored import key_of
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.reporting.advice import rate_warnings
 from ivme_train.reporting.data_overview import show_data
 from ivme_train.reporting.display import Display, validation_text
 from ivme_train.reporting.html import write_report
 from ivme_train.reporting.leaderboard import show_leaderboard, write_csv
-from ivme_train.reporting.overview import show_exports
+from ivme_train.reporting.overview import rate_warnings, show_exports
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.folder import CONFIG

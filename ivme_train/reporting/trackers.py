@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, fed from the records of metrics.jsonl.
+"""Sends the records of metrics.jsonl to TensorBoard and to Weights & Biases.
 
 A tracker gets the whole log each time a run starts, so a resumed or branched run shows complete.
 """
@@ -17,12 +17,17 @@ from ivme_train.text import printable
 
 
 class Tracker(Protocol):
-    def log(self, record: Record) -> None: ...
+    """A service that is sent each record of a run's log."""
 
-    def close(self) -> None: ...
+    def log(self, record: Record) -> None:
+        """Send one record."""
+
+    def close(self) -> None:
+        """Finish sending, when the run ends."""
 
 
 def scalars(record: Record) -> dict[str, float]:
+    """Return the numbers of a record under flat names, such as "update_ratio/mlp"."""
     values = {key: value for key, value in record.items() if key != "step"}
     for group, statistics in (record.get("groups") or record.get("sources", {})).items():
         values |= {f"{key}/{group}": value for key, value in statistics.items()}
@@ -32,6 +37,8 @@ def scalars(record: Record) -> dict[str, float]:
 
 
 class TensorBoard:
+    """Writes event files into the run's tensorboard/ folder, in place of any earlier ones."""
+
     def __init__(self, run: Run) -> None:
         folder = run.folder.path / "tensorboard"
         for replayed in folder.glob("events.out.tfevents.*"):
@@ -54,6 +61,8 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
+    """Logs to a new W&B run that is named after the run's folder."""
+
     def __init__(self, run: Run) -> None:
         wandb = self._wandb = import_extra("wandb", "wandb")
         try:
@@ -80,11 +89,13 @@ class WeightsAndBiases:
 
 
 def check_trackers(config: Config) -> None:
+    """Raise before training if the extra of a tracker is not installed."""
     for name in config.trackers or ():
         import_extra(name, name)
 
 
 def open_trackers(run: Run, listener: Listener) -> list[Tracker]:
+    """Return the run's trackers. One that cannot start costs a warning, and not the run."""
     kinds: dict[str, Callable[[Run], Tracker]] = {
         "tensorboard": TensorBoard,
         "wandb": WeightsAndBiases,

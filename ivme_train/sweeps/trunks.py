@@ -26,10 +26,12 @@ class Assignment:
     @property
     def ancestors(self) -> list[Assignment]:
         """The job's parent, that one's parent, and so on."""
-        line = [self]
-        while parent := line[-1].parent:
+        line = []
+        parent = self.parent
+        while parent:
             line.append(parent)
-        return line[1:]
+            parent = parent.parent
+        return line
 
     def trainer_of(self, step: int) -> Assignment:
         """Return the job that computes this step of this job's path."""
@@ -52,7 +54,8 @@ def plan(jobs: Sequence[tuple[Hashable, Schedule]]) -> list[list[Assignment]]:
             assignment = Assignment(index)
             schedule = jobs[index][1]
             # In this order, no earlier job shares more with a job than the one just before it.
-            if previous and (shared := int(schedule.shared_steps(jobs[previous.job][1]))):
+            shared = int(schedule.shared_steps(jobs[previous.job][1])) if previous else 0
+            if previous and shared:
                 assignment.parent, assignment.start = previous.trainer_of(shared), shared
                 for step in {shared, int(min(shared, schedule.decay_start))} - {0}:
                     previous.trainer_of(step).branch_points.add(step)
