@@ -6,7 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ivme_train.api import load, train
+    from ivme_train.api.models import load
+    from ivme_train.api.training import train
     from ivme_train.errors import InputError, IvmeError
     from ivme_train.model.protocol import Model
     from ivme_train.optim.library import build_optimizers
@@ -36,8 +37,8 @@ _MODULES = {
     "Model": "model.protocol",
     "Muon": "optim.muon",
     "build_optimizers": "optim.library",
-    "load": "api",
-    "train": "api",
+    "load": "api.models",
+    "train": "api.training",
     "wsd_lr_multiplier": "optim.schedule",
     "zeropower_via_newtonschulz5": "optim.newton_schulz",
 }

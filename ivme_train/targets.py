@@ -7,9 +7,12 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ivme_train.errors import InputError
+
+if TYPE_CHECKING:
+    from ivme_train.config.run import Config
 
 _OWN_CLASSES = (
     "ivme_train.hf.adapter.TransformersModel",
@@ -33,6 +36,24 @@ def is_built_in(target: str) -> bool:
 def is_allowed(target: str) -> bool:
     """Return whether the user has typed or trusted this target."""
     return target in _allowed
+
+
+def require_trust(saved: Iterable[Config], is_trusted: bool) -> None:
+    """Allow the code that saved configs name, or raise InputError unless the user trusts it.
+
+    A saved run may be a stranger's.
+    """
+    named = set()
+    for config in saved:
+        named |= {target for target in config.targets if not is_built_in(target)}
+        if config.schedule.custom:  # No built-in target is a schedule.
+            named.add(config.schedule.custom["_target_"])
+    if named and not is_trusted:
+        raise InputError(
+            f"Resuming would import and run {', '.join(sorted(named))}. If you trust that, add "
+            "--trust."
+        )
+    allow(named)
 
 
 def imported(target: str, key: str) -> Any:

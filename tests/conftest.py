@@ -69,7 +69,7 @@ def steps_taken(monkeypatch):
 @pytest.fixture(autouse=True)
 def without_slow_trimmings(request, monkeypatch):
     """The figures and the closing sample take longer than a small run trains."""
-    monkeypatch.setattr("ivme_train.api.SAMPLE_TOKENS", 4)
+    monkeypatch.setattr("ivme_train.api.training.SAMPLE_TOKENS", 4)
     if request.path.name != "test_report.py":
         monkeypatch.setattr("ivme_train.reporting.figures.figures", lambda entries: [])
 

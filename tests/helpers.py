@@ -165,7 +165,7 @@ def _child(arguments, environment, output, prelude):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.modules["ivme_train.reporting.figures"] = SimpleNamespace(figures=lambda entries: [])
-    sys.modules["ivme_train.api"].SAMPLE_TOKENS = 4
+    sys.modules["ivme_train.api.training"].SAMPLE_TOKENS = 4
     if prelude:
         prelude()
     sys.exit(main(arguments))

@@ -7,8 +7,8 @@ import torch._dynamo  # noqa: F401
 from hydra._internal.core_plugins import importlib_resources_config_source as packaged
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-import ivme_train.cli.sweeps
-import ivme_train.cli.training
+import ivme_train.api.sweeps
+import ivme_train.api.training
 import ivme_train.reporting.closing  # noqa: F401
 from ivme_train.config.composer import Composer
 from ivme_train.model.size import forward_pass

@@ -225,7 +225,7 @@ def test_a_run_on_prepared_data_is_compared_and_its_card_names_the_folder(cli, s
 
 
 def die_while_exporting():
-    from ivme_train.cli import models
+    from ivme_train.api import models
 
     models.repeating_command = lambda spec: []  # A new process would compose every preset.
     die_at_sync(1)

@@ -1,1 +1,1 @@
-"""From arguments to a command."""
+"""The command line: `arguments` parses it, `commands` calls the API, and `main` joins the two."""

@@ -1,16 +1,16 @@
-"""The ivme-train command: picks a subcommand and turns its outcome into an exit code."""
+"""The ivme-train program: it runs a command, and turns any error into a message and exit code."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import io
 import os
 import sys
 import time
 from collections.abc import Sequence
 
+from ivme_train.cli import commands
 from ivme_train.cli.arguments import parse
 from ivme_train.errors import IvmeError
 from ivme_train.runtime.launch import command_started, is_leader
@@ -19,10 +19,11 @@ from ivme_train.text import printable
 
 # OpenMP's idle threads otherwise spin for milliseconds, on cores that have other work.
 OPENMP_SETTINGS = {"GOMP_SPINCOUNT": "5000"}
-HYDRAS_FLAGS = ("cfg", "package", "info", "hydra_help", "shell_completion")
+RESULT_ON_DISK = (commands.train, commands.resume, commands.tune, commands.prepare)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's own, and return its exit code."""
     open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -32,16 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(sys.argv[1:] if argv is None else list(argv))
         arguments.started = command_started() if argv is None else time.monotonic()
-        if any(getattr(arguments, flag, None) for flag in HYDRAS_FLAGS):
-            arguments.handler = "inspecting:inspect_command"
-        module, function = arguments.handler.split(":")
-        command = getattr(importlib.import_module(f"ivme_train.cli.{module}"), function)
-        code = int(command(arguments))
-        if module not in (
-            "training",
-            "sweeps",
-            "prepare",
-        ):  # whose result is on disk, not on stdout
+        code: int = arguments.command(arguments)
+        # A command whose result is on disk has succeeded even if nobody reads its output.
+        if arguments.command not in RESULT_ON_DISK:
             sys.stdout.flush()
         return code
     except IvmeError as error:
@@ -49,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _complain(f"error: {printable(str(error))}")
         return error.exit_code
     except BrokenPipeError:
-        return 141
+        return 141  # as a shell reports a program that SIGPIPE has ended
     except OSError as error:
         advice = "Check that path's permissions, and the free disk space."
         _complain(f"error: {printable(str(error))}. {advice}")
@@ -66,5 +60,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _complain(message: str) -> None:
+    """Print a message to stderr, if there still is one."""
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr, flush=True)

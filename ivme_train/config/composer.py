@@ -96,7 +96,9 @@ class Composer:
     It does not use Hydra's global instance, so it also works inside another Hydra program.
     """
 
-    def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
+    def __init__(
+        self, config_dir: str | os.PathLike[str] | None = None, config_name: str | None = None
+    ) -> None:
         version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "ivme-train")

@@ -23,7 +23,7 @@ SMALL += ["log_every=1", "eval_every=30", "data.max_bytes=40000"]
 
 def measure(arguments: Namespace) -> list[Row]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ivme_train.cli.sweeps", "torch._dynamo"])
+    context.set_forkserver_preload(["ivme_train.api.sweeps", "torch._dynamo"])
     rng, overrides = random.Random(0), [*SMALL, *arguments.overrides]
     row: Row = {"signal": "SIGKILL", "kills": 0, "inside_a_write": 0, "runs": 0, "identical": 0}
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,14 +1,13 @@
-"""The commands that run many jobs: -m, tune, and resume on the folder of either."""
+"""Runs many jobs: a sweep, a search, or the rest of either."""
 
 from __future__ import annotations
 
 import dataclasses
 import signal
-from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ivme_train.cli.trust import require_trust
+from ivme_train.api.overrides import Overrides, PathName, as_list
 from ivme_train.config.composer import Composed, Composer
 from ivme_train.config.ignored import ignored_overrides, key_of
 from ivme_train.config.overrides import as_typed_again
@@ -17,23 +16,28 @@ from ivme_train.reporting.sweeps import SearchTerminal, SweepTerminal
 from ivme_train.reporting.trackers import check_trackers
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.records import Summary
 from ivme_train.runs.sweep_index import is_search
 from ivme_train.runtime.launch import process_count
-from ivme_train.runtime.signals import exit_code
 from ivme_train.sweeps.jobs import Request
 from ivme_train.sweeps.launcher import TrunkSweeper
 from ivme_train.sweeps.resuming import resumed, unfinished_requests
 from ivme_train.sweeps.sweep import Outcome, run_sweep
+from ivme_train.targets import require_trust
 from ivme_train.text import command_line
 from ivme_train.tuning.search_plan import Search, saved_search
-from ivme_train.tuning.tune import TRIALS_AT_ONCE, Asked, tune
+from ivme_train.tuning.tune import TRIALS_AT_ONCE, Asked
+from ivme_train.tuning.tune import tune as run_search
 
 
-def sweep_command(composer: Composer, arguments: Namespace) -> int:
-    """Run `ivme-train -m`, and return its exit code."""
-    _refuse_torchrun(f"-m hydra/launcher=joblib {command_line(*arguments.overrides)}")
-    composed = composer.compose(arguments.overrides, sweeping=True)
-    terminal = SweepTerminal(_command_with(_config_flags(arguments)))
+def sweep(
+    overrides: Overrides, *, config_dir: PathName | None = None, config_name: str | None = None
+) -> Summary:
+    """Train every combination of the swept values, as `ivme-train -m` does."""
+    listed = as_list(overrides)
+    _refuse_torchrun(f"-m hydra/launcher=joblib {command_line(*listed)}")
+    composed = Composer(config_dir, config_name).compose(listed, sweeping=True)
+    terminal = SweepTerminal(_command_with(_config_flags(config_dir, config_name)))
     requests = [Request(*job) for job in composed.jobs()]
     for request in requests:
         for sentence in ignored_overrides(request.config, request.overrides):
@@ -42,29 +46,42 @@ def sweep_command(composer: Composer, arguments: Namespace) -> int:
     return _run(output_path(first.out), requests, composed, terminal, first.dry_run)
 
 
-def tune_command(arguments: Namespace) -> int:
-    """Run `ivme-train tune`, and return its exit code."""
-    _refuse_torchrun(f"tune hydra/launcher=joblib {command_line(*arguments.overrides)}")
-    composer = Composer(arguments.config_dir, arguments.config_name)
-    launching, settings = _split(arguments.overrides)
+def tune(
+    overrides: Overrides = (),
+    *,
+    cost: float | None = None,
+    over: str | None = None,
+    config_dir: PathName | None = None,
+    config_name: str | None = None,
+) -> Summary:
+    """Search for a run's best settings in short trials, and then train the winner."""
+    listed = as_list(overrides)
+    _refuse_torchrun(f"tune hydra/launcher=joblib {command_line(*listed)}")
+    composer = Composer(config_dir, config_name)
+    launching, settings = _split(listed)
     composed = composer.compose(settings)
-    over = arguments.over and [key.strip() for key in arguments.over.split(",")]
-    asked = Asked(composed.config(), composed.overrides, arguments.cost, over)
+    keys = [key.strip() for key in over.split(",")] if over else None
+    asked = Asked(composed.config(), composed.overrides, cost, keys)
     launcher = TrunkSweeper(
         composer.compose(launching, sweeping=True), TRIALS_AT_ONCE, [asked.config]
     )
-    return _search(output_path(asked.config.out), asked, launcher, _config_flags(arguments))
+    flags = _config_flags(config_dir, config_name)
+    return _search(output_path(asked.config.out), asked, launcher, flags)
 
 
-def _search(path: Path, wanted: Asked | Search, launcher: TrunkSweeper, flags: list[str]) -> int:
+def _search(
+    path: Path, wanted: Asked | Search, launcher: TrunkSweeper, flags: list[str]
+) -> Summary:
     if not launcher.shares_trunks:
         raise InputError("tune chooses its own jobs. Remove hydra/sweeper.")
     check_trackers(wanted.config)
     terminal = SearchTerminal(_command_with(flags))
-    return _exit_code(tune(path, wanted, launcher, terminal), path, terminal)
+    return _summary(
+        run_search(path, wanted, launcher, terminal), path, terminal, wanted.config.dry_run
+    )
 
 
-def _resume_search(path: Path, launching: list[str], changes: list[str], trust: bool) -> int:
+def _resume_search(path: Path, launching: list[str], changes: list[str], trust: bool) -> Summary:
     saved = saved_search(path)
     require_trust([saved.config], trust)
     config = resumed(saved.config, changes)
@@ -79,8 +96,8 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return launching, [argument for argument in arguments if argument not in launching]
 
 
-def resume_sweep(path: Path, arguments: Sequence[str], trust: bool) -> int:
-    """Finish the sweep or the search in `path`, and return the exit code.
+def resume_sweep(path: Path, arguments: Sequence[str], trust: bool) -> Summary:
+    """Finish the sweep or the search in `path`, and return its summary.
 
     The launcher comes from the command line alone, because a saved one could name any code to run.
     """
@@ -110,11 +127,11 @@ def _refuse_torchrun(instead: str) -> None:
         )
 
 
-def _config_flags(arguments: Namespace) -> list[str]:
+def _config_flags(config_dir: PathName | None, config_name: str | None) -> list[str]:
     """Return the flags that a command needs to repeat one job of this sweep."""
-    flags = [f"--config-dir={arguments.config_dir}"] if arguments.config_dir else []
-    if arguments.config_name:  # which may itself describe a sweep
-        flags += [f"--config-name={arguments.config_name}", "hydra.mode=RUN"]
+    flags = [f"--config-dir={config_dir}"] if config_dir else []
+    if config_name:  # which may itself describe a sweep
+        flags += [f"--config-name={config_name}", "hydra.mode=RUN"]
         flags += ["hydra.sweeper.params=null"]
     return flags
 
@@ -126,16 +143,20 @@ def _command_with(flags: Sequence[str]) -> Callable[[list[str]], str]:
 
 def _run(
     path: Path, requests: list[Request], composed: Composed, terminal: SweepTerminal, dry_run: bool
-) -> int:
+) -> Summary:
     for config in {request.config.trackers: request.config for request in requests}.values():
         check_trackers(config)
     launcher = TrunkSweeper(composed, len(requests), [request.config for request in requests])
     outcome = run_sweep(path, requests, launcher, terminal, dry_run)
-    return _exit_code(outcome, path, terminal)
+    return _summary(outcome, path, terminal, dry_run)
 
 
-def _exit_code(outcome: Outcome, path: Path, terminal: SweepTerminal) -> int:
+def _summary(outcome: Outcome, path: Path, terminal: SweepTerminal, dry_run: bool) -> Summary:
+    """Return how a sweep ended, with the `status` words of a run's summary."""
+    summary: Summary = {"out": str(path), "unfinished": outcome.unfinished}
     if outcome.unfinished and outcome.stopped_by:
         terminal.notice(f"Stopped. Finish the rest with: {RunFolder(path).resume_command}")
-        return exit_code(signal.Signals(outcome.stopped_by).name)
-    return int(outcome.unfinished > 0)
+        return summary | {"status": "stopped", "signal": signal.Signals(outcome.stopped_by).name}
+    if outcome.unfinished:
+        return summary | {"status": "failed"}
+    return summary | {"status": "planned" if dry_run else "done"}
