@@ -43,13 +43,15 @@ MIXED = "data.sources={prose:{path:prose.txt,weight:3},code:{path:code.py,weight
 
 
 def test_each_source_has_its_share_and_its_score(cli, textless, monkeypatch):
-    real, batches = Mixture.rows, {}
+    real, batches = Mixture.batch, {}
     monkeypatch.setattr(
-        Mixture, "rows", lambda s, step, r: batches.setdefault(step, real(s, step, r))
+        Mixture, "batch", lambda s, step, r: batches.setdefault(step, real(s, step, r))
     )
     shown = cli(*textless, MIXED, "out=run").out
     decode = ivme_train.load("run")[1].decode
-    code_rows = [sum("return" in decode(row.tolist()) for row in batches[s]) for s in range(1, 21)]
+    code_rows = [
+        sum("return" in decode(row.tolist()) for row in batches[s].ids) for s in range(1, 21)
+    ]
     assert code_rows == [1] * 16 + [3] * 4
     own = summary("run")["sources"]
     assert (own["code"]["tokens_seen"], own["prose"]["tokens_seen"]) == (28 * 32, 52 * 32)

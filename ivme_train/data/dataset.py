@@ -49,9 +49,6 @@ class Facts:
     conversation_starts: int | None = None  # the length of train_starts.bin
     cut_conversations: int | None = None
 
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self, key)
-
     def to_dict(self) -> dict[str, Any]:
         """Return the facts as they stand under `data` in summary.json."""
         return {key: value for key, value in vars(self).items() if value is not None}

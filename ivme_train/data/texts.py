@@ -6,13 +6,12 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ivme_train.config.data import DataConfig
 from ivme_train.data.portable import prepared_source
 from ivme_train.data.read import shards
 from ivme_train.data.read.reader import Reader
-from ivme_train.data.ready_tokens import BYTES_A_TOKEN, ReadyTokens
+from ivme_train.data.ready_tokens import ReadyTokens
 from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.split.validation import SplitText, listings, open_as_recorded
 from ivme_train.data.tokenize.tokenizer import Tokenizer
@@ -53,27 +52,20 @@ class Texts:
     @property
     def has_chats(self) -> bool:
         """Return whether any source holds conversations."""
-        is_prepared_chat = ("val_stored" in facts for facts in self._prepared_facts())
-        return any(text.is_chat for text in self.split.values()) or any(is_prepared_chat)
+        entries = (folder.entry(name) for folder, name in self.prepared.values())
+        has_prepared_chats = any("val_stored" in entry["facts"] for entry in entries)
+        return has_prepared_chats or any(text.is_chat for text in self.split.values())
 
     @property
     def bytes(self) -> int:
-        """Return the bytes of the training text. Those of ready-made tokens are estimated."""
-        ready = self.parts.keys() - self.split.keys() - self.prepared.keys()
-        size = sum(path.stat().st_size for name in ready for path in self.shard_files(name)[0])
-        size = size * BYTES_A_TOKEN // 2 + sum(facts["bytes"] for facts in self._prepared_facts())
-        return size + sum(text.main.survey.bytes for text in self.split.values())
+        """Return the bytes of data.path in the sources that are text."""
+        return sum(text.main.survey.bytes for text in self.split.values())
 
     @property
     def longest_bytes(self) -> int:
-        """Return the bytes of the longest document. Tokens count as one long document."""
-        if len(self.split) < len(self.parts):
-            return self.bytes
-        surveys = (reading.survey for text in self.split.values() for reading in text.readings)
-        return max(survey.longest for survey in surveys)
-
-    def _prepared_facts(self) -> list[dict[str, Any]]:
-        return [folder.entry(name)["facts"] for folder, name in self.prepared.values()]
+        """Return the bytes of the longest document in the sources that are text."""
+        readings = (reading for text in self.split.values() for reading in text.readings)
+        return max(reading.survey.longest for reading in readings)
 
     def ready_tokens(self, name: str, tokenizer: Tokenizer) -> ReadyTokens:
         """Return a source of ready-made tokens."""
@@ -90,8 +82,7 @@ class Texts:
         both = []
         for listing in listings(self.parts[name], self._listener, self.named_paths, reader):
             files = listing.files if listing else []
-            kept = (f for f in files if f.named_by_user or f.name.lower().endswith(shards.SUFFIXES))
-            fetched = (file.fetch() for file in kept)
+            fetched = (file.fetch() for file in files if shards.is_shard(file))
             # Megatron's index stands for the file of tokens beside it.
             paths = (p.with_suffix(".bin") if p.suffix == ".idx" else p for p in fetched)
             both.append(list(dict.fromkeys(paths)))
