@@ -150,7 +150,7 @@ def matmul_seconds(spec: RunSpec) -> float:
 
 def _kept_name(spec: RunSpec) -> str:
     data = data_of(spec)
-    return f"{digest(spec)}-{checksum([data.facts['train_tokens'], data.tokenizer.json])[:8]}"
+    return f"{digest(spec)}-{checksum([data.facts.train_tokens, data.tokenizer.json])[:8]}"
 
 
 def _peer_score(settings: list[str], kept: Path) -> float:
