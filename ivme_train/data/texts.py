@@ -56,17 +56,6 @@ class Texts:
         has_prepared_chats = any("val_stored" in entry["facts"] for entry in entries)
         return has_prepared_chats or any(text.is_chat for text in self.split.values())
 
-    @property
-    def bytes(self) -> int:
-        """Return the bytes of data.path in the sources that are text."""
-        return sum(text.main.survey.bytes for text in self.split.values())
-
-    @property
-    def longest_bytes(self) -> int:
-        """Return the bytes of the longest document in the sources that are text."""
-        readings = (reading for text in self.split.values() for reading in text.readings)
-        return max(reading.survey.longest for reading in readings)
-
     def ready_tokens(self, name: str, tokenizer: Tokenizer) -> ReadyTokens:
         """Return a source of ready-made tokens."""
 
