@@ -54,7 +54,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         """
         rows = ((i, row) for i, request in enumerate(requests) for row in self._rows(*request[-2:]))
         results = [(0.0, True)] * len(requests)
-        for i, score in score_rows(self._model, rows):
+        for i, score in score_rows(self._model, rows, check_greedy=True):
             likelihood, is_greedy = results[i]
             nats = require_finite(float(score.losses.sum()))
             results[i] = (likelihood - nats, is_greedy and score.is_greedy)

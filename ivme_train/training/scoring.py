@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -19,8 +20,10 @@ from ivme_train.runtime.cores import map_on_cores
 
 BATCH_TOKENS = {"cpu": 2**10, "mps": 2**12}
 GPU_BATCH_TOKENS = 2**14
-CPU_CHUNK_TOKENS = 128  # whose logits are computed at once, and stay in the cache
+# Logits are computed a chunk of tokens at a time. Very few tokens would make a slow product.
+CPU_CHUNK_LOGITS = 2**22
 GPU_CHUNK_LOGITS = 2**25
+FEWEST_CHUNK_TOKENS = 128
 SORTED_TOKENS = 2**17  # Rows are sorted by length this many at a time, which bounds the memory.
 MPS_WIDTH_MULTIPLE = 16  # MPS keeps a compiled graph for each shape that it has seen.
 
@@ -49,7 +52,7 @@ class RowScore(NamedTuple):
     """What the model made of a row's scored tokens."""
 
     losses: NDArray[np.float64]  # in nats, for each of them
-    is_greedy: bool  # whether each of them was the likeliest token
+    is_greedy: bool  # whether each was the likeliest token; False unless that was asked
 
 
 class _Passes(NamedTuple):
@@ -87,6 +90,7 @@ def score_rows(
     rows: Iterable[tuple[Key, Row]],
     dtype: torch.dtype | None = None,
     batch_tokens: int | None = None,
+    check_greedy: bool = False,
 ) -> Iterator[tuple[Key, RowScore]]:
     """Yield each row's key and score, in the order of `rows`, which may be a stream of any length.
 
@@ -100,7 +104,8 @@ def score_rows(
     else:
         passes = _mixed_precision(model, dtype)
     for keys, group in _groups(rows):
-        yield from zip(keys, _score_group(model, passes, group, room), strict=True)
+        scores = _score_group(model, passes, group, room, check_greedy)
+        yield from zip(keys, scores, strict=True)
 
 
 def _groups(rows: Iterable[tuple[Key, Row]]) -> Iterator[tuple[list[Key], list[Row]]]:
@@ -129,17 +134,19 @@ def _mixed_precision(model: Model, dtype: torch.dtype) -> _Passes:
     return _Passes(model.for_training(dtype, eager), logits)
 
 
-def _score_group(model: Model, passes: _Passes, rows: list[Row], room: int) -> list[RowScore]:
+def _score_group(
+    model: Model, passes: _Passes, rows: list[Row], room: int, check_greedy: bool
+) -> list[RowScore]:
     """Score the rows in batches of similar length. On a CPU, each thread takes whole batches."""
     batches = _batches_by_length(rows, room)
     threads = torch.get_num_threads()
     in_parallel = model.head.is_cpu and model.static_graph and len(batches) >= threads
 
     def score(batch: list[int]) -> list[RowScore]:
-        return _score_batch(model, passes, [rows[index] for index in batch])
+        return _score_batch(model, passes, [rows[index] for index in batch], check_greedy)
 
     scored = map_on_cores(score, batches, threads if in_parallel else 1)
-    results = [RowScore(np.zeros(0), True)] * len(rows)
+    results = [RowScore(np.zeros(0), check_greedy)] * len(rows)
     for batch, scores in zip(batches, scored, strict=True):
         for index, result in zip(batch, scores, strict=True):
             results[index] = result
@@ -163,7 +170,9 @@ def _batches_by_length(rows: list[Row], room: int) -> list[list[int]]:
 
 
 @torch.no_grad()
-def _score_batch(model: Model, passes: _Passes, rows: Sequence[Row]) -> list[RowScore]:
+def _score_batch(
+    model: Model, passes: _Passes, rows: Sequence[Row], check_greedy: bool
+) -> list[RowScore]:
     """Score rows, longest first. Padding comes last, where no scored token can see it."""
     device = model.head.device
     width = len(rows[0].ids) - 1
@@ -182,22 +191,15 @@ def _score_batch(model: Model, passes: _Passes, rows: Sequence[Row]) -> list[Row
     targets = on_device(ids[:, 1:].ravel()[places])
     hidden = passes.hidden_states(on_device(ids[:, :-1]))
     hidden = hidden.flatten(0, 1).index_select(0, on_device(places))
-    size = max(1, GPU_CHUNK_LOGITS // model.config.vocab_size)
-    if device.type == "cpu":
-        size = CPU_CHUNK_TOKENS
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
-    found = [_token_losses(passes.logits(states).float(), own) for states, own in chunks]
-    losses, is_greedy = (torch.cat(parts).cpu().numpy() for parts in zip(*found, strict=True))
+    chunk_logits = CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS
+    size = max(FEWEST_CHUNK_TOKENS, chunk_logits // model.config.vocab_size)
+    losses, hits = [], []
+    for states, own in zip(hidden.split(size), targets.split(size), strict=True):
+        logits = passes.logits(states).float()
+        losses.append(F.cross_entropy(logits, own, reduction="none"))
+        hits.append(logits.argmax(-1) == own if check_greedy else torch.zeros_like(own))
 
     ends = np.cumsum(loss_mask[:, 1:].sum(1))[:-1]
-    each_row = zip(np.split(losses, ends), np.split(is_greedy, ends), strict=True)
-    return [RowScore(own.astype(np.float64), bool(flags.all())) for own, flags in each_row]
-
-
-def _token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each target's loss, and whether it was the likeliest token. `logits` are used up."""
-    highest = logits.amax(-1)
-    chosen = logits.gather(-1, targets[:, None])[:, 0]
-    # In place, because allocating the logits again takes longer than the arithmetic.
-    total = logits.sub_(highest[:, None]).exp_().sum(-1)
-    return total.log() + (highest - chosen), chosen == highest
+    row_losses = np.split(torch.cat(losses).cpu().double().numpy(), ends)
+    row_hits = np.split(torch.cat(hits).cpu().numpy(), ends)
+    return [RowScore(own, bool(hit.all())) for own, hit in zip(row_losses, row_hits, strict=True)]
