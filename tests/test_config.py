@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 import yaml
-from helpers import config_of, written
+from helpers import ROOT, config_of, written
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +12,7 @@ from ivme_train.config.composer import Composer
 from ivme_train.config.grid import columns_of, sweep_parser
 from ivme_train.config.overrides import from_mapping
 from ivme_train.errors import InputError
+from ivme_train.runs.folder import RunFolder
 
 
 def jobs_of(*overrides, **flags):
@@ -73,6 +74,16 @@ def test_model_auto_implies_the_quick_recipe_on_every_path(cli):
 def test_a_printed_config_gives_the_same_config_again(cli):
     written("mine/top.yaml", cli("model=auto", "lr=0.5", "minutes=3", "--cfg", "job").out)
     assert Composer("mine", "top").config([]) == config_of("model=auto", "lr=0.5", "minutes=3")
+
+
+def test_the_config_of_any_releases_run_serves_as_a_users_file(trained):
+    stored = [*(ROOT / "tests/fixtures").rglob("config.yaml"), trained / "config.yaml"]
+    assert len(stored) > 5
+    for path in stored:
+        written("mine/top.yaml", path.read_bytes())
+        config = Composer("mine", "top").config(["seed=7"])
+        saved = RunFolder(path.parent).spec()
+        assert (config.model, config.optim, config.seed) == (saved.model, saved.optim, 7)
 
 
 def test_a_users_option_file_wins_over_the_recipe_as_an_override_does():

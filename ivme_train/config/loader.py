@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import IConfigRepository
 from hydra.core.default_element import ResultDefault
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
 from ivme_train.config.ignored import key_of
 from ivme_train.config.overrides import keys_set_by
 from ivme_train.config.run import flatten
+from ivme_train.migrations import is_stored_config, migrate
 
 # Hydra's names for the places that hold our own files and its own.
 BUILT_IN_PROVIDERS = ("main", "hydra", "schema")
@@ -68,6 +71,17 @@ class Loader(ConfigLoaderImpl):
         tree = super()._compose_config_from_defaults_list(built_in + users, repo)
         _remove_from_auto(tree, set_by_user)
         return tree
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        """Load one file. A top-level file may be the config.yaml of a run, from any release."""
+        loaded = super()._load_single_config(default, repo)
+        if not default.primary or loaded.defaults_list:
+            return loaded
+        content: Any = OmegaConf.to_container(loaded.config)
+        if not is_stored_config(content):
+            return loaded
+        migrated = migrate("config", content, f"{default.config_path}.yaml")
+        return dataclasses.replace(loaded, config=OmegaConf.create(migrated))
 
 
 def _remove_from_auto(tree: DictConfig, set_by_user: set[str]) -> None:

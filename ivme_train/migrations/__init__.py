@@ -54,6 +54,13 @@ def migrate(kind: Kind, stored: dict[str, Any], path: str | os.PathLike[str]) ->
     return content
 
 
+def is_stored_config(content: dict[str, Any]) -> bool:
+    """Return whether a complete config was written by a run, or by an earlier release."""
+    data = content.get("data")
+    is_older = isinstance(data, dict) and ("version" in data or "prefer_conversations" not in data)
+    return "format_version" in content or is_older
+
+
 def check_version(stored: dict[str, Any], path: str | os.PathLike[str]) -> int:
     """Return the format version of a file's content, and refuse one that is newer than ours."""
     version = stored.get("format_version")
