@@ -21,7 +21,6 @@ from ivme_train.files import absolute_pattern
 
 # Tests, third-party packages, and generated tables or files that differ between installations.
 NOT_STANDARD_SOURCE = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings"}
-absolute = absolute_pattern
 
 
 class SourceFile(Protocol):
