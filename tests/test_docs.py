@@ -2,15 +2,28 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import gguf
 import pytest
 import yaml
-from helpers import ROOT, config_of, prose, read_json, summary, written
+from helpers import (
+    ROOT,
+    config_of,
+    exit_code,
+    logged_lines,
+    prose,
+    read_json,
+    spawn,
+    summary,
+    wait_for,
+    written,
+)
 
 import ivme_train
 from ivme_train.cli.arguments import COMMANDS
@@ -18,7 +31,7 @@ from ivme_train.config.ignored import key_of
 from ivme_train.config.overrides import from_mapping
 from ivme_train.runs.folder import RunFolder
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -150,7 +163,7 @@ def test_the_examples_run(page, cli, small, trained, monkeypatch):
         written(f"{folder}/a.txt", prose(900, seed))
     chats = ({"instruction": prose(10, seed)[:9], "output": "the cat"} for seed in range(40))
     written("chats.jsonl", "\n".join(map(json.dumps, chats)))
-    if page.name != "README.md":
+    if page.name not in ("README.md", "quickstart.md"):
         shutil.copytree(trained, "outputs/first")
     code = blocks(page, "python")
     for block in blocks(page, "yaml") + [block for block in code if block.startswith("# ")]:
@@ -184,3 +197,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_begins_with_commands_that_run_as_written(cli):
+    """The first takes ten minutes, so it is stopped as the README says that it may be."""
+    train, sample = map(shlex.split, blocks(ROOT / "README.md", "bash")[0].splitlines())
+    written("my_text/a.txt", prose(3000))
+    process = spawn(train[1:], "output")
+    wait_for(lambda: logged_lines("outputs/first") > 1 or not process.is_alive())
+    os.kill(process.pid, signal.SIGINT)
+    assert exit_code(process) == 130, Path("output").read_text()
+    assert RunFolder(Path("outputs/first")).spec().counts.init  # which is recipe=quick's
+    assert len(cli(*sample[1:]).out) > len(sample[-1]) + 10
