@@ -71,6 +71,7 @@ def test_only_replies_are_scored_and_typed_markers_stay_text():
     assert ids.count(257) == ids.count(258) == 5
 
 
+@pytest.mark.integration
 def test_a_real_template_gives_transformers_tokens():
     from transformers import AutoTokenizer
 

@@ -32,7 +32,11 @@ OPTIONS = [
 MACHINE = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
 IDS = torch.arange(1, 33)[None]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
+
+
+def needs_llama_cpp(test):
+    is_installed = pytest.mark.skipif(not shutil.which("llama-simple"), reason="needs llama.cpp")
+    return pytest.mark.integration(is_installed(test))
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -263,6 +267,7 @@ def from_hub(name):
     return name
 
 
+@pytest.mark.integration
 def test_a_real_llama_gives_transformers_logits():
     from transformers import AutoModelForCausalLM
 
@@ -274,6 +279,7 @@ def test_a_real_llama_gives_transformers_logits():
         torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.integration
 def test_a_hub_tokenizer_decides_the_vocabulary(cli, small):
     name = from_hub("openai-community/gpt2")
     cli(

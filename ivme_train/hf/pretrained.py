@@ -179,7 +179,8 @@ def _fetch(name: str, file: str) -> Path:
 def _weight_files(name: str) -> list[Path]:
     """Return the parent's weight files. As in transformers, a single file wins over shards."""
     with contextlib.suppress(InputError):
-        if (single := _fetch(name, WEIGHTS)).is_file():
+        single = _fetch(name, WEIGHTS)
+        if single.is_file():
             return [single]
     try:
         shards = read_json(_fetch(name, f"{WEIGHTS}.index.json")).get("weight_map", {})

@@ -1,4 +1,4 @@
-"""The shortest command that gives a stored run's settings again."""
+"""Finds the shortest command that gives a stored run's settings again."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ivme_train.hf.model_card import public_settings
 
 
 def repeating_command(spec: RunSpec) -> list[str]:
-    """With local paths cut down to their names, and without the settings of the machine."""
+    """Return the command's words, with local paths cut to their names and no machine settings."""
     wanted = {
         key: value
         for key, value in flatten(public_settings(spec)).items()
@@ -43,8 +43,9 @@ def repeating_command(spec: RunSpec) -> list[str]:
 
 @functools.cache
 def _presets() -> dict[tuple[str, ...], dict[str, Any]]:
-    """The settings of the bare command, and those of each recipe and optimizer."""
-    composer, choices = Composer(), list[tuple[str, ...]]([()])
+    """Return the settings of the bare command, and those of each recipe and optimizer."""
+    composer = Composer()
+    choices: list[tuple[str, ...]] = [()]
     for group in ("recipe", "optim"):
         choices += [(f"{group}={path.stem}",) for path in sorted((BUILT_IN / group).glob("*.yaml"))]
     return {
@@ -57,6 +58,7 @@ def _presets() -> dict[tuple[str, ...], dict[str, Any]]:
 
 
 def _override(key: str, value: Any, is_new: bool) -> str:
+    """Return the override that sets a key. `is_new` says that the preset lacks it."""
     if key.endswith(".separator") and value and not re.search(r"^\[?\s*['\"]|\\|^null$", value):
         return f"{key}=" + str(value).replace("\n", r"\n")
     if key.endswith("path") and isinstance(value, list) and len(value) == 1:
@@ -66,6 +68,7 @@ def _override(key: str, value: Any, is_new: bool) -> str:
 
 
 def _typed(value: Any) -> str:
+    """Return a value as it is typed in an override."""
     if isinstance(value, list):
         return f"[{','.join(map(_typed, value))}]"
     if isinstance(value, str):
