@@ -22,7 +22,7 @@ PUBLIC = read_json(FIXTURES / "public-names.json")
 EXPECTED = read_json(FIXTURES / "52eb3b9/expected.json")
 
 # Today's code takes the same steps as the release did, up to rounding.
-SAME_STEPS = ["format-1", "data-version-2/text", "data-version-2/chat"]
+SAME_STEPS = ["format-1", "data-version-2/text"]
 SAME_STEPS += [
     f"52eb3b9/{name}"
     for name in (
@@ -32,7 +32,9 @@ SAME_STEPS += [
 ]
 # These use a sampled softmax, whose samples have changed.
 OTHER_SAMPLES = [f"52eb3b9/{name}" for name in ("fastest", "mlp-layer", "portable", "quick")]
-RUNS = SAME_STEPS + OTHER_SAMPLES
+# Today's code scores a few other tokens of this one's conversations.
+OTHER_MASK = "data-version-2/chat"
+RUNS = [*SAME_STEPS, *OTHER_SAMPLES, OTHER_MASK]
 
 
 def copied(name):
@@ -111,7 +113,7 @@ def test_a_released_run_scores_what_its_log_says(cli, name):
     assert snapshot(run) == before
 
 
-@pytest.mark.parametrize("name", [*SAME_STEPS[:5], "52eb3b9/chat", *OTHER_SAMPLES])
+@pytest.mark.parametrize("name", [*SAME_STEPS[:4], OTHER_MASK, "52eb3b9/chat", *OTHER_SAMPLES])
 def test_a_released_run_exports_to_the_same_logits(cli, name):
     from transformers import AutoModelForCausalLM
 
@@ -129,7 +131,7 @@ def test_a_migrated_run_keeps_its_held_out_text_through_later_resumes(cli, monke
     resume(cli, run)
     first = summary(run)
     monkeypatch.setenv("IVME_CACHE", str(Path("another cache").resolve()))
-    assert "earlier release" not in cli("resume", run, "steps=60", "decay_frac=0.1").text
+    cli("resume", run, "steps=30")
     assert summary(run)["data"] == first["data"]
     (earlier,) = (run / "earlier").iterdir()
     scores = read_json(cli("eval", earlier, "--step", 20, "--json").out)

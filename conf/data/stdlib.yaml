@@ -13,4 +13,3 @@ val_max_bytes: 2_000_000 # about the most that is held out
 shift_windows: false # cuts the training windows elsewhere in each epoch
 special_tokens: false # true reads the tokenizer's special tokens in the text as themselves
 token_bits: null # 16, 32 or 64, of token files without a header; null goes by their ids
-version: 3 # of the rules that read, split and tokenize; a run keeps the one that it began with

@@ -71,8 +71,10 @@ def score_validation(
             f"{models[0].name} is not a run, so it has no validation text. Add --data FILE."
         )
     spec = run.folder.spec()
-    texts, sizes = Texts(spec.data, listener), (spec.model.vocab_size, spec.seq_len)
-    data = prepare(texts, spec.tokenizer, *sizes, listener, run.tokenizer)
+    texts = Texts(spec.data, listener, run.folder.held_out(spec.data, listener))
+    data = prepare(
+        texts, spec.tokenizer, spec.model.vocab_size, spec.seq_len, listener, run.tokenizer
+    )
     refuse_other_inputs(run.checkpoint, spec, Inputs.of(data, spec.data))
     return _score_prepared(models, data, texts, listener, stride, run)
 

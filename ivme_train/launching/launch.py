@@ -203,7 +203,9 @@ def first_weights(spec: RunSpec, data: Dataset) -> dict[str, Tensor]:
 
 def _with_local_tokens(run: Run, listener: Listener, options: Options) -> Run:
     """Open the run's tokens on this rank, which prepares them again if it has another cache."""
-    data = options.sources.dataset(run.spec, run.data.tokenizer, listener, reading=True)
+    data = options.sources.dataset(
+        run.spec, run.data.tokenizer, listener, run.data.held_out, reading=True
+    )
     if Inputs.of(data, run.spec.data).changed_text(run.inputs):
         raise InputError("The text here differs from rank 0's. Copy the same files here.")
     return dataclasses.replace(run, data=data)

@@ -22,7 +22,14 @@ from ivme_train.migrations.prepared import migrate_prepared
 FORMAT_VERSION = 2
 
 Kind = Literal[
-    "config", "checkpoint", "summary", "tokenizer_settings", "sweep", "search", "prepared"
+    "config",
+    "checkpoint",
+    "summary",
+    "tokenizer_settings",
+    "held_out",
+    "sweep",
+    "search",
+    "prepared",
 ]
 
 # Each function gets a file's content, which it may change in place, and the file's format version.

@@ -33,7 +33,10 @@ ADDED: dict[str, Any] = {
 
 # Keys that are gone. If a value of one changed what a run learned, translate it in
 # `migrate_config` before it is dropped.
-REMOVED: tuple[str, ...] = ("steps_from_data",)
+REMOVED: tuple[str, ...] = (
+    "steps_from_data",
+    "data.version",
+)
 
 # The first releases stored this as the steps of a run in minutes that had not fixed its length.
 _OPEN_STEPS = 10**12

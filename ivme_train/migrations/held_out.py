@@ -44,18 +44,19 @@ OPEN_WINDOWS = 16
 
 
 def recover_held_out(
-    version: int,
     config: DataConfig,
     tokenizer: Tokenizer,
-    seq_len: int,
     state: dict[str, Any],
     summary: dict[str, Any],
     listener: Listener,
 ) -> HeldOutRecord:
     """Return the record that an old run would have written.
 
-    `state` is the state.json of one of its checkpoints, and `summary` its summary.json, if any.
+    `state` is the state.json of one of its checkpoints, and `summary` its summary.json, if any,
+    both as they are stored.
     """
+    version = state["config"]["data"].get("version", 1)
+    seq_len = state["config"]["seq_len"]
     texts, reader = Texts(config, listener), OldReader(version)
     stored = state.get("source_fingerprints") or {"": state["fingerprint"]}
     if "" in stored and config.sources:  # Its data.path has become a source since.

@@ -9,6 +9,7 @@ from ivme_train import targets
 from ivme_train.config.data import DataConfig
 from ivme_train.config.run import DEFAULT_STEPS, Config, RunSpec
 from ivme_train.data.estimate import TextSize, estimate_sources
+from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.events import Listener
 from ivme_train.model.size import flops_per_token, parameter_count
@@ -34,7 +35,11 @@ class EstimatedSources(Sources):
         return estimate_sources(config, self._run_tokens)
 
     def token_counts(
-        self, config: Config, tokenizer: Tokenizer | None, listener: Listener
+        self,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        listener: Listener,
+        held_out: HeldOutRecord | None = None,
     ) -> TokenCounts:
         """Estimate the tokens of each source, and how many of them are held out."""
         data = config.data

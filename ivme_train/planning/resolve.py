@@ -17,6 +17,7 @@ from ivme_train.config.optim import GroupRule, OptimConfig
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.dataset import Dataset
+from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.texts import with_own_keys
 from ivme_train.data.tokenize.template import with_chatml
 from ivme_train.data.tokenize.tokenizer import Tokenizer
@@ -87,7 +88,7 @@ def resolve(
         fixed = (Role.DEFINES,) if resuming else THE_RUN
         refuse_other_settings(RunFolder.of(spec), saved, spec, fixed)
 
-    data = sources.dataset(spec, tokenizer, listener)
+    data = sources.dataset(spec, tokenizer, listener, _held_out(spec, earlier, listener))
     _refuse_short_text(data, spec.seq_len)
     tokens = TokenCounts.of(data)
     return Run(
@@ -142,9 +143,19 @@ def choose_spec(
         from ivme_train.planning import memory
 
         micro_batch_size = memory.checked_micro_batch(draft, machine)
-    count_tokens = functools.partial(sources.token_counts, draft, tokenizer, listener)
+
+    def count_tokens() -> TokenCounts:
+        return sources.token_counts(draft, tokenizer, listener, _held_out(draft, earlier, listener))
+
     length = lengths.choose_length(draft, machine, saved, begun, count_tokens)
     return RunSpec.of(draft, micro_batch_size=micro_batch_size, **length), tokenizer
+
+
+def _held_out(config: Config, earlier: Earlier | None, listener: Listener) -> HeldOutRecord | None:
+    """Return the record of the text that the run has held out, if it has trained at all."""
+    if earlier and earlier.checkpoint:
+        return RunFolder.of(earlier.spec).held_out(config.data, listener)
+    return None
 
 
 def _runtime(config: Config, machine: Machine) -> dict[str, Any]:

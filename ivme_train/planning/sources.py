@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+import functools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ivme_train.config.data import DataConfig
+from ivme_train.config.identity import differences
+from ivme_train.config.roles import Role
 from ivme_train.config.run import Config
 from ivme_train.data.dataset import Dataset
 from ivme_train.data.estimate import TextSize, bytes_needed, is_on_hub, measure_sources
 from ivme_train.data.portable import Prepared, is_prepared, prepared_source
 from ivme_train.data.prepare import prepare
+from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.texts import Texts
 from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import absolute_pattern, user_path
+from ivme_train.runs.checkpoint import Checkpoint
+from ivme_train.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from ivme_train.hf.pretrained import Pretrained
@@ -42,10 +48,12 @@ class Sources:
     """Opens inputs on demand, and remembers them.
 
     A sweep hands one `Sources` to all its jobs. They then learn from the same content, whatever
-    happens to the files meanwhile.
+    happens to the files meanwhile. `siblings` are the jobs that earlier commands left in the sweep.
+    A new job on the same text takes their held-out text and tokenizer, so that the scores compare.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, siblings: Sequence[RunFolder] = ()) -> None:
+        self._siblings = siblings
         self._parents: dict[str, Pretrained] = {}
         self._tokenizers: dict[str, Tokenizer] = {}
         self._sizes: dict[DataConfig, dict[str, TextSize]] = {}
@@ -87,30 +95,80 @@ class Sources:
         return measure_sources(config, listener)
 
     def token_counts(
-        self, config: Config, tokenizer: Tokenizer | None, listener: Listener
+        self,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        listener: Listener,
+        held_out: HeldOutRecord | None = None,
     ) -> TokenCounts:
         """Count the tokens of the config's text, which is tokenized for that."""
-        return TokenCounts.of(self.dataset(config, tokenizer, listener))
+        return TokenCounts.of(self.dataset(config, tokenizer, listener, held_out))
 
     def dataset(
-        self, config: Config, tokenizer: Tokenizer | None, listener: Listener, reading: bool = False
+        self,
+        config: Config,
+        tokenizer: Tokenizer | None,
+        listener: Listener,
+        held_out: HeldOutRecord | None = None,
+        reading: bool = False,
     ) -> Dataset:
         """Return the config's tokens. Without a `tokenizer`, one is trained on the text.
 
+        `held_out` is the record of a run that has begun, whose split is then followed.
         `reading` says that the tokens are about to be read, so damaged files are made again.
         """
         vocab_size, seq_len = config.model.vocab_size, config.sequence_length
         key = _reading_settings(config.data), config.tokenizer, vocab_size, seq_len
-        known = self._datasets.get((key, tokenizer))
+        asked = key, tokenizer, held_out
+        known = self._datasets.get(asked)
         if known and (not reading or known.is_intact()):
             return known
-        texts = Texts(config.data, listener)
+        if held_out is None:
+            held_out, siblings_tokenizer = self._from_siblings(config, listener)
+            tokenizer = siblings_tokenizer or tokenizer
+        texts = Texts(config.data, listener, held_out)
         data = prepare(texts, config.tokenizer, vocab_size, seq_len, listener, tokenizer)
         if known and known.facts != data.facts:
             raise InputError("The text has changed since this command began. Restore it.")
-        self._datasets[key, tokenizer] = data
-        self._datasets[key, data.tokenizer] = data
+        self._datasets[asked] = data
+        self._datasets[key, data.tokenizer, None] = data
+        self._datasets[key, data.tokenizer, data.held_out] = data
         return data
+
+    def _from_siblings(
+        self, config: Config, listener: Listener
+    ) -> tuple[HeldOutRecord | None, Tokenizer | None]:
+        """Return the held-out record and the tokenizer of siblings that asked for the same ones."""
+        on_same_text = [
+            (folder, checkpoint)
+            for folder, checkpoint in self._begun_siblings
+            if _splits_same_text(checkpoint.spec, config)
+        ]
+        for folder, checkpoint in on_same_text:
+            if _tokenizer_settings(checkpoint.spec) == _tokenizer_settings(config):
+                tokenizer = folder.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
+                return folder.held_out(config.data, listener), tokenizer
+        if on_same_text:
+            folder, _ = on_same_text[0]
+            return folder.held_out(config.data, listener), None
+        return None, None
+
+    @functools.cached_property
+    def _begun_siblings(self) -> list[tuple[RunFolder, Checkpoint]]:
+        newest = [(folder, folder.newest_checkpoint()) for folder in self._siblings]
+        return [(folder, checkpoint) for folder, checkpoint in newest if checkpoint]
+
+
+def _splits_same_text(one: Config, other: Config) -> bool:
+    """Return whether two configs name the same files, and read and split them alike."""
+    changed = differences(one, other, Role.DEFINES, Role.LOCATION)
+    ignored = ("data.shift_windows", "data.prefer_conversations")
+    return not any(key.startswith("data.") and key not in ignored for key in changed)
+
+
+def _tokenizer_settings(config: Config) -> Hashable:
+    """Return the settings that decide which tokenizer a text gets."""
+    return config.tokenizer, config.model.vocab_size, config.init_from
 
 
 def _reading_settings(config: DataConfig) -> DataConfig:

@@ -2,6 +2,7 @@
 
     config.yaml       the resolved settings, which each checkpoint repeats
     tokenizer.json    the tokenizer, with tokenizer_settings.json if it has any settings
+    held_out.json     the positions and hashes of the validation text
     metrics.jsonl     the log
     summary.json      the result, which is absent while the run is live
     checkpoints/      one folder for each saved step
@@ -27,7 +28,9 @@ from typing import TYPE_CHECKING
 import yaml
 
 from ivme_train.config.checks import check
+from ivme_train.config.data import DataConfig
 from ivme_train.config.run import Config, RunSpec
+from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.tokenize.tokenizer import Tokenizer, TokenizerSettings
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
@@ -42,6 +45,7 @@ from ivme_train.files import (
     write_text,
 )
 from ivme_train.migrations import migrate, versioned
+from ivme_train.migrations.held_out import recover_held_out
 from ivme_train.migrations.runs import tokenizer_settings_file
 from ivme_train.runs.checkpoint import (
     OPTIMIZER,
@@ -63,6 +67,7 @@ if TYPE_CHECKING:
 
 CONFIG = "config.yaml"
 TOKENIZER = "tokenizer.json"
+HELD_OUT = "held_out.json"
 LOG = "metrics.jsonl"
 SUMMARY = "summary.json"
 
@@ -159,6 +164,28 @@ class RunFolder:
         path = tokenizer_settings_file(self.path)
         if tokenizer.settings != TokenizerSettings() or path.exists():
             write_json(path, dataclasses.asdict(tokenizer.settings))
+
+    # The held-out text
+
+    def held_out(self, data: DataConfig, listener: Listener) -> HeldOutRecord | None:
+        """Return the record of the text that the run held out, or None if it has none.
+
+        An earlier release wrote no record, so one is made from the text, which `data` locates.
+        """
+        path = self.path / HELD_OUT
+        stored = migrate("held_out", read_json(path), path)
+        if stored:
+            return HeldOutRecord.from_json(stored)
+        for checkpoint in self.checkpoints(Listener()):
+            if checkpoint.from_earlier_release:
+                tokenizer = self.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
+                state, summary = read_json(checkpoint.path / STATE), read_json(self.path / SUMMARY)
+                return tokenizer and recover_held_out(data, tokenizer, state, summary, listener)
+        return None
+
+    def write_held_out(self, record: HeldOutRecord) -> None:
+        """Write held_out.json."""
+        write_json(self.path / HELD_OUT, versioned(record.to_json()))
 
     # The result
 
@@ -302,7 +329,7 @@ class RunFolder:
         settings = tokenizer_settings_file(self.path).name
         with atomic(target) as partial:
             (partial / "checkpoints").mkdir(parents=True)
-            for name in (CONFIG, TOKENIZER, settings, LOG, SUMMARY):
+            for name in (CONFIG, TOKENIZER, settings, HELD_OUT, LOG, SUMMARY):
                 if (self.path / name).is_file():
                     shutil.copyfile(self.path / name, partial / name)
             for step in kept:

@@ -111,6 +111,7 @@ def begin(start: Start, spec: RunSpec, inputs: Inputs, data: Dataset, listener: 
     summary = folder.summary()
     is_extended = summary.get("status") == "done" and summary["steps"] != spec.steps
     folder.rewind(start.own.checkpoint.step if start.own else 0, is_extended, listener)
+    folder.write_held_out(data.held_out)
     folder.write_spec(spec)
     origin = start.trunk or start.own
     records = carried_records(origin.folder.log, origin.checkpoint, spec) if origin else []
