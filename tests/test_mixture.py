@@ -148,8 +148,13 @@ def megatron(code, dtype):
 def test_every_layout_gives_its_tokens(files):
     for name, content in files.items():
         written(f"shards/{name}", content)
-    data = data_of(config_of(*SHARDS, "data.path=shards", "data.version=2"))  # holds out the end
-    assert [*data.tokens("train")[:]] == [*IDS[:-60]] and [*data.tokens("val")[:]] == [*IDS[-60:]]
+    data = data_of(config_of(*SHARDS, "data.path=shards"))
+    held_out = np.zeros(len(IDS), bool)
+    for passage in data.passages:
+        held_out[passage.start : passage.stop] = True
+    assert held_out.sum() == 60
+    assert [*data.tokens("train")[:]] == [*IDS[~held_out]]
+    assert [*data.tokens("val")[:]] == [*IDS[held_out]]
 
 
 @pytest.mark.parametrize("size", [300, 70_000])

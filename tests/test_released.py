@@ -162,6 +162,17 @@ def test_rerunning_a_released_sweep_trains_nothing(cli, steps_taken):
         assert [job[key] for job in after] == [job[key] for job in before]
 
 
+def test_a_job_added_to_a_released_sweep_is_scored_as_the_others_were(cli):
+    shutil.copytree(FIXTURES / "format-1-sweep", ".", dirs_exist_ok=True)
+    old = read_json(Path("sweep/sweep.json"))["jobs"][0]
+    common = [o for o in old["overrides"] if not o.startswith(("lr=", "out="))]
+    cli("-m", "optim=muon_hybrid", *common, "lr=0.04", "out=sweep")
+    new = read_json(Path("sweep/sweep.json"))["jobs"][-1]
+    assert new["values"]["lr"] == 0.04
+    old_data, new_data = (summary(Path("sweep", job["dir"]))["data"] for job in (old, new))
+    assert new_data["fingerprint"] == old_data["fingerprint"]
+
+
 @pytest.mark.parametrize("name", ["text", "chats"])
 def test_a_released_prepared_folder_trains_a_new_run(cli, small, name):
     folder = copied(f"52eb3b9/prepared-{name}")

@@ -118,7 +118,6 @@ def test_a_trained_tokenizer_keeps_marks_with_their_letters_and_can_split_digits
 
     assert counts() == [1] * 6 + [3]  # a space, 198 and 4
     assert counts("tokenizer.digits=true") == [1] * 6 + [5]
-    assert min(counts("data.version=2")[:6]) > 1
 
 
 @needs_llama_cpp

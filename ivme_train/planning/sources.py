@@ -24,7 +24,6 @@ from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import absolute_pattern, user_path
-from ivme_train.runs.checkpoint import Checkpoint
 from ivme_train.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -139,24 +138,20 @@ class Sources:
         self, config: Config, listener: Listener
     ) -> tuple[HeldOutRecord | None, Tokenizer | None]:
         """Return the held-out record and the tokenizer of siblings that asked for the same ones."""
-        on_same_text = [
-            (folder, checkpoint)
-            for folder, checkpoint in self._begun_siblings
-            if _splits_same_text(checkpoint.spec, config)
-        ]
-        for folder, checkpoint in on_same_text:
-            if _tokenizer_settings(checkpoint.spec) == _tokenizer_settings(config):
-                tokenizer = folder.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
-                return folder.held_out(config.data, listener), tokenizer
-        if on_same_text:
-            folder, _ = on_same_text[0]
-            return folder.held_out(config.data, listener), None
-        return None, None
+        found = None
+        for folder, spec in self._sibling_specs:
+            same_tokenizer = _tokenizer_settings(spec) == _tokenizer_settings(config)
+            if _splits_same_text(spec, config) and (same_tokenizer or not found):
+                record = folder.held_out(config.data, listener)
+                if record and same_tokenizer:
+                    return record, folder.read_tokenizer(record.tokenizer_sha256)
+                found = found or record
+        return found, None
 
     @functools.cached_property
-    def _begun_siblings(self) -> list[tuple[RunFolder, Checkpoint]]:
-        newest = [(folder, folder.newest_checkpoint()) for folder in self._siblings]
-        return [(folder, checkpoint) for folder, checkpoint in newest if checkpoint]
+    def _sibling_specs(self) -> list[tuple[RunFolder, Config]]:
+        specs = [(folder, folder.saved_spec()) for folder in self._siblings]
+        return [(folder, spec) for folder, spec in specs if spec]
 
 
 def _splits_same_text(one: Config, other: Config) -> bool:

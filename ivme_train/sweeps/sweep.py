@@ -99,7 +99,8 @@ def run_sweep(
         raise InputError(f"{path} holds a search by ivme-train tune. Choose another out=.")
     with contextlib.nullcontext() if dry_run else claim(path):
         requests = with_saved_settings(path, requests, listener)
-        outcome = run_jobs(path, requests, Sources(), launcher, listener, dry_run)
+        sources = Sources(siblings=[job.folder for job in read_jobs(path)])
+        outcome = run_jobs(path, requests, sources, launcher, listener, dry_run)
         if not dry_run:
             listener.concluded(path)
         return outcome
@@ -196,8 +197,6 @@ def _resolved(
     """Resolve one request, with the inputs that the sweep's other jobs have learned from."""
     config = request.config
     earlier = Earlier.read(RunFolder(path / request.dir)) if request.dir else None
-    if first := next((old.config for old in saved if old.config), None):
-        config = config.with_data_version(first)
     if launcher.kind == "joblib" and not (config.threads or earlier):
         config = Config.of(config, threads=max(1, default_threads() // launcher.workers))
     if request.dir and config.init_from and not (earlier and earlier.checkpoint):

@@ -64,8 +64,8 @@ def tune(
         refuse_foreign(path, "search")
     targets.allow(wanted.config.targets)
     dry_run = wanted.config.dry_run
-    sources = Sources()
     with contextlib.nullcontext() if dry_run else claim(path):
+        sources = Sources(siblings=[job.folder for job in read_jobs(path)])
         plan = _planned(path, wanted, sources, launcher, listener)
         space = search_space(plan.config, plan.over, plan.steps)
         rounds = Rounds(path, plan, sources, launcher, listener)
