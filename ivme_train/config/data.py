@@ -62,7 +62,6 @@ class DataConfig(Section):
     special_tokens: Flag = False
     token_bits: Literal[16, 32, 64] | None = None
     prefer_conversations: Annotated[Flag | None, Role.LOCATION] = None
-    version: Annotated[Literal[1, 2, 3], Role.LOCATION] = 1
     sources: Annotated[dict[Text, SourceConfig], Role.LOCATION] = field(
         default_factory=dict, hash=False
     )

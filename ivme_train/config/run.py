@@ -164,10 +164,6 @@ class Config(Section):
         named = [self.model._target_, *(call.get("_target_") for call in calls)]
         return set(filter(None, named)) | set(map(os.path.abspath, self.watch.task_folders))
 
-    def with_data_version(self, begun: Config) -> Config:
-        """Work that has begun goes on reading its files as it did."""
-        return Config.of(self, data=dataclasses.replace(self.data, version=begun.data.version))
-
     def reopened(self) -> Config:
         """Return a copy that leaves the device open again, for a resume on another machine."""
         return Config.of(self, device="auto", precision="auto", compile="auto", threads=None)
