@@ -4,6 +4,10 @@ Every reader of a stored JSON or YAML file passes its content through `migrate`,
 code sees only today's form. A migration works on plain data and never touches the file.
 
 When you add, rename or remove a config key, add a line to a table in `config.py`.
+
+An earlier run may also need code that new runs have no use for. `held_out.py` finds the text that
+it held out, `old_reading.py` reads its files as its release did, and the `retired_*.py` files
+hold the model parts and the optimizer that are no longer offered.
 """
 
 from __future__ import annotations
@@ -56,9 +60,15 @@ def migrate(kind: Kind, stored: dict[str, Any], path: str | os.PathLike[str]) ->
     version = check_version(stored, path)
     content = copy.deepcopy(stored)
     content.pop("format_version", None)
-    if content and kind in _MIGRATIONS:
+    if not content or kind not in _MIGRATIONS:
+        return content
+    try:
         return _MIGRATIONS[kind](content, version)
-    return content
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is not as any release of ivme-train wrote it ({error!r}). "
+            "If it was edited, undo that."
+        ) from error
 
 
 def is_stored_config(content: dict[str, Any]) -> bool:

@@ -44,11 +44,10 @@ _OPEN_STEPS = 10**12
 
 def migrate_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """Return a stored config with today's keys. `config` may be changed in place."""
-    if version == 1 and config.get("minutes") and config.get("steps") == _OPEN_STEPS:
-        config["steps"] = None
-    if version == 1 and isinstance(config.get("data"), dict):
-        _restore_open_text_field(config["data"])
     if version == 1:
+        if config.get("minutes") and config.get("steps") == _OPEN_STEPS:
+            config["steps"] = None
+        _restore_open_text_field(config.get("data", {}))
         config = without_retired_options(config)
 
     for old_key, new_key in RENAMED.items():

@@ -1,4 +1,4 @@
-"""What two runs have in common.
+"""A run's rates and batches step by step, and how far two runs agree in them.
 
 One rule covers resuming, extending and branching. A checkpoint at step n serves any run that has
 the same settings, the same inputs and the same rates and batches up to step n.
@@ -23,9 +23,10 @@ from ivme_train.runs.records import Record, is_validation, is_watched
 
 
 def schedule_of(spec: RunSpec) -> Schedule:
-    """Until it fixes its length, a run in minutes has the rates of an endless one."""
+    """Return a run's schedule. Until it fixes its length, a run in minutes never decays."""
     schedule = Schedule.from_options(spec.schedule, spec.steps, spec.warmup, spec.decay_frac)
-    stable, decay = (_shares(spec.data.weights(decaying)) for decaying in (False, True))
+    stable = _normalized(spec.data.weights(decaying=False))
+    decay = _normalized(spec.data.weights(decaying=True))
     switches = decay != stable and spec.schedule.name == "wsd"
     return dataclasses.replace(
         schedule,
@@ -35,6 +36,7 @@ def schedule_of(spec: RunSpec) -> Schedule:
 
 
 def mixture_of(spec: RunSpec, data: Dataset) -> Mixture:
+    """Return the object that gives each of a run's steps its batch."""
     schedule = schedule_of(spec)
     switches = schedule.decay_mixture and math.isfinite(schedule.decay_start)
     switch = int(schedule.decay_start) if switches else None
@@ -42,13 +44,18 @@ def mixture_of(spec: RunSpec, data: Dataset) -> Mixture:
 
 
 def mean_shares(config: Config, sizes: Mapping[str, float]) -> dict[str, float]:
-    """Each source's share of a whole run's tokens."""
-    late = config.decay_frac if config.schedule.name == "wsd" else 0
-    stable, decay = (config.data.shares(decaying, sizes) for decaying in (False, True))
-    return {n: float((1 - late) * stable.get(n, 0) + late * decay.get(n, 0)) for n in sizes}
+    """Return each source's share of the tokens of the whole run, decay included."""
+    decay_frac = config.decay_frac if config.schedule.name == "wsd" else 0
+    stable = config.data.shares(False, sizes)
+    decay = config.data.shares(True, sizes)
+    return {
+        name: float((1 - decay_frac) * stable.get(name, 0) + decay_frac * decay.get(name, 0))
+        for name in sizes
+    }
 
 
-def _shares(weights: dict[str, float | None]) -> dict[str, object]:
+def _normalized(weights: dict[str, float | None]) -> dict[str, object]:
+    """Return the weights of sources in a form that is equal if they give the same batches."""
     if None in weights.values():
         return dict(weights) if len(weights) > 1 else dict.fromkeys(weights, Fraction(1))
     exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
@@ -56,9 +63,12 @@ def _shares(weights: dict[str, float | None]) -> dict[str, object]:
 
 
 def latest_usable_step(old: RunSpec, new: RunSpec) -> float:
-    """For two runs that differ at most in their rates."""
+    """Return the last step at which a checkpoint of `old` serves `new`.
+
+    The two runs differ at most in their rates.
+    """
     shared = schedule_of(old).shared_steps(schedule_of(new))
-    if new.minutes:  # it must fix its length before its decay begins
+    if new.minutes:  # It must fix its length before its decay begins.
         shared = min(shared, schedule_of(new).decay_start)
     # A run's last step is always logged, which a longer run may not have done.
     is_shortened = shared == new.steps and shared < schedule_of(old).end
@@ -66,6 +76,7 @@ def latest_usable_step(old: RunSpec, new: RunSpec) -> float:
 
 
 def rounding_changes(checkpoint: Checkpoint, spec: RunSpec, processes: int) -> str:
+    """Describe the changes since a checkpoint that make a run round differently, if any."""
     changed = differences(checkpoint.spec, spec, Role.RUNTIME)
     if processes != checkpoint.processes:
         changed["processes"] = (checkpoint.processes, processes)
@@ -73,18 +84,22 @@ def rounding_changes(checkpoint: Checkpoint, spec: RunSpec, processes: int) -> s
 
 
 def carried_records(log: Log, checkpoint: Checkpoint, new: RunSpec) -> Iterator[Record]:
-    """The log up to the checkpoint, as `new` would have written it."""
-    old, step, schedule = checkpoint.spec, checkpoint.step, schedule_of(new)
+    """Yield the log up to a checkpoint, as a run with the settings `new` would have written it."""
+    schedule = schedule_of(new)
     for record in log:
-        at, is_training = record["step"], not (is_validation(record) or is_watched(record))
-        if at > step or (at == new.steps and not is_training):  # the loop ends by scoring
+        step = record["step"]
+        if step > checkpoint.step:
             continue
-        if is_validation(record) and record.get("sources", {}).keys() != new.data.sources.keys():
-            continue  # it was scored on other text
-        if at == old.steps != new.steps and not record.get("skipped"):
-            is_due_at = (
-                logs_at if is_training else watches_at if is_watched(record) else validates_at
-            )
-            if not is_due_at(at, new):  # it was logged only for being the last
-                continue
-        yield record | {"phase": schedule.phase(at - 1)} if is_training else record
+        # The last step is recorded whether or not that is due, and now it is the last no longer.
+        was_last = step == checkpoint.spec.steps and step != new.steps
+        if is_validation(record):
+            has_same_sources = record.get("sources", {}).keys() == new.data.sources.keys()
+            is_due = not was_last or validates_at(step, new)
+            if has_same_sources and is_due and step != new.steps:  # The loop ends by scoring.
+                yield record
+        elif is_watched(record):
+            is_due = not was_last or watches_at(step, new)
+            if is_due and step != new.steps:
+                yield record
+        elif not was_last or logs_at(step, new) or record.get("skipped"):
+            yield record | {"phase": schedule.phase(step - 1)}
