@@ -229,7 +229,6 @@ def _files(
     if reading.get("text_field"):
         changes["prefer_conversations"] = None
     changes["path"] = tuple(absolute_pattern(os.fspath(path)) for path in paths)
-    changes["version"] = default.version
     return dataclasses.replace(run.checkpoint.spec.data if run else default, **changes)
 
 

@@ -27,10 +27,10 @@ from ivme_train.planning.resolve import resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.claim import claim, refuse_foreign
 from ivme_train.runs.sweep_index import (
-    read_jobs,
     SEARCH_FILE,
     WINNER,
     is_search,
+    read_jobs,
 )
 from ivme_train.sweeps.resuming import on_this_machine, same_overrides
 from ivme_train.sweeps.sweep import Launcher, Outcome
