@@ -46,9 +46,9 @@ class EstimatedSources(Sources):
         train, validation = {}, 0
         for name, text in self.text_sizes(data, listener).items():
             tokens = text.tokens(config.model.vocab_size)
-            held_out = tokens * min(data.val_fraction, data.val_max_bytes / max(1, text.text_bytes))
-            train[name] = max(1, round(tokens - held_out))
-            validation += max(1, round(held_out))
+            held = tokens * min(data.val_fraction, data.val_max_bytes / max(1, text.text_bytes))
+            train[name] = max(1, round(tokens - held))
+            validation += max(1, round(held))
         return TokenCounts(train, validation)
 
 

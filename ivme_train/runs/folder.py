@@ -179,8 +179,11 @@ class RunFolder:
         for checkpoint in self.checkpoints(Listener()):
             if checkpoint.from_earlier_release:
                 tokenizer = self.read_tokenizer(checkpoint.inputs.tokenizer_sha256)
-                state, summary = read_json(checkpoint.path / STATE), read_json(self.path / SUMMARY)
-                return tokenizer and recover_held_out(data, tokenizer, state, summary, listener)
+                if not tokenizer:
+                    return None
+                state = read_json(checkpoint.path / STATE)
+                summary = read_json(self.path / SUMMARY)
+                return recover_held_out(data, tokenizer, state, summary, listener)
         return None
 
     def write_held_out(self, record: HeldOutRecord) -> None:
