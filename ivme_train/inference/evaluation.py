@@ -45,11 +45,13 @@ def score_files(
     listener: Listener,
     stride: int | None = None,
 ) -> list[Scores]:
-    """Scores all of `files.path`. Ready-made tokens are those of the first model's tokenizer."""
+    """Score each model on `files.path`. Ready-made tokens are read with the first's tokenizer."""
     if files.format == "tokens":
-        texts, first = Texts(dataclasses.replace(files, val_path=files.path), listener), models[0]
-        sizes = first.model.config.vocab_size, first.window
-        data = prepare(texts, TokenizerConfig(None, 1), *sizes, listener, first.tokenizer)
+        texts = Texts(dataclasses.replace(files, val_path=files.path), listener)
+        first = models[0]
+        vocab_size = first.model.config.vocab_size
+        unused = TokenizerConfig(None, 1)  # No tokenizer is trained, since one is given.
+        data = prepare(texts, unused, vocab_size, first.window, listener, first.tokenizer)
         return _score_prepared(models, data, texts, listener, stride)
     listing = list_files(files.path or (), "--data", files, listener)
     reading = Reading(listing, files, "--data", listener)
@@ -64,7 +66,7 @@ def score_files(
 def score_validation(
     models: Sequence[LanguageModel], listener: Listener, stride: int | None = None
 ) -> list[Scores]:
-    """Scores the validation text of the first run among `models`."""
+    """Score each model on the held-out text of the first run among them."""
     run = next((opened for opened in models if isinstance(opened, Trained)), None)
     if not run:
         raise InputError(
@@ -87,6 +89,8 @@ def _score_prepared(
     stride: int | None,
     run: Trained | None = None,
 ) -> list[Scores]:
+    """Score each model on the held-out part of `data`, tokenized again if its tokenizer differs."""
+
     @functools.cache
     def held_out(name: str) -> list[Piece]:
         if name in texts.split:
@@ -109,7 +113,7 @@ def _score_prepared(
 
 
 def _decoded(source: Source, tokenizer: Tokenizer) -> Iterator[Piece]:
-    """The validation text of a source that came as tokens."""
+    """Yield the held-out text of a source that came as tokens."""
     tokens = source.tokens("val")[:]
     for document in np.split(tokens, np.flatnonzero(tokens == tokenizer.end_id) + 1):
         ids, is_whole = document.tolist(), tokenizer.end_id in document
@@ -128,8 +132,12 @@ def _score_text(
     listener: Listener,
     stride: int | None,
 ) -> Scores:
-    """`text` has each source's pieces, and whether they are conversations."""
-    tokenizer, sources = opened.tokenizer, {}
+    """Tokenize text for this model and score it.
+
+    `text` has each source's pieces, and whether they are conversations.
+    """
+    tokenizer = opened.tokenizer
+    sources = {}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         for number, (name, (read, is_chat)) in enumerate(text.items()):
             if is_chat and not tokenizer.settings.chat_template:
@@ -137,7 +145,8 @@ def _score_text(
                     f"The text has conversations, and {opened.name} has no chat template. "
                     "Score it on plain text."
                 )
-            (folder := Path(scratch, str(number))).mkdir()
+            folder = Path(scratch, str(number))
+            folder.mkdir()
             with listener.task("Tokenizing"):
                 pieces = ((piece, True) for piece in read())
                 source = (
@@ -160,8 +169,9 @@ def score_data(
     mixture: Mixture | None = None,
     stride: int | None = None,
 ) -> Scores:
-    """Without a stride, this is the score that validation gives during training."""
-    started, stride = time.perf_counter(), stride or opened.window
+    """Score the held-out tokens. Without a stride, this is what validation gives in training."""
+    started = time.perf_counter()
+    stride = stride or opened.window
     found = {}
     for name, source in data.sources.items():
         with listener.task(f"Scoring {name or opened.name}", source.facts.val_tokens) as advance:
@@ -169,7 +179,8 @@ def score_data(
                 opened.model, opened.tokenizer, source, opened.window, stride, advance=advance
             )
         require_finite(found[name].nats)
-    seconds, facts = time.perf_counter() - started, data.facts
+    seconds = time.perf_counter() - started
+    facts = data.facts
     steps = opened.checkpoint.step if isinstance(opened, Trained) else 0
     overall = validation_record(found, mixture, steps)
     if overall["val_loss"] > LARGEST_LOSS:
