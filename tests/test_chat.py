@@ -83,6 +83,7 @@ def test_a_real_template_gives_transformers_tokens():
     assert replies == "assistant<|im_end|>Two\n\nlines.<|im_end|>"
 
 
+@pytest.mark.integration
 def test_the_loss_is_the_mean_over_replies_however_the_batch_is_divided(cli, tiny_text, trained):
     rows = [{"messages": turns(*PAIRS[i], *PAIRS[i + 1] * (i % 2))} for i in range(40)]
     options = [*tiny_text, f"init_from={trained}", f"data.path={chats('a.jsonl', rows)}"]

@@ -235,6 +235,7 @@ def die_while_exporting():
     die_at_sync(1)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("kind", "file"), [("hf", "model.safetensors"), ("gguf", "")])
 def test_a_link_is_followed_and_a_killed_export_is_cleared(cli, trained, kind, file):
     Path("link").symlink_to("real")

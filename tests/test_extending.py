@@ -75,6 +75,7 @@ def test_any_optimizer_gets_the_schedule_and_resumes_exactly(cli, small, call):
     assert logged[2]["lr"] == logged[6]["lr"] / 2 and logged[6]["update_rms"] > 0
 
 
+@pytest.mark.integration
 def test_torchs_adamw_as_a_custom_one_follows_ours_on_two_ranks(cli, small):
     on_ranks(
         2, *small, *using("torch.optim.AdamW,lr:3e-4,betas:[0.9,0.95],weight_decay:0.1"), "out=run"

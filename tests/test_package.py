@@ -4,9 +4,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from helpers import ROOT
 
 
+@pytest.mark.integration
 def test_the_wheel_holds_every_module_and_config():
     wanted = {p.relative_to(ROOT).as_posix() for p in (ROOT / "ivme_train").rglob("*.py")}
     wanted |= {"ivme_train/runtime/machines.yaml"}
