@@ -77,7 +77,9 @@ def test_a_printed_config_gives_the_same_config_again(cli):
 
 
 def test_the_config_of_any_releases_run_serves_as_a_users_file(trained):
-    stored = [*(ROOT / "tests/fixtures").rglob("config.yaml"), trained / "config.yaml"]
+    # Sweeps and searches repeat their configs, and lie deeper.
+    stored = [*(ROOT / "tests/fixtures").glob("*/*/config.yaml"), trained / "config.yaml"]
+    stored += (ROOT / "tests/fixtures").glob("*/config.yaml")
     assert len(stored) > 5
     for path in stored:
         written("mine/top.yaml", path.read_bytes())

@@ -56,7 +56,7 @@ def in_miniature(words, small):
     command = words[:1] if words and words[0] in COMMANDS else []
     if command not in ([], ["tune"], ["plan"], ["prepare"]):
         return words
-    line, dropped, added = " ".join(words), [], []
+    line, dropped, added = " ".join(words), ["optim="], []
     if "init_from=" in line or "model=auto" in line:
         dropped += ["model."]
     if "epochs=" in line or "tokens=" in line:

@@ -154,7 +154,7 @@ def test_the_last_matching_rule_wins(cli, small):
 
 def test_adamw_alone_takes_lr(cli, small):
     cli(*small, "optim=adamw", "lr=0.004", "out=run")
-    groups = records("run")[9]["groups"]
+    groups = records("run")[6]["groups"]
     assert {g["optimizer"] for g in groups.values()} == {"adamw"} and groups["mlp"]["lr"] == 0.004
 
 

@@ -57,18 +57,20 @@ class Loader(ConfigLoaderImpl):
         self, defaults: list[ResultDefault], repo: IConfigRepository
     ) -> DictConfig:
         """Merge the user's files last, so that a built-in recipe cannot undo their values."""
-        built_in, users, set_by_user = [], [], set[str]()
+        first, last, set_by_user = [], [], set[str]()
         for default in defaults:
+            source = repo.load_config(str(default.config_path))
+            if source is None or source.provider in BUILT_IN_PROVIDERS:
+                first.append(default)
+                continue
             loaded = self._load_single_config(default, repo)
+            set_by_user.update(flatten(OmegaConf.to_container(loaded.config)))
             # A top-level file that puts _self_ first asks for its groups to override it.
-            yields_to_groups = default.primary and default is not defaults[-1]
-            if loaded.provider in BUILT_IN_PROVIDERS or yields_to_groups:
-                built_in.append(default)
+            if default.primary and default is not defaults[-1]:
+                first.append(default)
             else:
-                users.append(default)
-            if loaded.provider not in BUILT_IN_PROVIDERS:
-                set_by_user.update(flatten(OmegaConf.to_container(loaded.config)))
-        tree = super()._compose_config_from_defaults_list(built_in + users, repo)
+                last.append(default)
+        tree = super()._compose_config_from_defaults_list(first + last, repo)
         _remove_from_auto(tree, set_by_user)
         return tree
 
