@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import prose, records
+from helpers import records
 
 from ivme_train.reporting.findings import findings
 from ivme_train.runs.entries import Entry
@@ -109,7 +109,6 @@ def test_unequal_tokens_are_shown_and_give_no_advice_to_go_higher(cli, small):
 
 
 def test_a_report_on_two_sweeps_keeps_their_names_and_seeds(cli, small):
-    Path("a.txt").write_text(prose(300), encoding="utf-8")
     for name, optim in {"one": "adamw", "two": "muon_tuned"}.items():
         cli("-m", *small, "steps=4", f"optim={optim}", "seed=0,1", f"out={name}")
     shown = cli("report", "one", "two").out

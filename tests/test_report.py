@@ -49,7 +49,7 @@ def variant(trained, name, shift=0.0, status="done", **settings):
     return folder.path
 
 
-def in_browser(path):
+def browsed(path):
     flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", "--user-data-dir=profile"]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
@@ -57,7 +57,8 @@ def in_browser(path):
     return subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
 
 
-def test_names_and_samples_stay_text_also_in_a_browser(cli, small, monkeypatch):
+@pytest.mark.parametrize("in_a_browser", [False, pytest.param(True, marks=pytest.mark.integration)])
+def test_names_and_samples_stay_text(cli, small, monkeypatch, in_a_browser):
     for seed, name in enumerate(HOSTILE):
         Path(name).write_text(prose(300, seed), encoding="utf-8")
     paths = ",".join(f'"{name}"' for name in HOSTILE)
@@ -75,9 +76,11 @@ def test_names_and_samples_stay_text_also_in_a_browser(cli, small, monkeypatch):
     assert "<img" not in html and "<script" not in html and "$x$" in html
     assert not re.search(r"""(src|href)=["']?(http|//)""", html)
 
+    if not in_a_browser:
+        return
     if not shutil.which("chromium"):
         pytest.skip("the rest needs Chromium")
-    dom = in_browser("sweep/report.html")
+    dom = browsed("sweep/report.html")
     assert "<title>sweep</title>" in dom and dom.count("<svg") == 5 and dom.count("<tr") == 6
     assert all(f">{text}</text>" in dom for text in ("gradient norm", "embedding", "decay_frac"))
     assert "&lt;/p&gt;&lt;script&gt;" in dom

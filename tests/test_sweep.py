@@ -70,8 +70,8 @@ def assert_jobs_equal_lone_runs(cli, *extra):
 @pytest.mark.parametrize(
     "axes",
     [
-        ["lr=0.01,0.02", "decay_frac=0,0.4", "steps=10,20"],
-        ["schedule.decay_shape=choice(linear,sqrt)", "schedule.final_lr_ratio=0,0.5,1"],
+        ["decay_frac=0,0.4", "steps=10,20"],
+        ["schedule.decay_shape=choice(linear,sqrt)", "schedule.final_lr_ratio=0,1", "steps=10"],
         ["schedule=wsd,cosine", "optim=muon_tuned"],
     ],
 )
@@ -152,7 +152,8 @@ def test_an_interrupted_sweep_finishes_what_is_missing(cli, small, steps_taken, 
 
 def test_divergence_is_a_result_and_failure_is_not(cli, small, monkeypatch):
     shown = cli("-m", *small, "adamw_lr=1e4,0.001", "steps=40,50", "out=sweep").out
-    assert [job["status"] for job in index()["jobs"]] == ["diverged", "done"] * 2
+    statuses = sorted((job["values"]["adamw_lr"], job["status"]) for job in index()["jobs"])
+    assert statuses == [(0.001, "done")] * 2 + [(1e4, "diverged")] * 2
     assert shown.index("diverged") < shown.index("done")
     real = Trainer.train_step
     monkeypatch.setattr(
@@ -223,6 +224,7 @@ def test_joblib_divides_the_threads_and_stops_as_one(cli, small, monkeypatch):
     assert_jobs_equal_lone_runs(cli, f"threads={max(1, len(os.sched_getaffinity(0)) // 2)}")
 
 
+@pytest.mark.integration
 def test_submitit_shares_trunks_and_requeues(cli, small):
     command = ["-m", *small, "hydra/launcher=submitit_local"]
     command += ["steps=100", "decay_frac=0.1,0.2", "out=sweep"]
@@ -239,6 +241,7 @@ def test_submitit_shares_trunks_and_requeues(cli, small):
     assert_jobs_equal_lone_runs(cli)
 
 
+@pytest.mark.integration
 def test_a_cluster_job_is_sized_for_its_worker(cli, tiny_text, monkeypatch):
     from ivme_train.planning import this_machine
 

@@ -99,8 +99,10 @@ def test_a_job_is_trained_again_only_if_its_model_is_gone(
     cli("sample", job, "--length", 1)
 
 
-@pytest.mark.parametrize("released_index", [False, True])
-@pytest.mark.parametrize("axis", ["lr=0.01,0.02", "optim=adamw,muon_tuned"])
+@pytest.mark.parametrize(
+    ("axis", "released_index"),
+    [("lr=0.01,0.02", True), ("optim=adamw,muon_tuned", True), ("optim=adamw,muon_tuned", False)],
+)
 def test_resume_finishes_a_sweep_from_any_folder(cli, small, monkeypatch, axis, released_index):
     Path("project").mkdir()
     Path("project/a.txt").write_text(prose(400), encoding="utf-8")

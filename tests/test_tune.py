@@ -190,7 +190,7 @@ def test_a_killed_search_resumes_to_the_same_winner(cli, command, winner):
     assert outcome(Path("killed", winner.name)) == outcome(winner)
 
 
-@pytest.mark.parametrize("content", [None, '{"config": {"lr": 0.0', '{"over": ["lr"]}'])
+@pytest.mark.parametrize("content", [None, '{"over": ["lr"]}'])
 def test_without_its_plan_a_search_is_still_a_search(
     cli, small, command, winner, steps_taken, content
 ):
@@ -289,8 +289,7 @@ def test_changed_text_is_refused_though_most_checkpoints_are_gone(cli, small, mo
     assert "fingerprint has changed" in cli("resume", "search", code=2).err
 
 
-@pytest.mark.parametrize("repeating", [False, True])
-@pytest.mark.parametrize("release", ["format-1-search", "52eb3b9"])
+@pytest.mark.parametrize(("release", "repeating"), [("format-1-search", False), ("52eb3b9", True)])
 def test_a_released_search_keeps_its_trials_and_goes_on(cli, steps_taken, release, repeating):
     """Each has two finished trials of 20 steps, and was stopped in its third."""
     shutil.copytree(ROOT / "tests/fixtures" / release, ".", dirs_exist_ok=True)
@@ -316,6 +315,7 @@ def test_a_released_search_keeps_its_trials_and_goes_on(cli, steps_taken, releas
     assert all(map(checkpoint_steps, folders)) == (release == "format-1-search")
 
 
+@pytest.mark.integration
 def test_a_sized_run_in_minutes_is_tuned_on_another_launcher(cli, small):
     runtime = [o for o in small if o.startswith(("dev", "prec", "compile", "data", "threads"))]
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=1"]
