@@ -90,6 +90,8 @@ def test_minutes_leave_time_to_validate(cli, endless, a_second_a_step, monkeypat
 
     def counted(function):
         def call(*arguments):
+            if function is step and step in flops:  # every step has the same FLOPs
+                return function(*arguments)
             with FlopCounterMode(display=False) as counter:
                 result = function(*arguments)
             flops[function] = counter.get_total_flops()
@@ -142,10 +144,10 @@ def test_more_epochs_reshape_a_run_that_finished_early(cli, endless):
 
 
 def test_each_job_of_a_sweep_gets_its_minutes(cli, endless, a_second_a_step):
-    command = ["-m", *endless, "minutes=0.4", "out=sweep"]
+    command = ["-m", *endless, "minutes=0.2", "out=sweep"]
     for _ in range(2):
         cli(*command, "decay_frac=0.2,0.5")
-        assert 48 - 2 * 4 <= a_second_a_step[0] <= 48
+        assert 24 - 2 * 4 <= a_second_a_step[0] <= 24
     cli(*command, "decay_frac=0.1")
     assert read_json(Path("sweep/sweep.json"))["steps_requested"] == a_second_a_step[0]
 

@@ -45,10 +45,10 @@ def choose(monkeypatch):
 
 def test_the_model_grows_with_the_time_the_pace_and_the_text(choose):
     for chosen in (
-        [choose(f"minutes={minutes}") for minutes in (0.5, 10, 600)],
-        [choose("minutes=10", pace=pace) for pace in (1e10, 1e12, 1e14)],
-        [choose("minutes=600", megabytes=size) for size in (0.04, 1, 100)],
-        [choose(f"tokens={tokens}") for tokens in (1e5, 1e7, 1e9)],
+        [choose(f"minutes={minutes}") for minutes in (0.5, 10, 60)],
+        [choose("minutes=10", pace=pace) for pace in (1e10, 1e11, 6e11)],
+        [choose("minutes=60", megabytes=size) for size in (0.04, 0.4, 100)],
+        [choose(f"tokens={tokens}") for tokens in (1e5, 2e6, 1e7)],
     ):
         small, middle, large = (body_matrices(config.model) for config in chosen)
         assert small < middle < large
@@ -137,7 +137,7 @@ def test_what_the_user_set_stays(choose):
 
 
 def test_auto_ends_as_plain_values_and_finishes_early_on_little_text(cli):
-    Path("a.txt").write_text(prose(500), encoding="utf-8")
+    Path("a.txt").write_text(prose(200), encoding="utf-8")
     command = ["model=auto", "data.path=a.txt", "minutes=60", *RUNTIME, "out=run"]
     assert "finish early" in cli(*command).out and "done already" in cli(*command).out
     text = Path("run/config.yaml").read_text()

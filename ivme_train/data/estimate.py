@@ -27,7 +27,6 @@ from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 
 MOST_BYTES_PER_TOKEN = 4.4  # which a vocabulary of 10,000 reaches
-DOWNLOAD_MARGIN = 1.15  # room for validation, and for text whose tokens are longer
 FEWEST_BYTES_TO_DOWNLOAD = 10_000
 HUB_SECONDS = 4.0  # that an estimate waits for the Hub's list of files
 SAMPLED_FILES = 8  # of each suffix
@@ -81,7 +80,8 @@ def bytes_needed(config: DataConfig, name: str, tokens: float) -> int:
         return (1 if own is None else own) / (pooled + sum(filter(None, weights.values())))
 
     largest = max(share(config.weights(decaying)) for decaying in (False, True))
-    needed = tokens * largest * MOST_BYTES_PER_TOKEN * DOWNLOAD_MARGIN
+    # Rounding up leaves room for validation, and for text whose tokens are longer.
+    needed = tokens * largest * math.ceil(MOST_BYTES_PER_TOKEN)
     return max(FEWEST_BYTES_TO_DOWNLOAD, round(needed))
 
 
