@@ -119,6 +119,7 @@ def test_validation_text_changes_no_weight_and_a_resume_is_exact(cli):
     assert outcome("short")[:3] == outcome("whole")[:3]
 
 
+@pytest.mark.integration
 def test_two_ranks_train_a_mixture_with_chats_as_one_process_does(cli):
     rng = random.Random(0)
     chats = [

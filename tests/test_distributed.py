@@ -94,6 +94,7 @@ def assert_follows(run, reference):
         assert {key: actual[key] for key in group} == pytest.approx(group, rel=2e-3)
 
 
+@pytest.mark.integration
 def test_any_process_count_follows_one_process_and_resumes_any_other(cli, small):
     options = [*small, *EVERY_LEVER, "micro_batch_size=1", "optim.groups.norms.optimizer=frozen"]
     assert "".join(on_ranks(2, *options, "out=run")).count("Run folder") == 1
@@ -105,6 +106,7 @@ def test_any_process_count_follows_one_process_and_resumes_any_other(cli, small)
     assert_follows("on_one", "alone")
 
 
+@pytest.mark.integration
 def test_ranks_agree_on_the_steps_that_fit_in_minutes(small):
     endless = [option for option in small if not option.startswith("steps=")]
     on_ranks(2, *endless, "minutes=60", "most_epochs=1", "out=run")
@@ -112,6 +114,7 @@ def test_ranks_agree_on_the_steps_that_fit_in_minutes(small):
     assert outcome("run") == outcome("plain")
 
 
+@pytest.mark.integration
 def test_two_nodes_and_more_ranks_than_matrices(cli, small):
     one_matrix = ["optim.groups.mlp.optimizer=adamw", "optim.groups.attention.optimizer=frozen"]
     one_matrix.append("+optim.groups.only={match:blocks.0.attn.v.weight,optimizer:muon}")
@@ -122,6 +125,7 @@ def test_two_nodes_and_more_ranks_than_matrices(cli, small):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
+@pytest.mark.integration
 def test_two_machines_restart_after_a_kill_and_end_in_the_same_bits(small):
     options, port = [*small, *EVERY_LEVER, "steps=60", "save_every=10"], free_port()
     agents = [agent(port, cache, *options, "out=run") for cache in ("first", "second")]
@@ -148,6 +152,7 @@ def impatient_and_slow_to_prepare():
         signal_during_step(9, signal.SIGUSR1)
 
 
+@pytest.mark.integration
 def test_ranks_wait_for_a_slow_machine_and_stop_as_one(small):
     shown = on_ranks(2, *small, "out=run", prelude=impatient_and_slow_to_prepare, code=143)
     assert "Stopped and saved at step 9" in shown[0] and Path("own/tokens").exists()

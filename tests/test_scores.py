@@ -14,22 +14,25 @@ import yaml
 from helpers import WORDS, config_of, exit_code, outcome, prose, spawn, summary, written
 
 import ivme_train
+from ivme_train.data.read.corpus import Piece
+from ivme_train.data.tokenize.encode import write_tokens
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
 from ivme_train.planning.sources import Sources
-from ivme_train.training.validation import score_source
+from ivme_train.runs.trained import open_trained
+from ivme_train.training.validation import score_source, validation_record
 
 
-def test_the_standard_error_is_the_spread_over_texts_of_that_kind(cli, small, trained):
-    found = []
+def test_the_standard_error_is_the_spread_over_texts_of_that_kind(trained):
+    run, found = open_trained(trained, Listener()), []
     for seed in range(12):
-        written("val.txt", prose(600, seed=100 + seed))
-        found.append(ivme_train.train([*small, "data.val_path=val.txt", "steps=4"], quiet=True))
-    assert len({result["weights_sha256"] for result in found}) == 1
+        folder = Path(str(seed))
+        folder.mkdir()
+        source = write_tokens([(Piece(prose(600, 100 + seed), True), True)], run.tokenizer, folder)
+        found.append(validation_record({"": score_source(run.model, run.tokenizer, source, 32)}))
     spread = statistics.stdev(result["val_bpb"] for result in found)
     stated = statistics.fmean(result["val_bpb_stderr"] for result in found)
     assert 0.6 < stated / spread < 1.7
-    assert found[-1]["val_bytes"] == len(Path("val.txt").read_bytes())
 
 
 def test_the_standard_error_follows_its_formula(cli, small):
@@ -46,6 +49,7 @@ def test_the_standard_error_follows_its_formula(cli, small):
     residuals = nats - sizes * nats.sum() / sizes.sum()
     expected = residuals.std() / math.sqrt(50) / sizes.mean() / math.log(2)
     assert summary("run")["val_bpb_stderr"] == pytest.approx(expected.item(), rel=1e-4)
+    assert summary("run")["val_bytes"] == len(text)
     assert f"± {expected:.4f} bits per byte" in shown
 
 

@@ -67,16 +67,21 @@ def ended_badly(
     progress: Progress,
     groups: list[Group],
     data: Dataset,
-    epochs: float,
+    last_loss: float,
     vocab_size: int,
 ) -> bool:
-    """Return whether a run diverged too late, or was too short, to earn its strikes."""
+    """Return whether a run diverged too late, or was too short, to earn its strikes.
+
+    `last_loss` is that of its last step.
+    """
     if val_loss is None or progress.skipped_steps > progress.step / 2:
         return True
     if max(_growth(progress, groups).values()) > BLOWN_UP:
         return val_loss > _unigram_loss(data)  # the head alone can learn that much
-    has_memorised = epochs > 1 and not progress.strikes
-    return val_loss > 1.05 * _untrained_loss(progress, vocab_size) and not has_memorised
+    # A model that still does well on its training text has memorised it, or the texts are unlike.
+    untrained = _untrained_loss(progress, vocab_size)
+    trains_badly = progress.strikes > 0 or last_loss > untrained
+    return trains_badly and val_loss > 1.05 * untrained
 
 
 def diagnosis(progress: Progress, groups: list[Group], spec: RunSpec) -> Summary:

@@ -123,6 +123,7 @@ class Trainer:
         if spec.cuda_graph and device.type == "cuda" and can_capture:
             self._captured = captured(device)
         self._first_step = self.progress.step + 1
+        self._last_loss = 0.0
         self._seconds_since_log: list[float] = []
 
     def train_step(self, step: int) -> Metrics:
@@ -214,10 +215,9 @@ class Trainer:
 
         scores = self.validate()
         self.checkpointer.prune(self.spec)
-        epochs = max(self.loader.mixture.epochs(progress.step).values())
         vocab_size = self.spec.model.vocab_size
         if health.ended_badly(
-            scores["val_loss"], progress, self.groups, self.data, epochs, vocab_size
+            scores["val_loss"], progress, self.groups, self.data, self._last_loss, vocab_size
         ):
             return health.diagnosis(progress, self.groups, self.spec)
         self.watch()
@@ -236,6 +236,7 @@ class Trainer:
         """Count a step whose metrics have been read, and log it if it is due or was skipped."""
         spec, progress = self.spec, self.progress
         progress.step += 1
+        self._last_loss = result.loss
         health.note_step(progress, result.loss, result.skipped, spec.model.vocab_size)
         if not result.skipped and result.grad_norm > (spec.grad_clip or math.inf):
             progress.clipped_steps += 1
