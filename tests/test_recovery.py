@@ -125,7 +125,7 @@ def test_one_bad_record_costs_at_most_that_record(cli, run, old, new, left):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-@pytest.mark.parametrize("sweeping", [[], ["-m"]])
+@pytest.mark.parametrize("sweeping", [[], pytest.param(["-m"], marks=pytest.mark.integration)])
 def test_a_full_disk_under_stdout_does_not_fail_the_run(small, trained, sweeping):
     assert exit_code(spawn([*sweeping, *small, "out=run"], "log", write_to_full_disk)) == 0
     (result,) = Path("run").rglob("summary.json")

@@ -30,7 +30,11 @@ from ivme_train.training.gradients import Gradients
 
 @pytest.mark.parametrize(
     "options",
-    [EVERY_LEVER, ["optim=muon_tuned", "decay_frac=0.2"], ["optim=adamw", "precision=bf16"]],
+    [
+        pytest.param(EVERY_LEVER, marks=pytest.mark.integration),
+        ["optim=muon_tuned", "decay_frac=0.2"],
+        pytest.param(["optim=adamw", "precision=bf16"], marks=pytest.mark.integration),
+    ],
 )
 def test_many_interruptions_equal_an_unbroken_run(cli, small, options):
     options = [
@@ -77,6 +81,7 @@ def kill_at_every_sync(command, prepare):
         yield
 
 
+@pytest.mark.integration
 def test_a_kill_inside_any_write_loses_nothing(cli, small):
     command = [*small, "steps=3", "warmup=1", "keep_checkpoints=1", "save_every=1", "decay_frac=0"]
     cli(*command, "out=unbroken")
@@ -85,6 +90,7 @@ def test_a_kill_inside_any_write_loses_nothing(cli, small):
         assert outcome("run") == outcome("unbroken") and not list(Path("run").rglob("*.partial"))
 
 
+@pytest.mark.integration
 def test_a_kill_while_extending_loses_nothing(cli, small):
     cli(*small, "steps=4", "warmup=1", "eval_every=9", "out=short")
     cli(*small, "steps=6", "warmup=1", "eval_every=9", "out=fresh")

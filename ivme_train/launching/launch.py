@@ -144,7 +144,7 @@ def _resolve_and_decide(
         raise InputError(
             f"batch_size={spec.batch_size} leaves a process idle. Use {processes} or more."
         )
-    start = decide(folder, spec, lambda: run.inputs, listener, options.resuming, options.trunks)
+    start = decide(folder, spec, run.inputs, listener, options.trunks)
     if start.kind == "fresh" and spec.init_from:  # the parent must still be there
         options.sources.parent(spec.init_from, listener, run.inputs.parent_sha256)
     set_up_seconds = time.monotonic() - options.started

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ivme_train.config.identity import THE_RUN, differences, listed
+from ivme_train.config.identity import differences, listed
 from ivme_train.config.roles import Role
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
@@ -53,40 +53,32 @@ class Start:
 def decide(
     folder: RunFolder,
     spec: RunSpec,
-    read_inputs: Callable[[], Inputs],
+    inputs: Inputs,
     listener: Listener,
-    resuming: bool = False,
     trunks: Sequence[RunFolder] = (),
 ) -> Start:
     """Find the latest checkpoint that serves `spec`, or refuse to mix two runs. Nothing is written.
 
-    Only a resume may change the rates. `trunks` are other runs, which may have taken the same first
-    steps. Reading the inputs can be slow, so it comes after the settings are checked, and a
-    finished run can be resumed without them.
+    `spec` has been compared with config.yaml already. `trunks` are other runs, which may have taken
+    the same first steps.
     """
     saved = folder.saved_spec()
     resumable = folder.newest_whole(listener)
     trained = folder.newest_with_weights(Listener())
-    if saved:
-        refuse_other_settings(folder, saved, spec, (Role.DEFINES,) if resuming else THE_RUN)
     if saved and trained:  # config.yaml may have been edited since the checkpoint was saved.
         refuse_other_settings(folder, trained.spec, spec, (Role.DEFINES,))
+        refuse_other_inputs(trained, spec, inputs)
         if latest_usable_step(trained.spec, saved) < trained.step:
             saved = trained.spec
 
     own = None
     if saved and resumable:
         if is_done(folder, resumable) and not differences(saved, spec, Role.RATES):
-            if not resuming or saved.data.sources.keys() != spec.data.sources.keys():
-                refuse_other_inputs(resumable, spec, read_inputs())
             return Start("done", Origin(resumable, folder))
         limit = latest_usable_step(saved, spec)
         usable = resumable if resumable.step <= limit else folder.newest_whole(listener, limit)
         own = Origin(usable, folder) if usable else None
 
-    inputs = read_inputs()
-    if trained:
-        refuse_other_inputs(trained, spec, inputs)
     trunk = _best_trunk(trunks, spec, inputs, own.checkpoint.step if own else 0, listener)
     if trunk:
         return Start("branched", own, trunk)
