@@ -153,7 +153,10 @@ def test_force_never_replaces_a_users_file(cli, trained, name, exported):
         file.write("mine")
     before = snapshot(".")
     assert name in cli(*command, code=2).err
-    assert "not our export" in cli(*command[:4], "gguf", "--out", f"hf/{name}", code=2).err
+    assert (
+        "not a GGUF as ivme-train wrote it"
+        in cli(*command[:4], "gguf", "--out", f"hf/{name}", code=2).err
+    )
     assert snapshot(".") == before
 
 
@@ -179,7 +182,7 @@ def test_a_gguf_replaces_only_itself_and_its_untouched_companions(cli, trained):
     theirs.write_header_to_file()
     theirs.write_kv_data_to_file()
     theirs.close()
-    assert "not our export" in export("c.gguf", "--force", code=2).err
+    assert "not a GGUF as ivme-train wrote it" in export("c.gguf", "--force", code=2).err
 
 
 @pytest.mark.parametrize(

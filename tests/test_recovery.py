@@ -57,7 +57,7 @@ def test_a_report_replaces_only_a_report(cli, run):
     Path("mine.html").write_text("<!doctype html><p>mine")
     before = snapshot(".")
     for target in ("mine.html", run / FINAL / "model.safetensors", run):
-        assert "not one of our reports" in cli("report", run, "--out", target, code=2).err
+        assert "exists, and is not a" in cli("report", run, "--out", target, code=2).err
     assert snapshot(".") == before
     cli("report", run, "--out", "page.html")
     Path("link.html").symlink_to("page.html")

@@ -100,6 +100,8 @@ def test_the_output_file_is_whole_or_untouched(cli, trained):
     assert before == cli("score", trained, "a.jsonl").out
     written("b.jsonl", '{"text": "the dog"}\n{"text": \n')
     assert "line 2" in cli("score", trained, "b.jsonl", "--out", "out.jsonl", code=2).err
-    assert "files to score" in cli("score", trained, "a.jsonl", "--out", "a.jsonl", code=2).err
+    assert (
+        "not a file of scores" in cli("score", trained, "a.jsonl", "--out", "a.jsonl", code=2).err
+    )
     assert "32 or less" in cli("score", trained, "a.jsonl", "--stride", 33, code=2).err
     assert Path("out.jsonl").read_text() == before and len(list(Path().iterdir())) == 3

@@ -22,15 +22,16 @@ from ivme_train.data.read.corpus import Corpus
 from ivme_train.data.read.listing import list_files
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.files import absolute_pattern, atomic, remove_partials, user_path
+from ivme_train.files import absolute_pattern, user_path
 from ivme_train.hf.export import export as write_export
 from ivme_train.hf.repeat import repeating_command
 from ivme_train.inference.chat import Chat
-from ivme_train.inference.documents import score_documents
+from ivme_train.inference.documents import holds_scores, score_documents
 from ivme_train.inference.evaluation import score_files, score_validation
 from ivme_train.inference.models import open_model, with_window
 from ivme_train.inference.sampling import Sampling, stream_text
 from ivme_train.model.protocol import Model
+from ivme_train.outputs import check_replaceable, replacing
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.trained import LanguageModel, Step, Trained, open_trained
 from ivme_train.runtime.cores import using_threads
@@ -157,16 +158,20 @@ def score(
     **reading: str | None,
 ) -> None:
     """Write a JSON line with the bits per byte of each document, to `out` or else to stdout."""
+    if out:
+        check_replaceable(out, holds_scores, "a file of scores")
     notes = Terminal(stderr=True)
     (opened,) = _open([run], notes, device, step, trust)
     opened = with_window(opened, window, stride)
     files = _files(data, reading, [opened])
     corpus = Corpus(list_files(files.path or (), "FILE", files, notes), files)
+    if out and user_path(out).resolve() in {Path(f.name).resolve() for f in corpus.listing.files}:
+        raise InputError(f"--out {out} is one of the files to score. Choose another name.")
     count = 0
     with contextlib.ExitStack() as stack:
         stream, advance = sys.stdout, None
         if out:
-            partial = stack.enter_context(atomic(_new_file(out, corpus)))
+            partial = stack.enter_context(replacing(out, holds_scores, "a file of scores"))
             stream = stack.enter_context(partial.open("w", encoding="utf-8", newline="\n"))
             advance = stack.enter_context(notes.task("Scoring"))
         for record in score_documents(opened, corpus, stride):
@@ -230,15 +235,3 @@ def _files(
         changes["prefer_conversations"] = None
     changes["path"] = tuple(absolute_pattern(os.fspath(path)) for path in paths)
     return dataclasses.replace(run.checkpoint.spec.data if run else default, **changes)
-
-
-def _new_file(name: PathName, corpus: Corpus) -> Path:
-    """Return the path for the scores, once it is clear that they may go there."""
-    path = user_path(name).resolve()
-    if path.exists() and not path.is_file():
-        raise InputError(f"--out {name} is not a file. Give it the name of a new file.")
-    if any(Path(file.name).resolve() == path for file in corpus.listing.files):
-        raise InputError(f"--out {name} is one of the files to score. Choose another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    remove_partials(path.parent, path.name)
-    return path

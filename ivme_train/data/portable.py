@@ -38,6 +38,7 @@ from ivme_train.files import (
 )
 from ivme_train.migrations import migrate, versioned
 from ivme_train.migrations.complemented_chats import with_loss_masks
+from ivme_train.outputs import check_only_ours
 
 TOKENIZER = "tokenizer.json"
 SETTINGS = "tokenizer_settings.json"
@@ -175,8 +176,13 @@ def _damaged(path: Path, problem: str) -> InputError:
 
 def refuse_occupied(folder: Path) -> None:
     """Raise if writing a prepared folder here would replace anything else."""
-    if folder.exists() and not is_prepared(folder) and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} holds other files. Give out= a new folder.")
+    listed = read_json(folder / MANIFEST).get("files")
+    ours = {MANIFEST, *listed} if isinstance(listed, dict) else set()
+
+    def is_ours(path: Path) -> bool:
+        return path.relative_to(folder).as_posix() in ours
+
+    check_only_ours(folder, is_ours, "prepared data", "out=")
 
 
 def write_prepared(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> None:
@@ -184,6 +190,7 @@ def write_prepared(data: Dataset, config: DataConfig, seq_len: int, folder: Path
 
     A folder with the same data is written again, which mends it. One with other data is refused.
     """
+    folder = folder.resolve()  # A link stays, and what it points at is written.
     refuse_occupied(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -191,11 +198,9 @@ def write_prepared(data: Dataset, config: DataConfig, seq_len: int, folder: Path
         with atomic(folder) as partial:
             partial.mkdir()
             manifest = _write(data, config, seq_len, partial)
-            if is_prepared(folder):
-                ours = {path.name for path in partial.iterdir()}
-                has_more = any(path.name not in ours for path in folder.iterdir())
-                if has_more or read_json(folder / MANIFEST) != manifest:
-                    raise InputError(f"{folder} holds other data. Give out= a new folder.")
+            refuse_occupied(folder)  # A file may have appeared meanwhile.
+            if is_prepared(folder) and read_json(folder / MANIFEST) != manifest:
+                raise InputError(f"{folder} holds other data. Give out= a new folder.")
             if folder.exists():
                 discard(folder)
     except OSError as error:

@@ -22,6 +22,7 @@ from ivme_train.hf.export_gguf import companion_hashes, gguf_refusal, write_gguf
 from ivme_train.hf.export_hf import hf_refusal, write_hf
 from ivme_train.hf.model_card import model_card
 from ivme_train.hf.modelfile import modelfile
+from ivme_train.outputs import check_replaceable
 from ivme_train.runs.trained import Trained, stopping_after_replies
 
 # This file lists the hashes that each file of a folder had when we wrote it.
@@ -117,15 +118,16 @@ def _hashes(folder: Path) -> dict[str, list[str]]:
 
 def _earlier_gguf(target: Path) -> list[Path]:
     """Return an earlier GGUF export at this path, and then its unedited companion files."""
-    if target.exists() and not target.is_file():
-        raise InputError(f"{target} exists, and is not a file. Give --out the name of a new file.")
+    check_replaceable(target, _is_our_gguf, "a GGUF")
     if not (target.exists() and target.stat().st_size):
         return []
-    hashes = companion_hashes(target)
-    if hashes is None:
-        raise InputError(f"{target} exists, and is not our export. Give --out a new file.")
+    hashes = companion_hashes(target) or ()
     beside = (path for name in ("Modelfile", "README.md") for path in _places(target, name))
     return [target, *(path for path in beside if path.is_file() and file_sha256(path) in hashes)]
+
+
+def _is_our_gguf(path: Path) -> bool:
+    return companion_hashes(path) is not None
 
 
 def _places(gguf: Path, name: str) -> list[Path]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from ivme_train.runs.trained import LanguageModel
 from ivme_train.training.scoring import Row, score_rows, windows
 from ivme_train.training.validation import bits_per_byte
 
+FIELDS = ("id", "bytes", "tokens", "bpb")  # of each document's record
 READ_TOKENS = 2**16  # from a shard at a time
 
 
@@ -61,7 +64,19 @@ def score_documents(
             nats += require_finite(float(score.losses.sum()))
             tokens += len(score.losses)
         bpb = bits_per_byte(nats, document.bytes) if tokens and document.bytes else None
-        yield {"id": document.id, "bytes": document.bytes, "tokens": tokens, "bpb": bpb}
+        yield dict(zip(FIELDS, (document.id, document.bytes, tokens, bpb), strict=True))
+
+
+def holds_scores(path: Path) -> bool:
+    """Return whether every line of a file is a record of `score_documents`, with nothing added."""
+    with path.open("rb") as file:
+        # The limit keeps a large file without line ends out of memory.
+        lines = iter(lambda: file.readline(2**20), b"")
+        try:
+            records = map(json.loads, lines)
+            return all(isinstance(record, dict) and tuple(record) == FIELDS for record in records)
+        except (ValueError, RecursionError):
+            return False
 
 
 def _beginning(tokenizer: Tokenizer) -> Row:

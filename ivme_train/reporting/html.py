@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import html
 from collections import defaultdict
 from pathlib import Path
 
-from ivme_train.errors import InputError
-from ivme_train.files import write_text
+from ivme_train.migrations.reports import is_unsealed_report
+from ivme_train.outputs import check_replaceable, replacing
 from ivme_train.reporting.findings import best_rates, findings
 from ivme_train.reporting.leaderboard import APART, SHOWN_KEYS, Board, boards
 from ivme_train.reporting.setup import common_setup, setup
@@ -18,6 +19,7 @@ from ivme_train.text import printable
 
 # The samples section shows at most this many runs, and this many steps of each.
 MOST_RUNS, MOST_STEPS = 6, 6
+DOCTYPE = b"<!doctype html>"
 LEAD = "Ranked by validation bits per byte. Lower is better."
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
@@ -47,15 +49,22 @@ svg { max-width: 100%; height: auto; }
 
 
 def refuse_foreign_file(path: Path) -> None:
-    """Raise unless `path` is free or holds one of our reports."""
-    if not path.exists():
-        return
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(2**14)
-        if not start or (start.startswith(b"<!doctype html>") and LEAD.encode() in start):
-            return
-    raise InputError(f"{path} exists, and is not one of our reports. Name a new file with --out.")
+    """Raise unless `path` is free or holds one of our reports, unedited."""
+    check_replaceable(path, _is_our_report, "a report")
+
+
+def _sealed(page: bytes) -> bytes:
+    """Return a page with a first line that holds its checksum, by which we know it again."""
+    digest = hashlib.sha256(page).hexdigest().encode()
+    return DOCTYPE + b"<!-- ivme-train " + digest + b" -->\n" + page
+
+
+def _is_our_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        if file.read(len(DOCTYPE)) != DOCTYPE:  # Another file may be very large.
+            return False
+    content = path.read_bytes()
+    return content == _sealed(content.partition(b"\n")[2]) or is_unsealed_report(content)
 
 
 def write_report(path: Path, entries: list[Entry], title: str) -> None:
@@ -65,7 +74,7 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
 
     every = boards(entries)
     parts = [
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
+        '<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escaped(title)}</title><style>{STYLE}</style></head><body><h1>{escaped(title)}</h1>",
         f'<p class="lead">{_lead(entries)}</p>',
@@ -80,12 +89,9 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
             f'<a download="{name}.svg" href="{link}">Save as SVG</a></figcaption></figure>'
         )
     parts.append(samples_section([row for board in every for row in board.rows]))
-    try:
-        write_text(path.resolve(), "\n".join([*parts, "</body></html>\n"]))
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {path}: {error.strerror}. Choose another file with --out."
-        ) from error
+    page = "\n".join([*parts, "</body></html>\n"]).encode(errors="backslashreplace")
+    with replacing(path, _is_our_report, "a report") as partial:
+        partial.write_bytes(_sealed(page))
 
 
 def _board(board: Board) -> str:

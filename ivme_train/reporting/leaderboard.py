@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ivme_train.files import write_text
+from ivme_train.migrations.reports import RETIRED_COLUMNS
+from ivme_train.outputs import replacing
 from ivme_train.reporting.findings import best_rates, findings, saw_unequal_text
 from ivme_train.reporting.terminal import Terminal, literal, number, plain_table
 from ivme_train.runs.entries import Entry
@@ -148,7 +150,18 @@ def write_csv(path: Path, entries: list[Entry]) -> None:
                 entry.standard_error,
             ]
             writer.writerow(map(_inert, row))
-    write_text(path, text.getvalue())
+    content = text.getvalue()
+    is_ours = functools.partial(_has_only_our_columns, content)
+    with replacing(path, is_ours, "a leaderboard") as partial:
+        partial.write_bytes(content.encode(errors="backslashreplace"))
+
+
+def _has_only_our_columns(new: str, path: Path) -> bool:
+    """Return whether a leaderboard has no column that the user has added to it."""
+    ours = {*next(csv.reader(io.StringIO(new))), *RETIRED_COLUMNS}
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        header, *rows = [*csv.reader(file)] or [[]]
+    return set(header) <= ours and all(len(row) <= len(header) for row in rows)
 
 
 def _inert(cell: Any) -> Any:

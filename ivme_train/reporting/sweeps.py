@@ -156,7 +156,10 @@ class SweepTerminal(Terminal, SweepListener):
     def concluded(self, path: Path) -> None:
         entries = read_entries([path])
         show_leaderboard(self, entries, SHOWN_TRIALS if entries[0].in_search else None)
-        write_csv(path / "leaderboard.csv", entries)
+        try:
+            write_csv(path / "leaderboard.csv", entries)
+        except InputError as error:
+            self.warning(f"The leaderboard was not saved: {error}")
         for best in winners(entries):
             self._show_command("To repeat the winner:", best)
         for entry in entries:
