@@ -4,19 +4,21 @@ import dataclasses
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import config_of, prose, read_json, summary, written
 
+from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
 from ivme_train.model.size import forward_pass
 from ivme_train.planning import memory, this_machine
-from ivme_train.planning.resolve import resolve
+from ivme_train.planning.resolve import choose_spec, resolve
 from ivme_train.planning.sources import Sources
-from ivme_train.runtime.machine import described_machine, peak_flops
+from ivme_train.runtime.machine import ANY_MACHINE, described_machine, peak_flops
 from ivme_train.training.replicas import divide_batch
 
 
@@ -80,6 +82,23 @@ def test_a_fine_tune_is_planned_without_reading_its_text_through(plan, cli, smal
     found = plan("recipe=finetune", "init_from=parent", "data.path=chats.jsonl")
     assert found["seq_len"] == 256 and found["steps"] == 500
     assert "line 4001" in cli("prepare", "data.path=chats.jsonl", code=2).err.replace(",", "")
+
+
+def test_a_fine_tunes_seq_len_holds_what_the_template_adds(small):
+    """The conversation with the most bytes is not the one with the most tokens."""
+    template = "{% for m in messages %}" + "#" * 90 + "{{ m.role[0] }}{{ m.content }}{% endfor %}"
+    tokenizer = load_tokenizer("bytes").with_settings(chat_template=template)
+    pair = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    wordy = [[pair[0], {"role": "assistant", "content": "b" * (400 + n)}] for n in range(40)]
+    lines = [json.dumps({"messages": turns}) for turns in [*wordy, pair * 6]]
+    chats = f"data.path={written('chats.jsonl', chr(10).join(lines))}"
+    model = config_of(*small, "model.context=8192").model
+    sources = Sources()
+    sources.parent = lambda *_: SimpleNamespace(model=model, tokenizer=tokenizer, context=8192)
+    config = config_of("recipe=finetune", "init_from=parent", chats, "steps=4", "eval_every=null")
+    assert sources.longest_conversation(config.data, tokenizer) == 12 * 92
+    sources.token_counts = None  # The choice must not need the whole text's tokens.
+    assert choose_spec(config, sources, Listener(), ANY_MACHINE)[0].seq_len == 2048
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import heapq
 import itertools
 import math
 import re
@@ -17,12 +18,15 @@ from pathlib import PurePath
 from ivme_train.config.data import DataConfig
 from ivme_train.data.portable import prepared_source
 from ivme_train.data.read import hub, shards
-from ivme_train.data.read.corpus import PIECE_CHARS, Corpus
+from ivme_train.data.read.conversations import Conversation
+from ivme_train.data.read.corpus import PIECE_CHARS, Corpus, Piece
 from ivme_train.data.read.formats import holds_text
 from ivme_train.data.read.listing import Listing, LocalFile, SourceFile
 from ivme_train.data.ready_tokens import BYTES_A_TOKEN
 from ivme_train.data.split.validation import SplitText, listings
 from ivme_train.data.texts import Texts, in_source
+from ivme_train.data.tokenize.chats import encode_piece
+from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 
@@ -31,6 +35,7 @@ FEWEST_BYTES_TO_DOWNLOAD = 10_000
 HUB_SECONDS = 4.0  # that an estimate waits for the Hub's list of files
 SAMPLED_FILES = 8  # of each suffix
 SAMPLED_BYTES = 2**17  # of each such file's text
+RENDERED_CONVERSATIONS = 16
 # Rough bytes of text in a byte of a compressed file.
 EXPANSION = {
     ".parquet": 1.7,
@@ -132,6 +137,28 @@ def estimate_sources(config: DataConfig, tokens: float) -> dict[str, TextSize]:
         return TextSize(text_bytes, text_bytes, download_bytes=download_bytes, is_guess=True)
 
     return {name: sizes.get(name) or guess(name) for name in parts}
+
+
+def longest_conversation(config: DataConfig, tokenizer: Tokenizer, most_bytes: int | None) -> int:
+    """Return the tokens of a source's longest conversation, with all that its template adds.
+
+    It reads at most `most_bytes`, and renders only those with the most bytes or the most turns.
+    """
+    training, validation = listings(config, Listener(), ())
+    corpora = [Corpus(training, config, most_bytes or config.max_bytes)]
+    if validation:
+        corpora.append(Corpus(validation, config, most_bytes))
+    by_bytes: list[tuple[int, Piece]] = []
+    by_turns: list[tuple[int, Piece]] = []
+    for corpus in corpora:
+        for piece in corpus.pieces(PIECE_CHARS, lambda _: None):
+            turns = len(Conversation.from_json(piece.text))
+            for heap, size in ((by_bytes, len(piece.text.encode())), (by_turns, turns)):
+                heapq.heappush(heap, (size, piece))
+                if len(heap) > RENDERED_CONVERSATIONS:
+                    heapq.heappop(heap)
+    pieces = {piece for _, piece in by_bytes + by_turns}
+    return max(len(encode_piece(tokenizer, piece)[0]) for piece in sorted(pieces))
 
 
 def _is_tokenized(config: DataConfig) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from ivme_train import targets
 from ivme_train.config.data import DataConfig
 from ivme_train.config.run import DEFAULT_STEPS, Config, RunSpec
-from ivme_train.data.estimate import TextSize, estimate_sources
+from ivme_train.data.estimate import SAMPLED_BYTES, TextSize, estimate_sources
 from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.events import Listener
@@ -24,6 +24,8 @@ ALWAYS_KEPT = 2  # checkpoints, besides the newest ones: the start of the decay 
 
 class EstimatedSources(Sources):
     """Gives estimated sizes, so that no text is downloaded, read through or tokenized."""
+
+    most_bytes_to_read = SAMPLED_BYTES
 
     def __init__(self, run_tokens: float) -> None:
         """`run_tokens` sizes the sources on a Hub that does not answer."""

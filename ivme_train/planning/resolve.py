@@ -18,7 +18,7 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.data.split.record import HeldOutRecord
-from ivme_train.data.texts import with_own_keys
+from ivme_train.data.texts import in_source, with_own_keys
 from ivme_train.data.tokenize.template import with_chatml
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
@@ -136,7 +136,7 @@ def choose_spec(
 
     # The micro-batch and the length depend on the final model, so they come last.
     model, tokenizer = _model_and_tokenizer(draft, sources, listener, earlier)
-    seq_len = _sequence_length(draft, model, sources, listener, saved)
+    seq_len = _sequence_length(draft, model, tokenizer, sources, listener, saved)
     draft = Config.of(draft, model=model, seq_len=seq_len, optim=_optim_for(model, draft.optim))
     micro_batch_size = draft.micro_batch_size
     if must_fit:
@@ -201,7 +201,12 @@ def _model_and_tokenizer(
 
 
 def _sequence_length(
-    config: Config, model: ModelConfig, sources: Sources, listener: Listener, saved: RunSpec | None
+    config: Config,
+    model: ModelConfig,
+    tokenizer: Tokenizer | None,
+    sources: Sources,
+    listener: Listener,
+    saved: RunSpec | None,
 ) -> int:
     """Return the given seq_len, the one that suits a fine-tune, or else the model's context."""
     if config.seq_len:
@@ -223,11 +228,16 @@ def _sequence_length(
     context = sources.parent(config.init_from, listener).context
     if context <= SHORT_CONTEXT:
         return context
-    texts = sources.text_sizes(config.data, listener).values()
-    needed = DENSE_TEXT_FACTOR * max(text.longest_tokens(model.vocab_size) for text in texts)
-    if not any(text.has_chats for text in texts):  # plain text can be cut anywhere
-        in_all = DENSE_TEXT_FACTOR * sum(text.tokens(model.vocab_size) for text in texts)
-        needed = min(needed, in_all / config.batch_size, LONGEST_FOR_TEXT)
+    assert tokenizer  # the parent's
+    parts, needed = config.data.parts(), 0.0
+    for name, text in sources.text_sizes(config.data, listener).items():
+        if text.has_chats:
+            with in_source(name):  # The last token of a window is only a target.
+                needed = max(needed, sources.longest_conversation(parts[name], tokenizer) - 1)
+        else:  # Plain text can be cut anywhere, and should fill a batch.
+            one_row = text.tokens(model.vocab_size) / config.batch_size
+            useful = DENSE_TEXT_FACTOR * min(text.longest_tokens(model.vocab_size), one_row)
+            needed = max(needed, min(useful, LONGEST_FOR_TEXT))
     next_power_of_two = 1 << int(needed - 1).bit_length()
     return min(context, max(SHORT_CONTEXT, next_power_of_two))
 

@@ -14,7 +14,13 @@ from ivme_train.config.identity import differences
 from ivme_train.config.roles import Role
 from ivme_train.config.run import Config
 from ivme_train.data.dataset import Dataset
-from ivme_train.data.estimate import TextSize, bytes_needed, is_on_hub, measure_sources
+from ivme_train.data.estimate import (
+    TextSize,
+    bytes_needed,
+    is_on_hub,
+    longest_conversation,
+    measure_sources,
+)
 from ivme_train.data.portable import Prepared, is_prepared, prepared_source
 from ivme_train.data.prepare import prepare
 from ivme_train.data.split.record import HeldOutRecord
@@ -51,11 +57,14 @@ class Sources:
     A new job on the same text takes their held-out text and tokenizer, so that the scores compare.
     """
 
+    most_bytes_to_read: int | None = None  # of a source, in search of its longest conversation
+
     def __init__(self, siblings: Sequence[RunFolder] = ()) -> None:
         self._siblings = siblings
         self._parents: dict[str, Pretrained] = {}
         self._tokenizers: dict[str, Tokenizer] = {}
         self._sizes: dict[DataConfig, dict[str, TextSize]] = {}
+        self._longest: dict[tuple[DataConfig, Tokenizer], int] = {}
         self._datasets: dict[Hashable, Dataset] = {}
 
     def parent(self, name: str, listener: Listener, sha256: str | None = None) -> Pretrained:
@@ -92,6 +101,13 @@ class Sources:
     def measure(self, config: DataConfig, listener: Listener) -> dict[str, TextSize]:
         """Read each source for its exact size."""
         return measure_sources(config, listener)
+
+    def longest_conversation(self, config: DataConfig, tokenizer: Tokenizer) -> int:
+        """Return the tokens of one source's longest conversation, as its template renders it."""
+        if (config, tokenizer) not in self._longest:
+            tokens = longest_conversation(config, tokenizer, self.most_bytes_to_read)
+            self._longest[config, tokenizer] = tokens
+        return self._longest[config, tokenizer]
 
     def token_counts(
         self,
