@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
@@ -15,7 +16,7 @@ from ivme_train.config.model import ModelConfig
 from ivme_train.errors import InputError
 from ivme_train.hf.export_hf import write_model
 from ivme_train.hf.stock import llama_name, stock_class, stock_settings, stock_weights
-from ivme_train.model.attention import BlockedAttention
+from ivme_train.model.attention import BlockedAttention, attention_mask, causal_attention
 from ivme_train.model.build import empty_model
 from ivme_train.model.cache import Cache
 from ivme_train.model.dropout import draw_keys, drop
@@ -195,16 +196,74 @@ def test_a_cpu_computes_attention_in_blocks_up_to_a_length(monkeypatch):
     torch.testing.assert_close(model(IDS), in_blocks)
 
 
-@pytest.mark.parametrize("time", [1, 64, 150, 301])
-def test_blocked_attention_matches_torch_in_float64(time):
+def packed_positions(time):
+    """Two rows, of which the first holds three sequences if it is long enough."""
+    lengths = [time // 3, time // 2, time - time // 3 - time // 2]
+    return torch.stack([torch.cat([torch.arange(n) for n in lengths]), torch.arange(time)])
+
+
+def plain_attention(q, k, v, positions):
+    """The oracle, which gives each query head a copy of its keys and numbers the sequences."""
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    sequence = (positions == 0).cumsum(1)
+    visible = (sequence[:, :, None] == sequence[:, None]).tril()[:, None]
+    return (q @ k.mT / q.size(-1) ** 0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("time", [1, 64, 301])
+@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("blocked", [False, True])
+def test_attention_and_its_gradients_follow_the_formula(
+    time, key_heads, packed, blocked, monkeypatch
+):
+    monkeypatch.setattr("ivme_train.model.attention.MAX_BLOCKED_TIME", 1024 if blocked else 0)
+    torch.manual_seed(0)
     q, k, v, d_out = (
-        torch.randn(3, time, 8, dtype=torch.float64, requires_grad=True) for _ in range(4)
+        torch.randn(2, heads, time, 8, dtype=torch.float64, requires_grad=True)
+        for heads in (4, key_heads, key_heads, 4)
     )
-    outputs = (
-        BlockedAttention.apply(q, k, v),
-        F.scaled_dot_product_attention(q, k, v, is_causal=True),
-    )
+    positions = packed_positions(time) if packed else torch.arange(time).expand(2, -1)
+    mask = attention_mask(positions, 0, positions if packed else None, q.dtype, flex=False)
+    outputs = causal_attention(q, k, v, mask), plain_attention(q, k, v, positions)
     torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(o, (q, k, v), d_out) for o in outputs), atol=1e-5, rtol=0
-    )
+    gradients = (torch.autograd.grad(output, (q, k, v), d_out) for output in outputs)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
+
+
+@pytest.mark.integration
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_keeps_packed_sequences_apart():
+    """A CPU has no backward pass for it."""
+    q, k, v = (torch.randn(2, heads, 150, 16) for heads in (4, 2, 2))
+    positions = packed_positions(150)
+    mask = attention_mask(positions, 0, positions, q.dtype, flex=True)
+    assert not isinstance(mask, torch.Tensor)
+    torch.testing.assert_close(causal_attention(q, k, v, mask), plain_attention(q, k, v, positions))
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_layers_share_one_mask_and_never_copy_grouped_keys(blocked, monkeypatch):
+    monkeypatch.setattr("ivme_train.model.attention.MAX_BLOCKED_TIME", 1024 if blocked else 0)
+    model, saved = loud_model("model.layers=3", "model.kv_heads=1"), {}
+
+    def record(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        model.hidden_states(IDS[:2], packed_positions(31))
+    shapes = [tuple(tensor.shape) for tensor in saved.values()]
+    assert shapes.count((2, 1, 31, 31)) == (0 if blocked else 1)
+    of_one_head = shapes.count((2, 1, 31, 8)) + shapes.count((2, 31, 8))
+    assert of_one_head >= 2 * 3  # Each layer keeps its keys and values as they were.
+
+
+@pytest.mark.integration
+def test_a_block_with_a_mask_and_grouped_keys_compiles_as_one_graph():
+    model = loud_model("model.kv_heads=2", "model.xsa=true")
+    compile = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    inputs = IDS[:2], packed_positions(31)
+    outputs = model.for_training(torch.float32, compile)(*inputs), model.hidden_states(*inputs)
+    gradients = (torch.autograd.grad(output.sum(), model.embed.weight) for output in outputs)
+    torch.testing.assert_close(*gradients)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ivme_train.config.model import ModelConfig
+from ivme_train.model.attention import Mask
 from ivme_train.model.cache import Cache, shifted
 from ivme_train.model.dropout import drop
 from ivme_train.model.transformer import (
@@ -86,6 +87,7 @@ class RetiredBlock(nn.Module):
         self,
         x: Tensor,
         rope: Tensor,
+        mask: Mask,
         dtype: torch.dtype,
         positions: Tensor | None,
         cache: Cache | None,
@@ -93,12 +95,12 @@ class RetiredBlock(nn.Module):
     ) -> Tensor:
         if self.kind == "a":
             normed = self.attn_norm(x, positions, cache).to(dtype)
-            x = x + drop(self.attn(normed, rope, positions, cache), dropout_keys, mask=0)
+            x = x + drop(self.attn(normed, rope, mask, cache), dropout_keys, index=0)
         if self.kind == "c":
             normed = self.conv_norm(x, positions, cache).to(dtype)
-            x = x + drop(self.conv(normed, positions, cache), dropout_keys, mask=0)
+            x = x + drop(self.conv(normed, positions, cache), dropout_keys, index=0)
         normed = self.mlp_norm(x, positions, cache).to(dtype)
-        return x + drop(self.mlp(normed), dropout_keys, mask=1)
+        return x + drop(self.mlp(normed), dropout_keys, index=1)
 
 
 class MixingNorm(RMSNorm):

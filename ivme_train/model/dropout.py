@@ -43,11 +43,11 @@ def _key_counts(config: ModelConfig, seq_len: int) -> tuple[int, int]:
     return 2 * config.layers + 1, 1 + seq_len + config.width
 
 
-def drop(x: Tensor, keys: Tensor | None, mask: int) -> Tensor:
+def drop(x: Tensor, keys: Tensor | None, index: int) -> Tensor:
     """Apply the mask with this index to x [B, T, C], and scale up the elements that remain."""
     if keys is None:
         return x
-    threshold, positions, channels = keys[:, mask].split([1, x.size(1), x.size(2)], dim=-1)
+    threshold, positions, channels = keys[:, index].split([1, x.size(1), x.size(2)], dim=-1)
     # An odd factor permutes the numbers below a power of two, so the product stays uniform.
     uniform = ((positions[:, :, None] | 1) * channels[:, None]) & (RANGE - 1)
     threshold = threshold[:, :, None]

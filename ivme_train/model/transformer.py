@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ivme_train.config.model import ModelConfig
-from ivme_train.model.attention import causal_attention
+from ivme_train.model.attention import SMALLEST_FLEX_HEAD, Mask, attention_mask, causal_attention
 from ivme_train.model.cache import Cache, shifted
 from ivme_train.model.dropout import draw_keys, drop, keys_that_drop_nothing
 from ivme_train.model.protocol import Model
@@ -78,13 +78,17 @@ class Transformer(Model):
         dropout_keys: Tensor | None,
     ) -> Tensor:
         """Return the last block's output, [B, T, C]. `run` is `run_block`, perhaps compiled."""
-        x = drop(self.embeddings(ids, positions, cache), dropout_keys, mask=-1)
-        rope = rope_table(self.config, cache.length if cache else 0, x)
+        x = drop(self.embeddings(ids, positions, cache), dropout_keys, index=-1)
+        cached = cache.length if cache else 0
+        rope = rope_table(self.config, cached, x)
+        is_compiled = run is not run_block
+        flex = is_compiled and x.is_cuda and self.config.head_dim >= SMALLEST_FLEX_HEAD
+        mask = attention_mask(ids, cached, positions, dtype, flex)
         for layer, block in enumerate(self.blocks):
             block_keys = None
             if dropout_keys is not None:
                 block_keys = dropout_keys[:, 2 * layer : 2 * layer + 2].contiguous()
-            x = run(block, x, rope, dtype, positions, cache, block_keys)
+            x = run(block, x, rope, mask, dtype, positions, cache, block_keys)
         if cache:
             cache.length += ids.size(1)
         return x
@@ -162,17 +166,18 @@ class Block(nn.Module):
         self,
         x: Tensor,
         rope: Tensor,
+        mask: Mask,
         dtype: torch.dtype,
         positions: Tensor | None,
         cache: Cache | None,
         dropout_keys: Tensor | None,
     ) -> Tensor:
         if self.kind == "a":
-            mixed = self.attn(self.attn_norm(x).to(dtype), rope, positions, cache)
+            mixed = self.attn(self.attn_norm(x).to(dtype), rope, mask, cache)
         else:
             mixed = self.conv(self.conv_norm(x).to(dtype), positions, cache)
-        x = x + drop(mixed, dropout_keys, mask=0)
-        return x + drop(self.mlp(self.mlp_norm(x).to(dtype)), dropout_keys, mask=1)
+        x = x + drop(mixed, dropout_keys, index=0)
+        return x + drop(self.mlp(self.mlp_norm(x).to(dtype)), dropout_keys, index=1)
 
 
 class Attention(nn.Module):
@@ -190,9 +195,7 @@ class Attention(nn.Module):
         self.q_norm = norm(config.head_dim, config.norm_eps)
         self.k_norm = norm(config.head_dim, config.norm_eps)
 
-    def forward(
-        self, x: Tensor, rope: Tensor, positions: Tensor | None, cache: Cache | None
-    ) -> Tensor:
+    def forward(self, x: Tensor, rope: Tensor, mask: Mask, cache: Cache | None) -> Tensor:
         q, k, v = (
             part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # [B, H, T, D]
             for part in project_together(x, self.q, self.k, self.v)
@@ -202,16 +205,13 @@ class Attention(nn.Module):
         if cache is not None:
             k = cache.extend(self.k, k)
             v = cache.extend(self.v, v)
-        heads_per_key = q.size(1) // k.size(1)
-        if heads_per_key > 1:
-            k = k.repeat_interleave(heads_per_key, dim=1)
-            v = v.repeat_interleave(heads_per_key, dim=1)
-        y = causal_attention(q, k, v, positions)
+        y = causal_attention(q, k, v, mask)
         if self.xsa:
             # Exclusive self-attention (arXiv:2603.09078) removes the part of the output that
             # points along the token's own value.
-            own_value = F.normalize(v[:, :, -x.size(1) :].to(rope.dtype), dim=-1)
-            y = (y - (y * own_value).sum(-1, keepdim=True) * own_value).to(x.dtype)
+            own_value = F.normalize(v[:, :, None, -x.size(1) :].to(rope.dtype), dim=-1)
+            y = y.unflatten(1, (v.size(1), -1))  # [B, key heads, heads for each, T, D]
+            y = (y - (y * own_value).sum(-1, keepdim=True) * own_value).flatten(1, 2).to(x.dtype)
         return project(y.transpose(1, 2).flatten(2), self.out)
 
 
