@@ -22,6 +22,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import ivme_train
@@ -216,15 +217,19 @@ def test_the_best_weights_are_kept_and_open_everywhere(cli, overfitting, tiny_te
     assert (result["best_step"], result["best_val_bpb"]) == (step, best["val_bpb"])
     assert checkpoint_steps("run") == [step, 63, 70] and f"Overfitting since step {step}" in shown
     folder = f"run/checkpoints/step-{step:08d}"
-    for named in (["run", "--step", "best"], ["run", "--step", step], [folder]):
+    for named in (["run"], ["run", "--step", "best"], ["run", "--step", step], [folder]):
         scores = read_json(cli("eval", *named, "--json").out)
         assert scores["val_bpb"] == pytest.approx(best["val_bpb"], rel=1e-5)
-    cli("export", "run", "--step", "best", "--format", "hf", "--out", "hf")
+    last = cli("eval", "run", "--step", "last", "--json")
+    assert read_json(last.out)["val_bpb"] == pytest.approx(result["val_bpb"], rel=1e-5)
+    assert result["val_bpb"] > best["val_bpb"] + 0.01 and "best weights" not in last.text
+    shown = cli("export", "run", "--format", "hf", "--out", "hf").text
+    assert f"best weights, from step {step} of 70" in shown and "--step last" in shown
     assert f"{best['val_bpb']:.4f}" in Path("hf/README.md").read_text(encoding="utf-8")
-    cli(*tiny_text, f"init_from={folder}", "steps=1", "warmup=1", "out=child")  # at a rate of 0
-    assert torch.equal(
-        ivme_train.load("child")[0].head, ivme_train.load("run", step="best")[0].head
-    )
+    cli(*tiny_text, "init_from=run", "steps=1", "warmup=1", "out=child")  # at a rate of 0
+    stored = load_file(f"{folder}/model.safetensors")["embed.weight"]
+    for name in ("run", "child"):
+        assert torch.equal(ivme_train.load(name)[0].embed.weight, stored)
     assert f"{step}, 63, 70" in cli("sample", "run", "--step", 5, code=2).err
     cli("resume", "run", "steps=80")
     assert summary("run")["best_step"] == step

@@ -99,3 +99,36 @@ def test_a_saved_model_runs_only_when_trusted(cli, small, tiny_text, monkeypatch
 )
 def test_a_wrong_one_is_refused_before_training(cli, small, options, says):
     assert says in cli(*small, *options, "out=run", code=2).err and not Path("run").exists()
+
+
+@pytest.mark.parametrize("file", ["nets/tied.py", "nets/parts.py", "constants.py"])
+def test_changed_code_is_refused_by_its_file(cli, small, tiny_text, monkeypatch, file):
+    def forget_modules():
+        for name in ("nets", "nets.tied", "nets.parts", "constants"):
+            sys.modules.pop(name, None)
+
+    written("nets/tied.py", "from . import parts\n" + TIED.replace("0.1", "parts.SCALE * 0.1"))
+    written("nets/parts.py", "from constants import ONE\nSCALE = ONE * 0.1\n")
+    written("constants.py", "ONE = 10 * 0.1\n")
+    forget_modules()
+    model = "model._target_=nets.tied.Tied"
+    cli("-m", *small, model, "steps=4", "lr=0.01", "out=sweep")
+    (run,) = Path("sweep").glob("*-*/")
+    original = Path(file).read_text()
+    written(file, f"# A remark.\n\n{original}")
+    score = cli("eval", run, "--trust", "--json").out
+
+    written(file, original.replace("0.1", "0.25"))
+    forget_modules()
+    for command in (
+        ["eval", run, "--trust"],
+        ["resume", run, "--trust", "steps=5"],
+        [*tiny_text, model, f"init_from={run}"],
+        ["-m", *small, model, "steps=4", "lr=0.01,0.02", "out=sweep"],
+    ):
+        assert f"{file} has changed" in cli(*command, code=2).err
+
+    forget_modules()
+    monkeypatch.syspath_prepend((run / "code").resolve())  # as the message advises
+    assert cli("eval", run, "--trust", "--json").out == score
+    forget_modules()

@@ -7,10 +7,14 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import exit_code, outcome, prose, records, snapshot, spawn, summary, write_to_full_disk
 
+from ivme_train.events import Listener
 from ivme_train.runs import checkpoint
+from ivme_train.runs.folder import RunFolder
+from ivme_train.runs.trained import find_weights
 
 FINAL = "checkpoints/step-00000020"
 
@@ -191,3 +195,47 @@ def test_planning_does_not_grow_with_the_steps(cli, small, run):
     assert "from step 16" in cli("resume", run, "steps=1e15", "dry_run=true").out
     shown = cli("-m", *small, "steps=1e15", "decay_frac=0.1,0.2", "dry_run=true").out
     assert f"job 1 at step {8 * 10**14 + 1:,}" in " ".join(shown.split())
+
+
+@pytest.mark.parametrize(
+    ("scores", "status", "step"),
+    [
+        ({16: 3.0, 20: 2.0}, "done", 20),
+        ({16: 2.0, 20: 3.0}, "done", 16),
+        ({8: 3.0, 16: 2.0}, "stopped", 20),  # cut off while it improved
+        ({16: 2.0, 18: 3.0}, "stopped", 16),  # cut off after it had got worse
+        ({8: 3.0, 16: 2.0}, "diverged", 16),
+        ({}, "stopped", 20),
+    ],
+)
+def test_which_weights_count_as_the_best(run, scores, status, step):
+    folder = RunFolder(run)
+    folder.log.replace({"step": at, "val_loss": bpb, "val_bpb": bpb} for at, bpb in scores.items())
+    folder.write_summary(summary(run) | {"status": status})
+    assert find_weights(run, Listener())[1].step == step
+    assert find_weights(run, Listener(), "last")[1].step == 20
+    os.truncate(run / "checkpoints/step-00000016/model.safetensors", 50)
+    assert find_weights(run, Listener())[1].step == 20
+
+
+def test_a_changed_token_file_is_refused_by_name(cli, small, monkeypatch):
+    monkeypatch.setattr("ivme_train.data.read.shards.BLOCK_TOKENS", 16)
+    monkeypatch.setattr("ivme_train.data.read.shards.SAMPLED_TOKENS", 16)
+    ids = np.random.default_rng(0).integers(0, 256, (2, 2000)).astype("<u2")
+    Path("shards").mkdir()
+    for name, part in zip("ab", ids, strict=True):
+        part.tofile(f"shards/{name}.bin")
+    options = [option for option in small if not option.startswith("model.vocab_size")]
+    options += ["data.format=tokens", "tokenizer.name=bytes", "data.path=shards"]
+    cli(*options, "steps=4", "out=run")
+
+    status, edited = os.stat("shards/b.bin"), ids[1].copy()
+    edited[777] ^= 1  # which the fingerprint's sample misses
+    edited.tofile("shards/b.bin")
+    os.utime("shards/b.bin", ns=(status.st_atime_ns, status.st_mtime_ns))
+    for command in (["resume", "run", "steps=5"], ["eval", "run"]):
+        assert "token file b.bin has changed" in cli(*command, code=2).err
+
+    os.remove("shards/b.bin")
+    ids[1].tofile("shards/renamed.bin")
+    cli("resume", "run", "steps=5")

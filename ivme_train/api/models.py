@@ -38,7 +38,10 @@ from ivme_train.runtime.cores import using_threads
 
 
 class _Warnings(Listener):
-    """Passes our warnings on as Python's."""
+    """Passes our warnings on as Python's, and prints notices to stderr."""
+
+    def notice(self, message: str) -> None:
+        print(message, file=sys.stderr)
 
     def warning(self, message: str) -> None:
         warnings.warn(message, stacklevel=5)
@@ -54,7 +57,7 @@ def load(
     Args:
         run: The folder of a run, a checkpoint or a sweep.
         device: Where the model goes.
-        step: "best", or the step of a kept checkpoint. By default it is the newest.
+        step: "last", or the step of a kept checkpoint. By default the weights are the best ones.
         trust: Import the class that the run's model._target_ names.
     """
     trained = open_trained(run, _Warnings(), device, step, trust)

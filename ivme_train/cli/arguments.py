@@ -196,8 +196,8 @@ def _with_model(
     parser.add_argument(
         "--step",
         type=lambda text: int(text) if text.isdecimal() else text,
-        metavar="best|N",
-        help="the weights with the best validation, or those of step N (default: the newest)",
+        metavar="best|last|N",
+        help="the weights with the best validation (the default), the last, or those of step N",
     )
     return parser
 

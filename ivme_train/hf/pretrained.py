@@ -30,7 +30,12 @@ from ivme_train.model.build import empty_model, weights_of
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
 from ivme_train.runs.folder import RunFolder, split_checkpoint
 from ivme_train.runs.sweep_index import is_sweep, read_jobs
-from ivme_train.runs.trained import find_weights, own_tokenizer, trained_context
+from ivme_train.runs.trained import (
+    find_weights,
+    own_tokenizer,
+    refuse_changed_model,
+    trained_context,
+)
 
 EMBEDDING_NAMES = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
 HEAD_NAMES = ("lm_head.weight", "embed_out.weight")
@@ -99,6 +104,7 @@ def open_pretrained(name: str, listener: Listener, sha256: str | None = None) ->
     path = user_path(name)
     if RunFolder(split_checkpoint(path)[0]).exists() or is_sweep(path):
         run, checkpoint = _with_hash(name, sha256) if sha256 else find_weights(path, listener)
+        refuse_changed_model(run, checkpoint)
         spec, tokenizer = checkpoint.spec, own_tokenizer(run, checkpoint)
         context = spec.seq_len if spec.inherit_seq_len else trained_context(spec)
         return FromRun(name, spec.model, tokenizer, checkpoint.sha256[WEIGHTS], context)

@@ -15,6 +15,8 @@ def migrate_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
     """Return the content of a checkpoint's state.json in today's form."""
     if isinstance(state.get("config"), dict):
         state["config"] = migrate_config(state["config"], version)
+    state.setdefault("code_sha256", {})
+    state.setdefault("shard_sha256", {})
     if version == 1:
         state["from_earlier_release"] = True
         for name in _ADDED_INPUTS:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ivme_train.config.checks import Call, check
@@ -26,6 +27,7 @@ from ivme_train.events import Listener
 from ivme_train.planning import cost, lengths
 from ivme_train.planning.sizing import sized, sized_as_before
 from ivme_train.planning.sources import Sources, TokenCounts, locate_inputs
+from ivme_train.runs import own_code
 from ivme_train.runs.checkpoint import Checkpoint, Inputs
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
@@ -77,6 +79,9 @@ def resolve(
     `resuming` says that the config is the earlier run's own, perhaps with some keys changed.
     """
     saved = earlier.spec if earlier else None
+    if earlier and earlier.checkpoint:  # Edited code could fail in any of the steps below.
+        code = earlier.checkpoint.inputs.code_sha256
+        own_code.refuse_changed_code(code, own_code.own_targets(config), Path(earlier.spec.out))
     must_fit = machine is None and not saved  # a run that has begun keeps its micro-batch
     if machine is None:
         from ivme_train.planning.this_machine import this_machine
@@ -91,11 +96,12 @@ def resolve(
     data = sources.dataset(spec, tokenizer, listener, _held_out(spec, earlier, listener))
     _refuse_short_text(data, spec.seq_len)
     tokens = TokenCounts.of(data)
+    inputs = Inputs.of(data, spec.data, _parent_sha256(spec, sources, earlier))
     return Run(
         spec=spec,
         machine=machine,
         data=data,
-        inputs=Inputs.of(data, spec.data, _parent_sha256(spec, sources, earlier)),
+        inputs=dataclasses.replace(inputs, code_sha256=own_code.code_hashes(spec)),
         expected_steps=lengths.expected_steps(spec, tokens, machine),
         most_steps=lengths.most_steps(spec, tokens),
         step_seconds=cost.step_seconds(spec, machine),

@@ -62,8 +62,10 @@ def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None
     if summary["val_bpb"] > summary["best_val_bpb"] + NOISE:
         finding = "Overfitting" if epochs > 1 else "Validation has been worse"
         score = f"which scored {summary['best_val_bpb']:.4f}"
-        display.notice(f"{finding} since step {best:,}, {score}. Its weights are kept:", "yellow")
-        display.notice(f"{sample} --step best", "bold")
+        display.notice(
+            f"{finding} since step {best:,}, {score}. Commands use those weights:", "yellow"
+        )
+        display.notice(sample, "bold")
         display.notice("Add text, or shorten the run." if epochs > 1 else "Try a lower lr.")
     elif not _has_learned(summary, folder) or summary["val_bpb"] >= min(earlier, default=math.inf):
         display.notice("The score has stopped improving. ivme-train tune looks for better rates.")

@@ -16,9 +16,12 @@ from typing import TYPE_CHECKING, Any
 from ivme_train.config.data import DataConfig
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset, joined_hash
+from ivme_train.data.shard_hashes import shard_hashes
 from ivme_train.errors import InputError
 from ivme_train.files import ABSENT, atomic, file_sha256, link_or_copy, read_json, sealed, unsealed
 from ivme_train.migrations import check_version, migrate, versioned
+from ivme_train.runs import own_code
+from ivme_train.runs.own_code import CodeHashes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,6 +63,10 @@ class Inputs:
     parent_sha256: str | None = None  # of init_from's weights
     source_fingerprints: dict[str, str] | None = None
     has_chats: bool | None = None
+    code_sha256: CodeHashes = field(default_factory=dict)  # of the user's own classes
+    # For each source of ready-made tokens, the name and the hash of each file. The fingerprint
+    # covers only a sample of their tokens.
+    shard_sha256: dict[str, list[list[str]]] = field(default_factory=dict)
 
     def changed_text(self, other: Inputs) -> tuple[str, str] | None:
         """Return the first pair of fingerprints that should be equal and are not, or None."""
@@ -70,6 +77,25 @@ class Inputs:
             *((ours[n], theirs[n]) for n in ours if n in theirs),
         ]
         return next((pair for pair in pairs if pair[0] != pair[1]), None)
+
+    def changed_shard(self, now: Inputs) -> str | None:
+        """Return the name of a token file that has changed or is gone. A renamed one has not."""
+        for source, files in self.shard_sha256.items():
+            if source in now.shard_sha256:
+                present = now.shard_sha256[source]
+            elif source == "":  # data.path may have become one source of a mixture.
+                present = [file for files in now.shard_sha256.values() for file in files]
+            else:
+                continue
+            hashes = {sha256 for _, sha256 in present}
+            for name, sha256 in files:
+                if sha256 not in hashes:
+                    return name
+        return None
+
+    def changed_file(self, now: Inputs) -> str | None:
+        """Return the name of a file of code or of tokens that has changed, or None."""
+        return own_code.changed_file(self.code_sha256, now.code_sha256) or self.changed_shard(now)
 
     @classmethod
     def of(cls, data: Dataset, config: DataConfig, parent_sha256: str | None = None) -> Inputs:
@@ -82,6 +108,9 @@ class Inputs:
             parent_sha256,
             each if config.sources else None,
             data.has_chats,
+            shard_sha256={
+                name: shard_hashes(source) for name, source in data.sources.items() if source.shards
+            },
         )
 
     def parent_differs(self, other: Inputs) -> bool:

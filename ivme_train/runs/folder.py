@@ -5,6 +5,7 @@
     held_out.json     the positions and hashes of the validation text
     metrics.jsonl     the log
     summary.json      the result, which is absent while the run is live
+    code/             a copy of the user's own code, if the run names any
     checkpoints/      one folder for each saved step
     earlier/          models that a resume has replaced, each as a run of its own
     damaged/          checkpoints that failed their checksums
@@ -58,6 +59,7 @@ from ivme_train.runs.checkpoint import (
 )
 from ivme_train.runs.log import Log
 from ivme_train.runs.moving import relocated
+from ivme_train.runs.own_code import COPY_FOLDER
 from ivme_train.runs.records import Record, Summary, is_summary
 from ivme_train.runtime.launch import program
 from ivme_train.text import command_line
@@ -144,6 +146,13 @@ class RunFolder:
         """Write config.yaml. From then on the folder counts as a run."""
         (self.path / "checkpoints").mkdir(exist_ok=True)
         write_text(self.path / CONFIG, yaml.safe_dump(versioned({})) + config_yaml(spec))
+
+    def write_code(self, sources: dict[str, str]) -> None:
+        """Keep a copy of these source files, by their relative paths. It is never imported."""
+        for name, text in sources.items():
+            path = self.path / COPY_FOLDER / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, text)
 
     # The tokenizer
 
@@ -335,6 +344,8 @@ class RunFolder:
             for name in (CONFIG, TOKENIZER, settings, HELD_OUT, LOG, SUMMARY):
                 if (self.path / name).is_file():
                     shutil.copyfile(self.path / name, partial / name)
+            if (self.path / COPY_FOLDER).is_dir():
+                shutil.copytree(self.path / COPY_FOLDER, partial / COPY_FOLDER)
             for step in kept:
                 copy = RunFolder(partial).checkpoint_path(step)
                 shutil.copytree(self.checkpoint_path(step), copy, copy_function=link_or_copy)

@@ -132,7 +132,8 @@ def is_record(value: object) -> bool:
 
 
 def is_summary(value: Summary) -> bool:
-    """Return whether a value is a summary. That of a run which is done must have its scores."""
+    """Return whether a value is a summary. A finished run has scores if it had text to score."""
     if not SummaryForm.fits(value):
         return False
-    return value["status"] != "done" or None not in (value["val_loss"], value["val_bpb"])
+    is_scored = value["status"] == "done" and value["data"].get("val_bytes") != 0
+    return not is_scored or None not in (value["val_loss"], value["val_bpb"])

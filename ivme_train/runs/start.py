@@ -12,6 +12,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
+from ivme_train.runs import own_code
 from ivme_train.runs.checkpoint import Checkpoint, Inputs
 from ivme_train.runs.folder import TOKENIZER, RunFolder
 from ivme_train.runs.history import (
@@ -104,6 +105,8 @@ def begin(start: Start, spec: RunSpec, inputs: Inputs, data: Dataset, listener: 
     is_extended = summary.get("status") == "done" and summary["steps"] != spec.steps
     folder.rewind(start.own.checkpoint.step if start.own else 0, is_extended, listener)
     folder.write_held_out(data.held_out)
+    for target in own_code.own_targets(spec):
+        folder.write_code(own_code.source_files(target))
     folder.write_spec(spec)
     origin = start.trunk or start.own
     records = carried_records(origin.folder.log, origin.checkpoint, spec) if origin else []
@@ -115,6 +118,12 @@ def begin(start: Start, spec: RunSpec, inputs: Inputs, data: Dataset, listener: 
 
 def refuse_other_inputs(checkpoint: Checkpoint, spec: RunSpec, now: Inputs) -> None:
     """Raise InputError if the text or the parent's weights differ from the checkpoint's."""
+    shard = checkpoint.inputs.changed_shard(now)
+    if shard:
+        raise InputError(
+            f"The token file {shard} has changed or is gone since this run began. Restore it, "
+            "point data.path at the original, or choose another out=."
+        )
     changed = checkpoint.inputs.changed_text(now)
     if changed:
         before, after = changed
@@ -172,6 +181,7 @@ def _best_trunk(
             found is not None
             and found.step > beyond
             and not found.inputs.changed_text(inputs)
+            and not found.inputs.changed_file(inputs)
             and found.inputs.tokenizer_sha256 in (None, inputs.tokenizer_sha256)
             and found.inputs.parent_sha256 == inputs.parent_sha256
             and not differences(found.spec, spec, Role.DEFINES)

@@ -6,6 +6,7 @@ model may not change.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
@@ -61,9 +62,16 @@ def refuse_other_inputs(path: Path, jobs: Sequence[Job], saved: Sequence[SavedJo
 
     distinct = {input_settings(job.spec): job for job in jobs}
     now = {key: job.run.inputs for key, job in distinct.items()}
+    code = {name: files for job in jobs for name, files in job.run.inputs.code_sha256.items()}
     for old in saved:
         inputs = now.get(input_settings(old.config)) if old.config else None
         if inputs and old.config and old.inputs:
+            file = old.inputs.changed_file(dataclasses.replace(inputs, code_sha256=code))
+            if file:
+                raise InputError(
+                    f"{file} has changed since {old.folder.path} was trained with it. "
+                    "Restore it, or choose another out=."
+                )
             if inputs.changed_text(old.inputs):
                 raise InputError(
                     f"The data's fingerprint has changed since {old.folder.path} was trained. "

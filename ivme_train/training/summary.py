@@ -72,7 +72,7 @@ def warn_if_worse_than_parent(summary: Summary, listener: RunListener) -> None:
     advice = "Keep the parent, or try a lower lr or more text."
     best = summary.get("best_val_bpb") or score
     if best < parent:
-        advice = f"Step {summary['best_step']:,} scored {best:.4f}: use it with --step best."
+        advice = f"Step {summary['best_step']:,} scored {best:.4f}, and commands use those weights."
     listener.warning(
         f"The result is worse than its parent: {score:.4f} bits per byte against "
         f"{parent:.4f}. {advice}"
