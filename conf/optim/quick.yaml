@@ -5,7 +5,7 @@ defaults: [muon_tuned, _self_]
 
 lr: 0.009
 adamw_lr: 0.005
-decay_frac: 0.9
+decay_frac: 0.0 # a constant rate, since the recipe averages the weights
 
 optim:
   muon:

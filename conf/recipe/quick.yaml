@@ -6,6 +6,7 @@ defaults:
 
 batch_size: 4
 softmax_samples: 768
+weight_average: true
 tf32: true
 
 tokenizer:

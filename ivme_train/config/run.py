@@ -54,6 +54,7 @@ class Config(Section):
     inherit_seq_len: Annotated[Flag, Role.FREE] = False
     grad_clip: Positive | None
     softmax_samples: Count | None = None
+    weight_average: Flag = False
     seed: Index
     init_from: Text | None
     device: Annotated[Literal["auto", Device], Role.RUNTIME]

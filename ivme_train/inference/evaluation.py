@@ -183,6 +183,7 @@ def score_data(
     facts = data.facts
     steps = opened.checkpoint.step if isinstance(opened, Trained) else 0
     overall = validation_record(found, mixture, steps)
+    del overall["val_blocks"]
     if overall["val_loss"] > LARGEST_LOSS:
         raise IvmeError("The model's loss is enormous: its run has diverged.")
     return overall | {

@@ -18,6 +18,7 @@ RENAMED: dict[str, str] = {}
 ADDED: dict[str, Any] = {
     "lr_scale": 1.0,
     "softmax_samples": None,
+    "weight_average": False,
     "stats": "groups",
     "eval_from": None,
     "tf32": False,

@@ -95,10 +95,11 @@ def peak_bytes(spec: RunSpec, processes: int) -> int:
 
 
 def checkpoint_bytes(spec: RunSpec) -> int:
-    """Return the size of the weights and the moments, of which AdamW has two and Muon one."""
+    """Return the size of the weights, their average and the moments: AdamW's two, Muon's one."""
     count = parameters(spec.model)
     moments = 2 * count.total - (count.body if spec.optim.uses("muon") else 0)
-    return FP32_BYTES * (count.total + moments)
+    average = count.total if spec.weight_average else 0
+    return FP32_BYTES * (count.total + average + moments)
 
 
 def _update_bytes(spec: RunSpec) -> int:

@@ -55,7 +55,8 @@ def close(summary: Summary, folder: RunFolder, world: World, listener: RunListen
                 saved = Checkpoint.open(folder.checkpoint_path(summary["steps"]))
                 summary["weights_sha256"] = saved.sha256[WEIGHTS]
             best = folder.best_validation()
-            summary |= {"best_step": best.get("step"), "best_val_bpb": best.get("val_bpb")}
+            for key in ("step", "val_bpb", "val_blocks"):
+                summary[f"best_{key}"] = best.get(key)
             folder.write_summary(summary)
     except OSError as error:
         if summary["status"] != "failed":  # otherwise the first failure is the one to report

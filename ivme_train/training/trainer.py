@@ -33,6 +33,7 @@ from ivme_train.runtime.seeding import seeded
 from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
 from ivme_train.runtime.world import World
 from ivme_train.training import health, metrics, summary
+from ivme_train.training.average import WeightAverage, share_of_step
 from ivme_train.training.batch import Batch, Loader
 from ivme_train.training.checkpointer import Checkpointer
 from ivme_train.training.clock import Clock, fixed_if_due
@@ -101,6 +102,7 @@ class Trainer:
         for group in self.groups:
             for parameter in group.parameters.values():
                 parameter.requires_grad_(group.rule.optimizer != "frozen")
+        self.average = WeightAverage(self.model, state.optimizer) if spec.weight_average else None
         self.shards = MuonShards(self.groups, world)
         # Newton-Schulz squares numbers that are already too small for fp16.
         dtype = torch.float32 if spec.precision == "fp16" else devices.DTYPES[spec.precision]
@@ -131,7 +133,11 @@ class Trainer:
         batch = self.loader.batch(step)
         multiplier = self.schedule.multiplier(step - 1)
         if self.optimizer.is_asynchronous:
+            # A captured step would repeat any number that it had not read from the batch.
             batch.shared["multiplier"] = devices.pinned(torch.tensor(multiplier), self.device)
+        if self.average:
+            share = torch.tensor(share_of_step(step))
+            batch.shared["average_share"] = devices.pinned(share, self.device)
         if self.loss_scale:
             self.loss_scale.grow_if_due(step)
         is_logged = logs_at(step, self.spec)
@@ -148,7 +154,7 @@ class Trainer:
         return measured
 
     def _update(self, step: int, multiplier: float, is_logged: bool, batch: Batch) -> Metrics:
-        """Do a step's work on the device: the backward pass, clipping and the optimizers."""
+        """Do a step's work on the device: the gradient, clipping, the update and the average."""
         scale = self.loss_scale.value if self.loss_scale else None
         loss = self.world.sum(self.gradients.backward(self.objective, batch, scale))
         if scale is not None:
@@ -163,6 +169,8 @@ class Trainer:
         rate = batch.shared.get("multiplier", multiplier)
         self.optimizer.step(step, rate, skip, meter.errors if meter else None)
         self.shards.share_weights()
+        if self.average:
+            self.average.update(torch.where(skip, 0, batch.shared["average_share"]))
         if self.loss_scale:
             self.loss_scale.update(overflowed=skip & loss.isfinite())
         return Metrics.of(loss, group_norms, scale, meter)
@@ -215,10 +223,10 @@ class Trainer:
 
         scores = self.validate()
         self.checkpointer.prune(self.spec)
+        # Without any clean held-out text there is no score, and the training loss stands in.
+        loss = scores["val_loss"] if self.data.facts.val_tokens else self._last_loss
         vocab_size = self.spec.model.vocab_size
-        if health.ended_badly(
-            scores["val_loss"], progress, self.groups, self.data, self._last_loss, vocab_size
-        ):
+        if health.ended_badly(loss, progress, self.groups, self.data, self._last_loss, vocab_size):
             return health.diagnosis(progress, self.groups, self.spec)
         self.watch()
         return {"status": "done"} | scores
@@ -257,6 +265,10 @@ class Trainer:
             self.folder.log.append(record)
             self.listener.logged(record)
 
+    def _as_result(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this context the model is the run's result: the average, if the run has one."""
+        return self.average.applied() if self.average else contextlib.nullcontext()
+
     def score(self) -> Record:
         """Return the model's scores on the held-out text."""
         score = functools.partial(
@@ -270,7 +282,8 @@ class Trainer:
         )
         self.model.eval()
         try:
-            scores = {name: score(source) for name, source in self.data.sources.items()}
+            with self._as_result():
+                scores = {name: score(source) for name, source in self.data.sources.items()}
         finally:
             self.model.train()
         return validation_record(scores, self.loader.mixture, self.progress.step)
@@ -282,13 +295,15 @@ class Trainer:
         self.clock.validation_seconds = time.monotonic() - started
         record = {"step": self.progress.step} | scores
         self._log(record)
-        self.checkpointer.keep_if_best(record, self.progress, weights_of(self.model))
+        with self._as_result():
+            self.checkpointer.keep_if_best(record, self.progress, weights_of(self.model))
         return scores
 
     def watch(self) -> None:
         """Log the samples and benchmark scores that the `watch` settings ask for."""
         if self._watch:
-            self._log({"step": self.progress.step} | self._watch(self.model))
+            with self._as_result():
+                self._log({"step": self.progress.step} | self._watch(self.model))
 
     def save(self) -> None:
         """Write a checkpoint of this step, unless there is one."""
@@ -297,8 +312,11 @@ class Trainer:
         # Only Muon's state is divided among the ranks.
         muon = self.world.merged_on_leader(self.optimizer.muon_tensors())
         optimizer = muon | self.optimizer.other_tensors()
+        if self.average:
+            optimizer |= self.average.latest_tensors()
         self.progress.wall_seconds = self.clock.seconds
-        self.checkpointer.save(self.spec, self.progress, weights_of(self.model), optimizer)
+        with self._as_result():
+            self.checkpointer.save(self.spec, self.progress, weights_of(self.model), optimizer)
 
     def _fix_length_if_due(self, minutes: float, ahead: int) -> None:
         """Turn a length in minutes into steps, at the last moment before the decay must begin."""

@@ -136,7 +136,8 @@ def validation_record(
     The overall score is over all the text, so no source's weight has a say. With the `mixture` that
     trained up to `step`, each named source also gets its own.
     """
-    overall = _figures(list(scores.values()))
+    in_order = [scores[name] for name in sorted(scores) if scores[name].tokens]
+    overall = _figures(in_order) | {"val_blocks": _blocks(in_order)}
     if "" in scores or not mixture:
         return overall
     seen, epochs = mixture.windows_seen(step), mixture.epochs(step)
@@ -147,7 +148,17 @@ def validation_record(
     return overall | {"sources": sources}
 
 
+def _blocks(scores: list[Score]) -> dict[str, list[float]] | None:
+    """Return the loss and the size of every block, by which two runs are compared."""
+    nats = [round(float(value), 4) for score in scores for value in score.block_nats]
+    sizes: list[float] = [int(value) for score in scores for value in score.block_bytes]
+    return {"nats": nats, "bytes": sizes} if nats and all(map(math.isfinite, nats)) else None
+
+
 def _figures(scores: list[Score]) -> Record:
+    """Return the loss, the bits per byte and their error. Without any text, there is no number."""
+    if not any(score.bytes for score in scores):
+        return {"val_loss": None, "val_bpb": None, "val_bpb_stderr": None}
     nats = sum(score.nats for score in scores)
     deviation = math.sqrt(sum(score.variance for score in scores))
     text_bytes = sum(score.bytes for score in scores)

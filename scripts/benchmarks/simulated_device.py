@@ -59,6 +59,14 @@ class DeviceTensor(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _run(op, args, kwargs or {})
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Any) -> None:
+        self.host = other.host
+
     def tolist(self) -> Any:
         return self.cpu().tolist()
 
