@@ -30,12 +30,12 @@ def said(scores, keys=("lr",), **more):
 @pytest.mark.parametrize(
     ("low", "high", "verdict"),
     [
-        ([1.501], [1.5], "ties with 2: they differ by less than the noise between seeds"),
+        ([1.501], [1.5], "ties with 2: the 95% interval"),
         ([1.52], [1.5], "Add higher"),
         ([1.5], ["diverged"], "Add lower"),
         ([1.5], ["pending"], ""),
-        ([1.5, 1.56], [1.49, 1.53], "standard deviation is 0.036"),
-        ([1.503, 1.5031], [1.5, 1.5001], "Add higher"),
+        ([1.5, 1.56], [1.49, 1.53], "ties with 2"),
+        ([1.503, 1.603], [1.5, 1.6001], "Add higher"),
     ],
 )
 def test_an_edge_must_beat_the_noise(low, high, verdict):
@@ -43,22 +43,18 @@ def test_an_edge_must_beat_the_noise(low, high, verdict):
     assert verdict in text and ("edge" in text) == ("Add" in verdict)
 
 
-def test_a_lead_is_compared_with_the_standard_error_of_the_text():
-    scores = {(1,): [1.5], (2,): [1.503], (3,): [1.52], (4,): [1.54]}
-    text = said(scores, val_bpb_stderr=0.03)
-    assert "ties with 2:" in text and "leads 3 by less than the noise of the validation" in text
-    assert "standard error of 0.03 " in text
-    assert "validation text" not in said(scores, val_bpb_stderr=0.01) + said(scores)
-    assert "leads" not in said({(1,): [1.5], (2,): [1.52, "diverged"]}, val_bpb_stderr=0.03)
+def test_ranks_that_are_worse_than_bigram_counts_are_named():
+    scores = {(1,): [2.5], (2,): [2.9], (3,): [3.1]}
+    assert "scores 3.0000 on this text. It beats rank 3." in said(scores, bigram_val_bpb=3.0)
+    assert "Even rank 1 is worse than counting bigrams" in said(scores, bigram_val_bpb=2.0)
 
 
 @pytest.mark.parametrize(
     ("second", "verdict"),
     [
         (2.1, "No trial of the same length beat the starting settings."),
-        (1.998, "0.0020 bits per byte on the starting settings, less than the noise between"),
-        (1.99, "less than the noise of the validation text, a standard error of 0.02 "),
-        (1.9, ""),
+        (1.998, "gained 0.0020 ± 0.0050 bits per byte, which is a tie"),
+        (1.9, "gained 0.1000 ± 0.0050 bits per byte, which is better"),
     ],
 )
 def test_a_search_says_when_it_gained_less_than_the_noise(second, verdict):
@@ -69,15 +65,15 @@ def test_a_search_says_when_it_gained_less_than_the_noise(second, verdict):
             None,
             {"name": name},
             "done",
-            {"val_bpb": score, "val_bpb_stderr": 0.02, "steps": steps},
+            {"val_bpb": score, "steps": steps},
             SimpleNamespace(step_tokens=8),
             sweep=Path(),
             job=SavedJob(None, name),
         )
-        for name, (steps, score) in (jobs | {"winner-": (40, 1.0)}).items()
+        for name, (steps, score) in (jobs | {"winner-": (40, 1.7)}).items()
     ]
     text = " ".join(findings(rank(entries)))
-    assert verdict in text and bool(text) == bool(verdict)
+    assert verdict in text and rank(entries)[0].values == {"name": "winner-"}
 
 
 def test_each_optimizer_has_its_own_best_and_edges():
@@ -112,7 +108,7 @@ def test_a_report_on_two_sweeps_keeps_their_names_and_seeds(cli, small):
     for name, optim in {"one": "adamw", "two": "muon_tuned"}.items():
         cli("-m", *small, "steps=4", f"optim={optim}", "seed=0,1", f"out={name}")
     shown = cli("report", "one", "two").out
-    assert shown.count("2 done") == shown.count("±") == 2 and re.search(r"^\d +two ", shown, re.M)
+    assert shown.count("2 done") == 2 and re.search(r"^\d +two ", shown, re.M)
 
 
 def test_the_starved_embedding_hint_comes_before_a_sweep(cli, small):

@@ -1,19 +1,21 @@
 import csv
+import itertools
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
-from helpers import exit_code, prose, records, spawn, summary
+from helpers import exit_code, prose, records, spawn, summary, written
 from matplotlib.colors import to_hex
 
 from ivme_train.reporting import figures
 from ivme_train.reporting.curves import loss_figure, read_curves
-from ivme_train.runs.entries import read_entries
+from ivme_train.runs.entries import read_entries, short_paths
 from ivme_train.runs.folder import RunFolder
 
 HOSTILE = ["=SUM(A1) $x$ [red]", "<img src=x onerror=document.title='run'>\x1b[2J"]
@@ -45,7 +47,9 @@ def variant(trained, name, shift=0.0, status="done", **settings):
     shifted = ("loss", "val_loss")
     folder.log.replace([r | {k: r[k] + shift for k in shifted if k in r} for r in folder.log])
     score = summary(trained)["val_bpb"] + shift
-    folder.write_summary(summary(trained) | {"status": status, "val_bpb": score})
+    folder.write_summary(
+        summary(trained) | {"status": status, "val_bpb": score, "val_blocks": None}
+    )
     return folder.path
 
 
@@ -251,3 +255,40 @@ def test_curves_end_and_branch_where_the_runs_do_in_one_unit(cli, small, recwarn
         assert (40, pytest.approx(bits * records(entry.folder.path)[-1]["loss"])) in points
     assert [line.get_xdata()[0] for line in training.lines if line.get_marker() == "o"] == [17]
     assert training.get_ylim() == validation.get_ylim()
+
+
+def test_a_report_holds_no_absolute_path(cli, small, tmp_path):
+    paths = [written(tmp_path / owner / "my text.txt", prose(300)) for owner in ("ann", "bob")]
+    sweep = ["-m", *small, "steps=4", "data.path=" + ",".join(map(str, paths)), "out=sweep"]
+    cli(*sweep)
+    mixture = f"data.sources={{a:{{path:'{paths[0]}'}}}}"
+    cli(*small[:-1], "steps=4", mixture, "out=mixed")
+    cli("report", "sweep", "mixed")
+    for text in (page(), page("sweep/report.html"), page("sweep/leaderboard.csv")):
+        assert tmp_path.name not in text and "ann/my text.txt" in text and "bob/my text.txt" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "short"),
+    [
+        ("/home/ann/a.txt,/home/ann/books/*.md", "a.txt,*.md"),
+        ("{one:{path:[/home/ann/a.txt,'/data/b c']}}", "{one:{path:[a.txt,'b c']}}"),
+        (r"C:\Users\ann\model.py:Net", "model.py:Net"),
+        ("hf://datasets/ann/books", "hf://datasets/ann/books"),
+        ("books/a.txt", "books/a.txt"),
+    ],
+)
+def test_only_absolute_paths_are_shortened(text, short):
+    assert short_paths([text])(text) == short
+
+
+@pytest.mark.parametrize("steps", [1, 7, 399, 400, 20_001])
+def test_a_long_log_is_thinned_evenly_in_flat_memory(trained, steps):
+    first, log = records(trained)[0], RunFolder(Path()).log
+    log.path.write_text("".join(json.dumps(first | {"step": s}) + "\n" for s in range(steps)))
+    tracemalloc.start()
+    kept = [record["step"] for record in log.thinned(400)[0]]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert min(steps, 200) <= len(kept) <= 400 and (kept[0], kept[-1]) == (0, steps - 1)
+    assert len({b - a for a, b in itertools.pairwise(kept[:-1])}) <= 1 and peak < 6e6

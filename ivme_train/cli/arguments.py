@@ -172,6 +172,20 @@ def _report() -> argparse.ArgumentParser:
     parser.add_argument(
         "--out", help="the HTML file (default: report.html in DIR, or here for several)"
     )
+    parser.add_argument(
+        "--baseline",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="give each other setting a verdict against this one; repeat it for several keys",
+    )
+    parser.add_argument(
+        "--flops",
+        type=float,
+        metavar="C",
+        help="the budget that a scaling law plans for (10 times the largest run's)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON alone")
     return parser
 
 

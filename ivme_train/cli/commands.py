@@ -117,7 +117,10 @@ def report(arguments: Namespace) -> int:
     """Compare runs and sweeps."""
     from ivme_train.api.reports import report
 
-    report(arguments.folders, arguments.out)
+    options = _take(arguments, "out", "baseline", "flops")
+    result = report(arguments.folders, **options, quiet=arguments.json)
+    if arguments.json:
+        print(json.dumps(result.data, indent=2))
     return 0
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ivme_train.config.run import RunSpec
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.display import Display, validation_text
+from ivme_train.reporting.setup import bigram_score, overlap_words
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Summary
@@ -30,10 +31,7 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
             f"Steps skipped for a non-finite loss or gradient: {summary['skipped_steps']:,}"
         )
     if summary["status"] == "done":
-        display.notice(f"\nDone: {validation_text(summary)}", "bold green")
-        parent = summary.get("parent_val_bpb")
-        if parent and summary["val_bpb"] <= parent:
-            display.notice(f"The model from init_from scored {parent:.4f}.")
+        _show_scores(display, summary)
     if display.run and sample is not None:
         lines = [line for line in sample.splitlines() if line.strip()][:SAMPLE_LINES]
         if display.run.data.has_chats:
@@ -41,8 +39,49 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
         else:
             display.notice("Sample:")
             display.notice("".join(f"  {line}\n" for line in lines), "italic")
-        _show_verdict(display, summary, folder)
+        if summary["val_bpb"] is not None:
+            _show_verdict(display, summary, folder)
     display.notice(f"Run folder: {folder.path}")
+
+
+def _show_scores(display: Display, summary: Summary) -> None:
+    """Print the final score, what it leaves out, and the scores that it can be measured against."""
+    score = summary["val_bpb"]
+    if score is None:
+        display.notice("\nDone.", "bold green")
+        display.notice(
+            "No validation score: all the held-out text is also in the training text. To get one, "
+            "give other text as data.val_path.",
+            "yellow",
+        )
+        return
+    display.notice(f"\nDone: {validation_text(summary)}", "bold green")
+    if overlap := overlap_words(summary):
+        display.notice(f"{overlap}.")
+    if summary.get("clean_val_bpb"):
+        display.notice(f"The clean score is {summary['clean_val_bpb']:.4f} bits per byte.", "bold")
+    elif "clean_val_bpb" in summary:
+        display.notice("No text is left for a clean score.", "yellow")
+
+    yardstick = bigram_score(summary)
+    if yardstick and min(score, summary["best_val_bpb"] or score) > yardstick:
+        display.notice(
+            f"This is worse than counting bigrams, which scores {yardstick:.4f} on the same text.",
+            "yellow",
+        )
+    elif yardstick:
+        display.notice(f"Counting bigrams scores {yardstick:.4f} on the same text.")
+
+    parent = summary.get("parent_val_bpb")
+    if parent and score <= parent:
+        display.notice(f"The model from init_from scored {parent:.4f}.")
+    if parent_text := summary.get("parent_text"):
+        now, before = parent_text["val_bpb"], parent_text["parent_val_bpb"]
+        display.notice(
+            f"On its parent's held-out text it scores {now:.4f}, where the parent scored "
+            f"{before:.4f}.",
+            "yellow" if now > before + NOISE else "",
+        )
 
 
 def _trust(folder: RunFolder) -> str:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import io
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 
 from ivme_train.text import printable
@@ -38,6 +41,17 @@ STYLE: Any = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
+
+
+Titled = tuple[str, str, Figure]  # a figure with its title and its caption
+
+
+def drawn(make: Callable[[], Iterable[Titled]]) -> list[tuple[str, str, str]]:
+    """Make some figures in the report's style, and return each one's title, caption and SVG."""
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        # The browser draws the text, with its own fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        return [(title, caption, svg(figure)) for title, caption, figure in make()]
 
 
 def svg(figure: Figure) -> str:

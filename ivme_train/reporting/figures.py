@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
-
-import matplotlib
-from matplotlib.figure import Figure
 
 from ivme_train.reporting.curves import (
     Curve,
@@ -16,22 +12,18 @@ from ivme_train.reporting.curves import (
     read_curves,
     score_figure,
 )
-from ivme_train.reporting.drawing import STYLE, svg
+from ivme_train.reporting.drawing import Titled, drawn
 from ivme_train.reporting.findings import scans
 from ivme_train.reporting.grids import heat_map, rates_by_width, responses
 from ivme_train.reporting.leaderboard import Board, boards
 from ivme_train.runs.entries import Entry
 
 MOST_BENCHMARKS = 12
-Titled = tuple[str, str, Figure]  # a figure with its title and its caption
 
 
 def figures(entries: list[Entry]) -> list[tuple[str, str, str]]:
     """Return each figure's title, caption and SVG."""
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        # The browser draws the text, with its own fonts.
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        return [(title, caption, svg(figure)) for title, caption, figure in _figures(entries)]
+    return drawn(lambda: _figures(entries))
 
 
 def _figures(entries: list[Entry]) -> Iterator[Titled]:

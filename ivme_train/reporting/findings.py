@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ivme_train.config.run import LENGTHS
+from ivme_train.reporting.setup import bigram_score
 from ivme_train.runs.ranking import Row
 from ivme_train.runs.sweep_index import TRIAL, UNTUNED, WINNER
-from ivme_train.sweeps.comparison import is_tie, is_within_standard_error, seed_noise
+from ivme_train.sweeps.axes import is_number
+from ivme_train.sweeps.comparison import compare, is_tie
 
 TIES_NAMED = 3
 RATE_KEYS = ("lr", "lr_scale", "adamw_lr")
-
-
-def is_number(value: Any) -> bool:
-    """Return whether a setting's value is a number. True and false are not."""
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def saw_unequal_text(rows: list[Row]) -> bool:
@@ -29,14 +26,13 @@ def saw_unequal_text(rows: list[Row]) -> bool:
 
 def findings(rows: list[Row]) -> Iterator[str]:
     """Yield sentences about a ranking. `rows` were scored on one text, and are best first."""
-    best = rows[0].entries[0]
-    noise = seed_noise(rows)
     if rows[0].mean is None:
         return
-    if best.in_search and "run" not in rows[0].values:
+    yield from _against_bigrams(rows)
+    if rows[0].entries[0].in_search and "run" not in rows[0].values:
         yield from _search_findings(rows)
         return
-    yield from _close_ranks(rows, noise)
+    yield from _ties(rows)
     if "run" not in rows[0].values:
         optimizers = by_optimizer(rows)
         for name, own in optimizers.items():
@@ -45,33 +41,34 @@ def findings(rows: list[Row]) -> Iterator[str]:
                 others = [f"{k}={v}" for k, v in own[0].values.items() if not _names_optimizer(k)]
                 where = f" at {' '.join(others)}" if others else ""
                 yield f"Best{whose}: {own[0].mean:.4f}{where}."
-            yield from _edges(own, noise, whose)
+            yield from _edges(own, whose)
 
 
-def _close_ranks(rows: list[Row], noise: tuple[float, int]) -> Iterator[str]:
-    """There are two kinds of noise: that of the seed, and that of the choice of text."""
-    best, others = rows[0], list(enumerate(rows, 1))[1:]
-    tied = [place for place, row in others if is_tie(best, row, noise)]
-    if tied:
-        reason = "they differ by less than the noise between seeds, which we take as"
-        if noise[1]:
-            reason = "the gap is within the noise of so few seeds, whose standard deviation is"
-        yield f"Rank 1 ties with {_listed(tied)}: {reason} {noise[0]:.2g} bits per byte."
-    close = [(n, row) for n, row in others if n not in tied and is_within_standard_error(best, row)]
-    if close:
+def _against_bigrams(rows: list[Row]) -> Iterator[str]:
+    """Give the yardstick, and name the ranks that are worse than that of their own tokens."""
+    yardstick = bigram_score(rows[0].entries[0].summary)
+    worse = [
+        place
+        for place, row in enumerate(rows, 1)
+        if row.mean and row.mean > (bigram_score(row.entries[0].summary) or math.inf)
+    ]
+    if yardstick and 1 in worse:
         yield (
-            f"Rank 1 leads {_listed([place for place, _ in close])} by less than the noise "
-            + _text_noise([best, *(row for _, row in close)])
+            f"Even rank 1 is worse than counting bigrams, which scores {yardstick:.4f} on this "
+            "text. Train for longer, or try other rates."
         )
+    elif yardstick:
+        beaten = f" It beats rank {_listed(worse)}." if worse else ""
+        yield f"Counting bigrams scores {yardstick:.4f} on this text.{beaten}"
 
 
-def _text_noise(rows: list[Row]) -> str:
-    error = max(row.standard_error or 0 for row in rows)
-    return (
-        f"of the validation text, a standard error of {error:.2g} bits per byte. Part of that "
-        "error is common to runs scored on one text, so the order is likely but not certain. "
-        "More validation text would settle it."
-    )
+def _ties(rows: list[Row]) -> Iterator[str]:
+    """Name the ranks that tie with the first, and say what the intervals leave out."""
+    differences = {place: compare(row, rows[0]) for place, row in enumerate(rows[1:], 2)}
+    tied = [place for place, found in differences.items() if found and found.verdict == "tie"]
+    if tied:
+        yield f"Rank 1 ties with {_listed(tied)}: the 95% interval of the difference holds 0."
+    yield from dict.fromkeys(d.caveat for d in differences.values() if d and d.caveat)
 
 
 def _listed(places: list[int]) -> str:
@@ -80,28 +77,36 @@ def _listed(places: list[int]) -> str:
 
 
 def _search_findings(rows: list[Row]) -> Iterator[str]:
-    """Say whether a search has gained anything over its starting settings."""
-    trials = [row for row in rows if row.entries[0].is_trial]
-    full_length = [row for row in rows if not row.entries[0].is_trial]
-    if any(_dir(row).startswith(WINNER) and row.diverged for row in full_length):
+    """Say what a search has gained over its starting settings."""
+    winner, untuned, first = (
+        next((row for row in rows if _dir(row).startswith(prefix)), None)
+        for prefix in (WINNER, UNTUNED, f"{TRIAL}01-")
+    )
+    if winner and winner.diverged:
         yield "The trials' winner diverged at full length."
-    if full_length and full_length[0].scores and _dir(full_length[0]).startswith(UNTUNED):
+    if untuned is rows[0]:
         yield "At full length the starting settings are the best, so they are the result."
-        return
-    first = next((row for row in trials if _dir(row).startswith(f"{TRIAL}01-")), None)
-    if not first or first.mean is None or len(trials) < 2:
-        return
-    # The trials of a second round are at least twice as long, and do not compare.
-    limit = 1.5 * (first.entries[0].tokens or 0)
-    best = next((row for row in trials if (row.entries[0].tokens or 0) <= limit), first)
-    gain, noise = first.mean - (best.mean or 0), seed_noise([])
-    lead = f"The trials gained {gain:.4f} bits per byte on the starting settings"
-    if best is first:
-        yield "No trial of the same length beat the starting settings."
-    elif is_tie(best, first, noise):
-        yield f"{lead}, less than the noise between seeds, which we take as {noise[0]}."
-    elif is_within_standard_error(best, first):
-        yield f"{lead}, less than the noise {_text_noise([best, first])}"
+    elif winner and untuned:
+        yield from _gain("At full length, tuning", winner, untuned)
+    elif first and first.scores:
+        # The trials of a second round are at least twice as long, and do not compare.
+        limit = 1.5 * (first.entries[0].tokens or 0)
+        trials = (row for row in rows if row.entries[0].is_trial)
+        best = next(row for row in trials if (row.entries[0].tokens or 0) <= limit)
+        if best is first:
+            yield "No trial of the same length beat the starting settings."
+        else:
+            yield from _gain("In the trials, tuning", best, first)
+
+
+def _gain(subject: str, tuned: Row, start: Row) -> Iterator[str]:
+    difference = compare(tuned, start)
+    if difference:
+        verdict = "a tie" if difference.verdict == "tie" else difference.verdict
+        yield (
+            f"{subject} gained {-difference.mean:.4f} ± {difference.margin:.4f} bits per byte, "
+            f"which is {verdict}. That 95% interval leaves out the noise between seeds."
+        )
 
 
 def _dir(row: Row) -> str:
@@ -124,7 +129,7 @@ def by_optimizer(rows: list[Row]) -> dict[str, list[Row]]:
     return groups
 
 
-def _edges(rows: list[Row], noise: tuple[float, int], whose: str) -> Iterator[str]:
+def _edges(rows: list[Row], whose: str) -> Iterator[str]:
     """Point out a best value at the edge of its range, if it clearly won on equal terms."""
     best = rows[0]
     for key, value in best.values.items() if best.scores else ():
@@ -139,7 +144,7 @@ def _edges(rows: list[Row], noise: tuple[float, int], whose: str) -> Iterator[st
                 f"The values of {key}{whose} saw different amounts of text. To compare them, "
                 "give the length as tokens= or minutes=."
             )
-        elif value in (min(tried), max(tried)) and not is_tie(best, rival, noise):
+        elif value in (min(tried), max(tried)) and not is_tie(best, rival):
             side = "lower" if value == min(tried) else "higher"
             yield f"The best {key}{whose}, {value}, is at the edge of the range. Add {side} values."
 
@@ -186,7 +191,6 @@ def scans(rows: list[Row]) -> list[Scan]:
 
 def best_rates(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the cells of a table of the best rate for each width."""
-    noise = seed_noise(rows)
     cells = []
     for scan in scans(rows):
         width = f"{scan.width} {scan.optimizer}".strip()
@@ -195,7 +199,7 @@ def best_rates(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
             cells.append([width, "-", "-", f"every {scan.key} diverged"])
             continue
         best, note = scan.rows[rate], ""
-        tied = [r for r, row in scan.rows.items() if r != rate and is_tie(best, row, noise)]
+        tied = [r for r, row in scan.rows.items() if r != rate and is_tie(best, row)]
         if tied:
             note = "ties with " + ", ".join(f"{other:g}" for other in sorted(tied))
         elif rate in (min(scan.rows), max(scan.rows)):

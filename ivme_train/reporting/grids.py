@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ivme_train.reporting.drawing import COLOURS, WIDTH, label
-from ivme_train.reporting.findings import Scan, is_number
+from ivme_train.reporting.findings import Scan
 from ivme_train.runs.ranking import Row
+from ivme_train.sweeps.axes import is_number
 
 
 def _ordered(rows: list[Row], key: str) -> list[Any]:

@@ -11,8 +11,9 @@ from pathlib import Path
 from ivme_train.migrations.reports import is_unsealed_report
 from ivme_train.outputs import check_replaceable, replacing
 from ivme_train.reporting.findings import best_rates, findings
-from ivme_train.reporting.leaderboard import APART, SHOWN_KEYS, Board, boards
+from ivme_train.reporting.leaderboard import APART, BEHIND, SHOWN_KEYS, Board, boards
 from ivme_train.reporting.setup import common_setup, setup
+from ivme_train.reporting.verdicts import Verdicts
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import Row
 from ivme_train.text import printable
@@ -33,7 +34,8 @@ th, td { padding: .25em 1em .25em .4em; text-align: left; white-space: nowrap;
 th { position: sticky; top: 0; background: #fff; border-color: #222; }
 .best { font-weight: 600; background: #eef6fb; }
 .warning { color: #9a5b00; margin: .3em 0; }
-.lead, figcaption, dt, small, summary { color: #666; }
+.note { margin: .3em 0; }
+.lead, .note, figcaption, dt, small, summary { color: #666; }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .1em 1.2em; }
 dd { margin: 0; overflow-wrap: anywhere; }
 h3 { font-size: 1em; margin: 1.4em 0 .5em; }
@@ -67,7 +69,7 @@ def _is_our_report(path: Path) -> bool:
     return content == _sealed(content.partition(b"\n")[2]) or is_unsealed_report(content)
 
 
-def write_report(path: Path, entries: list[Entry], title: str) -> None:
+def write_report(path: Path, entries: list[Entry], title: str, verdicts: Verdicts) -> None:
     """Write the page that compares these runs."""
     refuse_foreign_file(path)
     from ivme_train.reporting.figures import figures  # matplotlib is slow to import
@@ -81,22 +83,41 @@ def write_report(path: Path, entries: list[Entry], title: str) -> None:
     ]
     if len(every) > 1:
         parts.append(f'<p class="warning">{APART}</p>')
+    parts += _verdicts(verdicts)
     parts += map(_board, every)
-    for name, caption, svg in figures(entries):
-        link = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-        parts.append(
-            f"<h2>{name}</h2><figure>{svg}<figcaption>{caption} "
-            f'<a download="{name}.svg" href="{link}">Save as SVG</a></figcaption></figure>'
-        )
+    parts += (_figure(*figure) for figure in figures(entries))
     parts.append(samples_section([row for board in every for row in board.rows]))
     page = "\n".join([*parts, "</body></html>\n"]).encode(errors="backslashreplace")
     with replacing(path, _is_our_report, "a report") as partial:
         partial.write_bytes(_sealed(page))
 
 
+def _figure(name: str, caption: str, svg: str) -> str:
+    link = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return (
+        f"<h2>{name}</h2><figure>{svg}<figcaption>{caption} "
+        f'<a download="{name}.svg" href="{link}">Save as SVG</a></figcaption></figure>'
+    )
+
+
+def _verdicts(verdicts: Verdicts) -> list[str]:
+    """Return the figures and the tables of the comparisons and the scaling laws, as HTML."""
+    if not (verdicts.comparisons or verdicts.scalings):
+        return []
+    from ivme_train.reporting.verdict_figures import verdict_figures
+
+    parts = [_figure(*figure) for figure in verdict_figures(verdicts)]
+    for section in verdicts.sections():
+        if section.cells:
+            headings = [*section.text_headings, *section.number_headings]
+            parts += [f"<h3>{escaped(section.title)}</h3>", table(headings, section.cells)]
+        parts += [f'<p class="note">{escaped(note)}</p>' for note in section.notes]
+    return parts
+
+
 def _board(board: Board) -> str:
     """Return the setup, the leaderboard and the findings of one validation text, as HTML."""
-    parts = [f"<h2>{escaped(board.title)}</h2>"] if board.title else []
+    parts = [f"<h2>{escaped(board.title or 'Leaderboard')}</h2>"]
     setups = [setup(row.entries[0]) for row in board.rows]
     common = common_setup(setups)
     facts = (f"<dt>{name}</dt><dd>{escaped(value)}</dd>" for name, value in common.items())
@@ -113,6 +134,10 @@ def _board(board: Board) -> str:
     parts.append(table([*left, *right, *keys[SHOWN_KEYS:], *map(str.lower, differing)], cells))
     if any(len(row.scores) > 1 for row in board.rows):
         parts.append("<small>A score is the mean ± the standard deviation over seeds.</small>")
+    if BEHIND in right:
+        parts.append(
+            "<small>Behind is the paired difference from rank 1, with its 95% interval.</small>"
+        )
     parts += [f'<p class="warning">{escaped(text)}</p>' for text in findings(board.rows)]
     headings, rates = best_rates(board.rows)
     if rates:
@@ -123,8 +148,6 @@ def _board(board: Board) -> str:
 def _lead(entries: list[Entry]) -> str:
     """Return the sentences under the page's title."""
     lead = LEAD
-    if any(entry.standard_error for entry in entries):
-        lead += " The standard error is what the size of the validation text leaves uncertain."
     steps = sum(entry.summary.get("steps", 0) for entry in entries)
     if shared := sum(entry.summary.get("inherited_steps", 0) for entry in entries):
         lead += f" Sharing trunks saved {shared:,} of {steps:,} steps."

@@ -15,10 +15,12 @@ from ivme_train.outputs import replacing
 from ivme_train.reporting.findings import best_rates, findings, saw_unequal_text
 from ivme_train.reporting.terminal import Terminal, literal, number, plain_table
 from ivme_train.runs.entries import Entry
-from ivme_train.runs.ranking import Row, best_first, by_validation_text, rank
+from ivme_train.runs.ranking import Row, by_validation_text, rank
+from ivme_train.sweeps.comparison import Difference, compare, difference_fields
 from ivme_train.text import printable
 
 SHOWN_KEYS = 4
+BEHIND = "behind, 95%"  # the heading of the difference from rank 1
 APART = (
     "These runs were scored on different validation texts, so each text has its own ranking. "
     "To compare them, give all the same data.val_path."
@@ -35,9 +37,10 @@ class Board:
     def table(self, keys: list[str]) -> tuple[list[str], list[str], list[list[str]]]:
         """Return the headings of the text columns, those of the number columns, and the cells."""
         costs = self._costs_differ()
-        errors = any(row.standard_error for row in self.rows)
-        errors = errors and not self.rows[0].entries[0].in_search
-        sources = list(self.rows[0].entries[0].summary.get("sources", {}))
+        best = self.rows[0].entries[0]
+        has_clean = any(row.entries[0].summary.get("clean_val_bpb") for row in self.rows)
+        has_gaps = len(self.rows) > 1 and bool(self.rows[1].scores) and not best.in_search
+        sources = list(best.summary.get("sources", {}))
         cells = [
             [
                 "" if row.mean is None else str(place),
@@ -46,15 +49,22 @@ class Board:
                 *(_cost_cells(row.entries[0]) if costs else ()),
                 *(_source_cell(row, name) for name in sources),
                 _score_text(row),
-                *([number(row.standard_error, ".4f")] if errors else ()),
+                *([_clean_cell(row)] if has_clean else ()),
+                *([str(self.behind_best(row) or "")] if has_gaps else ()),
             ]
             for place, row in enumerate(self.rows, 1)
         ]
         numbers = ["tokens", "seconds"] if costs else []
         numbers += [*(f"{name} (epochs)" for name in sources), "bits per byte"]
-        if errors:
-            numbers.append("std. error")
+        if has_clean:
+            numbers.append("clean")
+        if has_gaps:
+            numbers.append(BEHIND)
         return ["rank", *keys, "status"], numbers, cells
+
+    def behind_best(self, row: Row) -> Difference | None:
+        """Return how a row differs from the best one. That one itself has no difference."""
+        return None if row is self.rows[0] else compare(row, self.rows[0])
 
     def _costs_differ(self) -> bool:
         specs = [row.entries[0].spec for row in self.rows]
@@ -85,6 +95,12 @@ def _source_cell(row: Row, name: str) -> str:
     own = [entry.summary.get("sources", {}).get(name, {}) for entry in row.entries]
     scores = [source["val_bpb"] for source in own if source.get("val_bpb")]
     return f"{statistics.fmean(scores):.4f} ({own[0].get('epochs', 0):.2g})" if scores else "-"
+
+
+def _clean_cell(row: Row) -> str:
+    scores = [entry.summary.get("clean_val_bpb") for entry in row.entries if entry.val_bpb]
+    known = [score for score in scores if isinstance(score, float)]
+    return f"{statistics.fmean(known):.4f}" if known else "-"
 
 
 def _cost_cells(entry: Entry) -> list[str]:
@@ -133,23 +149,54 @@ def _wrapped(headings: list[str]) -> list[str]:
     ]
 
 
+def ranking_as_dicts(entries: list[Entry]) -> list[dict[str, Any]]:
+    """Return the leaderboard's rows as `report --json` prints them."""
+    return [
+        {
+            "rank": place if row.scores else None,
+            "val_text": val_text,
+            "values": row.values,
+            "status": row.status,
+            "val_bpb": row.mean,
+            **difference_fields(board.behind_best(row)),
+        }
+        for val_text, board in enumerate(boards(entries), 1)
+        for place, row in enumerate(board.rows, 1)
+    ]
+
+
 def write_csv(path: Path, entries: list[Entry]) -> None:
-    """Write a line for each job, best first."""
+    """Write a line for each job, in the leaderboard's order.
+
+    The seeds of a setting share its rank, and its difference from rank 1.
+    """
+    lines = []
+    for val_text, board in enumerate(boards(entries), 1):
+        for place, row in enumerate(board.rows, 1):
+            behind = difference_fields(board.behind_best(row))
+            for entry in row.entries:
+                results = {
+                    "val_bpb": entry.val_bpb,
+                    "val_loss": entry.summary.get("val_loss"),
+                    "status": entry.status,
+                    "dir": entry.folder.path.relative_to(path.parent).as_posix(),
+                    "val_text": val_text,
+                    "tokens_seen": entry.tokens,
+                    "train_seconds": entry.summary.get("train_seconds"),
+                    "params": entry.params,
+                    "tokens": entry.tokens,
+                    "flops": entry.flops,
+                    **behind,
+                }
+                swept = {
+                    f"{key}_requested" if key in results else key: value
+                    for key, value in entry.values.items()
+                }
+                lines.append({"rank": entry.val_bpb and place} | swept | results)
     text = io.StringIO()
     writer = csv.writer(text)
-    results = ["val_bpb", "val_loss", "status", "dir", "val_text", "tokens_seen", "train_seconds"]
-    writer.writerow(map(_inert, ["rank", *entries[0].values, *results, "val_bpb_stderr"]))
-    for val_text, group in enumerate(by_validation_text(entries), 1):
-        for place, entry in enumerate(best_first(group), 1):
-            row = [
-                entry.val_bpb and place,
-                *entry.values.values(),
-                *(entry.val_bpb, entry.summary.get("val_loss"), entry.status),
-                entry.folder.path.relative_to(path.parent).as_posix(),
-                *(val_text, entry.tokens, entry.summary.get("train_seconds")),
-                entry.standard_error,
-            ]
-            writer.writerow(map(_inert, row))
+    writer.writerow(map(_inert, lines[0]))
+    writer.writerows(map(_inert, line.values()) for line in lines)
     content = text.getvalue()
     is_ours = functools.partial(_has_only_our_columns, content)
     with replacing(path, is_ours, "a leaderboard") as partial:

@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 
 from ivme_train.config.run import RunSpec
 from ivme_train.runs.entries import Entry
-from ivme_train.runs.records import Record
+from ivme_train.runs.records import Record, Summary
 
 OPTIMIZER_NAMES = {"muon": "Muon", "adamw": "AdamW"}
 PATHS_NAMED = 3
@@ -29,12 +29,34 @@ def setup(entry: Entry) -> dict[str, str]:
         paths += [path for source in spec.data.sources.values() for path in source.val_path or ()]
         origin = f"from {_names(paths)}" if paths else "held out"
         facts["Validation text"] = f"{size:,} bytes, {origin}"
-    facts["Model"] = spec.model._target_ or f"depth {spec.model.layers}, width {spec.model.width}"
+        if overlap := overlap_words(entry.summary):
+            facts["Overlap"] = overlap
+    target = spec.model._target_
+    facts["Model"] = (
+        _names([target]) if target else f"depth {spec.model.layers}, width {spec.model.width}"
+    )
     if spec.init_from:
         facts["Model"] += f", from {_names([spec.init_from])}"
     if isinstance(parameters, int):
         facts["Parameters"] = f"{parameters:,}"
     return facts | {"Optimizer": _optimizers(entry, spec)}
+
+
+def bigram_score(summary: Summary) -> float | None:
+    """Return the yardstick: the bits per byte of bigram counts on the run's validation text."""
+    score = summary.get("bigram_val_bpb")
+    return score if isinstance(score, float) else None
+
+
+def overlap_words(summary: Summary) -> str:
+    """Say how much held-out text was also trained on, and what became of it. Empty if none was."""
+    size = summary.get("data", {}).get("overlap_bytes")
+    if not (size and isinstance(size, int)):
+        return ""
+    words = f"{size:,} bytes that are also in the training text"
+    if "clean_val_bpb" in summary:
+        return f"{words} are in the score, and left out of the clean score"
+    return f"{words} are left out of the score"
 
 
 def common_setup(setups: Sequence[dict[str, str]]) -> dict[str, str]:
@@ -75,7 +97,9 @@ def _optimizers(entry: Entry, spec: RunSpec) -> str:
     for name, group in first.get("groups", {}).items():
         optimizer = group["optimizer"]
         target = spec.optim.custom.get(optimizer, {}).get("_target_")
-        groups[target or OPTIMIZER_NAMES.get(optimizer, optimizer)].append(name)
+        groups[_names([target]) if target else OPTIMIZER_NAMES.get(optimizer, optimizer)].append(
+            name
+        )
     if len(groups) < 2:
         return next(iter(groups), OPTIMIZER_NAMES[spec.optim.main])
     return "; ".join(f"{optimizer} for {', '.join(names)}" for optimizer, names in groups.items())

@@ -22,6 +22,7 @@ from ivme_train.reporting.html import write_report
 from ivme_train.reporting.leaderboard import show_leaderboard, write_csv
 from ivme_train.reporting.overview import rate_warnings, show_exports
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
+from ivme_train.reporting.verdicts import Verdicts, show_verdicts
 from ivme_train.runs.entries import Entry, read_entries
 from ivme_train.runs.folder import CONFIG
 from ivme_train.runs.history import schedule_of
@@ -35,7 +36,7 @@ from ivme_train.sweeps.sweep import CHECKING, SweepListener
 from ivme_train.sweeps.task import JobInfo, JobListener, ListenerFactory
 from ivme_train.sweeps.trunks import Assignment
 from ivme_train.tuning.search_plan import Search, SearchListener
-from ivme_train.tuning.search_space import Hyperparameter
+from ivme_train.tuning.search_space import Hyperparameter, values_at
 
 SHOWN_JOBS = 40  # in a dry run
 SHOWN_TRIALS = 10  # in a search's leaderboard
@@ -156,6 +157,8 @@ class SweepTerminal(Terminal, SweepListener):
     def concluded(self, path: Path) -> None:
         entries = read_entries([path])
         show_leaderboard(self, entries, SHOWN_TRIALS if entries[0].in_search else None)
+        verdicts = Verdicts.of(entries)
+        show_verdicts(self, verdicts)
         try:
             write_csv(path / "leaderboard.csv", entries)
         except InputError as error:
@@ -166,7 +169,7 @@ class SweepTerminal(Terminal, SweepListener):
             if entry.in_search and not entry.is_trial and entry.status == "diverged":
                 self._show_command("The settings that diverged:", entry)
         try:
-            write_report(path / "report.html", entries, path.name)
+            write_report(path / "report.html", entries, path.name, verdicts)
             self.notice(f"Report: {path / 'report.html'}")
         except InputError as error:
             self.warning(f"There is no report: {error}")
@@ -197,6 +200,10 @@ class SweepTerminal(Terminal, SweepListener):
                 f"Set warmup={min(map(min, mixed))} to let them.",
                 "yellow",
             )
+
+
+def _typed(values: dict[str, float]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 class TrialLine(JobLine):
@@ -243,10 +250,14 @@ class SearchTerminal(SweepTerminal, SearchListener):
         self.has_planned = True
         lengths = " and then ".join(f"{max(1, int(share * search.steps)):,}" for share in shares)
         steps = f"about {search.steps:,.0f}" if search.config.minutes else f"{search.steps:,.0f}"
-        self.notice("Starting from " + " ".join(f"{each.key}={each.start}" for each in space))
-        self.notice(
-            f"Trials of {lengths} steps will cost at most {search.cost:g} runs of {steps}.\n"
-        )
+        start = {each.key: each.start for each in space}
+        first = values_at(space, [0] * len(space), shares[0])
+        self.notice(f"Starting from {_typed(start)}")
+        self.notice(f"Trials of {lengths} steps will cost at most {search.cost:g} runs of {steps}.")
+        scaled = {key: value for key, value in first.items() if value != start[key]}
+        if scaled:
+            self.notice(f"Shorter runs need other values, so the first trial has {_typed(scaled)}")
+        self.notice("")
 
     def chose(self, cost: float) -> None:
         self.has_chosen = True

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ivme_train.config.identity import role, varying_keys
@@ -25,6 +25,9 @@ from ivme_train.runs.sweep_index import (
     read_jobs,
     status_of,
 )
+
+# A path from the root or a drive, which is a whole value or an item of a list or a mapping.
+_ABSOLUTE = re.compile(r"""(?<![^\[{,:='"])(?:/(?!/)|[A-Za-z]:[\\/](?!/)|\\\\)[^,\]}'"]+""")
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,31 @@ class Entry:
         return steps * self.spec.step_tokens if steps and self.spec else None
 
     @property
-    def standard_error(self) -> float | None:
-        """The standard error of `val_bpb` that comes from the size of the validation text."""
-        error = self.summary.get("val_bpb_stderr")
-        return error if self.val_bpb is not None and isinstance(error, float) else None
+    def params(self) -> int | None:
+        """The number of the model's parameters, or None if the run has no summary."""
+        params = self.summary.get("params")
+        return params if isinstance(params, int) else None
+
+    @property
+    def flops(self) -> float | None:
+        """The arithmetic of the run's steps so far, forward and backward."""
+        if not (self.spec and self.tokens and self.params):
+            return None
+        if self.spec.model._target_:  # Counting would run code that may be a stranger's.
+            return 6.0 * self.params * self.tokens
+        from ivme_train.model.size import flops_per_token  # which imports torch
+
+        return float(flops_per_token(self.spec.model, self.spec.seq_len) * self.tokens)
+
+    @property
+    def block_nats(self) -> list[float]:
+        """The final loss of each block of the validation text. Empty if the run kept none."""
+        return list((self.summary.get("val_blocks") or {}).get("nats", ()))
+
+    @property
+    def block_bytes(self) -> list[float]:
+        """The size of each of those blocks."""
+        return list((self.summary.get("val_blocks") or {}).get("bytes", ()))
 
     @property
     def in_search(self) -> bool:
@@ -81,7 +105,7 @@ def read_entries(paths: Sequence[Path]) -> list[Entry]:
             raise InputError(f"There is no run or sweep in {path}. Check the path.")
         entries += found
     if len(paths) == 1 and is_sweep(paths[0]):
-        return entries
+        return _without_folders(entries)
     begun = list({entry.folder.path: entry for entry in entries if entry.spec}.values())
     if not begun:
         raise InputError(f"No run in {paths[0]} has begun, or has a config left. Check the path.")
@@ -97,14 +121,45 @@ def read_entries(paths: Sequence[Path]) -> list[Entry]:
         label = f"{name}: {entry.label}" if entry.values else name
         return dataclasses.replace(entry, values={"run": name} | values, label=label)
 
-    return list(map(described, begun))
+    return _without_folders(list(map(described, begun)))
+
+
+def short_paths(texts: Iterable[object]) -> Callable[[str], str]:
+    """Return a function that cuts each absolute path in these texts down to its last parts.
+
+    Reports are passed on, and a path names its owner's folders. A path keeps as many parts as tell
+    it from the others.
+    """
+    found = {path for text in texts if isinstance(text, str) for path in _ABSOLUTE.findall(text)}
+    parts = {path: PureWindowsPath(path).parts[1:] for path in found}  # It splits at / too.
+
+    def shortened(match: re.Match[str]) -> str:
+        own = parts.get(match[0]) or PureWindowsPath(match[0]).parts[1:]
+        count = 1
+        while count < len(own) and any(
+            o != own and o[-count:] == own[-count:] for o in parts.values()
+        ):
+            count += 1
+        return "/".join(own[-count:])
+
+    return lambda text: _ABSOLUTE.sub(shortened, text)
+
+
+def _without_folders(entries: list[Entry]) -> list[Entry]:
+    """Return the entries with no absolute path in their values and labels."""
+    shorten = short_paths(value for entry in entries for value in entry.values.values())
+
+    def shortened(entry: Entry) -> Entry:
+        values = {k: shorten(v) if isinstance(v, str) else v for k, v in entry.values.items()}
+        return dataclasses.replace(entry, values=values, label=shorten(entry.label))
+
+    return list(map(shortened, entries))
 
 
 def _short_names(paths: set[Path]) -> dict[Path, str]:
     """Name each path by its last part, or by as much as it takes to tell the paths apart."""
-    if len({path.name for path in paths}) == len(paths):
-        return {path: path.name for path in paths}
-    return {path: os.path.relpath(path, os.path.commonpath(paths)) for path in paths}
+    shorten = short_paths(map(str, paths))
+    return {path: shorten(str(path)) for path in paths}
 
 
 def _find(path: Path, depth: int) -> Iterator[Entry]:

@@ -66,25 +66,15 @@ class Log:
         return _records(self._lines())
 
     def thinned(self, most: int) -> tuple[list[Record], list[Record]]:
-        """Return about `most` training records and as many validation records, evenly spaced.
+        """Return up to `most` training records and as many validation records, evenly spaced.
 
-        Only those are parsed, so a long log stays quick to draw.
+        Only those are kept and parsed, so a long log is quick to draw and takes little memory.
         """
-        training: list[bytes] = []
-        validation: list[bytes] = []
+        training, validation = _EvenSample(most), _EvenSample(most)
         for line in self._lines():
-            if _WATCHED in line:
-                continue
-            if _VALIDATED in line:
-                validation.append(line)
-            else:
-                training.append(line)
-
-        def spaced(lines: list[bytes]) -> list[Record]:
-            stride = 1 + len(lines) // most
-            return list(_records(lines[:-1:stride] + lines[-1:]))
-
-        return spaced(training), spaced(validation)
+            if _WATCHED not in line:
+                (validation if _VALIDATED in line else training).add(line)
+        return list(_records(training.lines())), list(_records(validation.lines()))
 
     def validations(self) -> list[Record]:
         """Return the validation records."""
@@ -113,6 +103,30 @@ class Log:
         """Replace the whole log atomically. `records` may be read from this same log."""
         with atomic(self.path) as partial, partial.open("wb") as file:
             file.writelines(map(_line, records))
+
+
+class _EvenSample:
+    """Keeps evenly spaced lines of a stream of unknown length, with its first and its last."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._kept: list[bytes] = []
+        self._last = b""
+        self._seen = 0
+        self._stride = 1
+
+    def add(self, line: bytes) -> None:
+        if self._seen % self._stride == 0:
+            self._kept.append(line)
+        self._last = line
+        self._seen += 1
+        if len(self._kept) >= self._most:
+            self._kept = self._kept[::2]
+            self._stride *= 2
+
+    def lines(self) -> list[bytes]:
+        has_last = not self._seen or (self._seen - 1) % self._stride == 0
+        return self._kept if has_last else [*self._kept, self._last]
 
 
 def _records(lines: Iterable[bytes]) -> Iterator[Record]:

@@ -31,8 +31,8 @@ class Row:
         first = self.entries[0]
         if len(self.entries) == 1:
             return first.label
-        swept = first.job.values.items() if first.job else ()
-        settings = ", ".join(f"{key}={value}" for key, value in swept if key != "seed")
+        swept = [key for key in first.job.values if key in self.values] if first.job else ()
+        settings = ", ".join(f"{key}={self.values[key]}" for key in swept)
         name = ": ".join(filter(None, [self.values.get("run"), settings]))
         return f"{name} ({len(self.entries)} seeds)" if name else f"{len(self.entries)} seeds"
 
@@ -45,11 +45,6 @@ class Row:
     def mean(self) -> float | None:
         """The mean score, or None if no seed is done."""
         return statistics.fmean(self.scores) if self.scores else None
-
-    @property
-    def standard_error(self) -> float | None:
-        """The error from the text's size. Seeds share the text, so they do not shrink it."""
-        return max(filter(None, (entry.standard_error for entry in self.entries)), default=None)
 
     @property
     def diverged(self) -> bool:
@@ -99,7 +94,8 @@ def _text_marks(entry: Entry) -> list[str]:
 def rank(entries: list[Entry]) -> list[Row]:
     """Return a row for each setting, ordered by its mean over seeds.
 
-    Settings that diverged with any seed come after all that did not.
+    Settings that diverged with any seed come after all that did not, and a search's short trials
+    come after its full-length runs.
     """
     alike, repeats = defaultdict(list), Counter[Any]()
     for entry in entries:
@@ -112,7 +108,11 @@ def rank(entries: list[Entry]) -> list[Row]:
         names = dict.fromkeys(entry.values["run"] for entry in members if "run" in entry.values)
         named = {"run": ", ".join(names)} if names else {}
         rows.append(Row(named | dict(settings), best_first(members)))
-    return sorted(rows, key=lambda row: (row.mean is None, row.diverged, row.mean or 0))
+
+    def place(row: Row) -> tuple[bool, bool, bool, float]:
+        return row.mean is None, row.entries[0].is_trial, row.diverged, row.mean or 0
+
+    return sorted(rows, key=place)
 
 
 def winners(entries: list[Entry]) -> list[Entry]:

@@ -206,6 +206,11 @@ def _resolved(
         sources.parent(config.init_from, listener, pinned)
     machine = launcher.machine(config, listener)
     run = resolve(config, sources, listener, earlier, machine=machine, resuming=bool(request.dir))
+    if not run.data.facts.val_tokens:
+        raise InputError(
+            "All the held-out text is also in the training text, so the jobs would have no scores "
+            "to compare. Give other text as data.val_path."
+        )
     return Job(request, run)
 
 
