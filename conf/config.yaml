@@ -33,7 +33,7 @@ auto: null # the keys that are chosen for the text and the machine; model=auto l
 
 device: auto # cpu, cuda or mps
 precision: auto # fp32, bf16 or fp16; auto is bf16 where it is native, and fp16 on older GPUs
-compile: auto # true or false; auto compiles if there is a compiler and the run is long enough to gain
+compile: auto # true or false; auto is true where there is a compiler, except for under 3 minutes on a GPU
 threads: null # CPU threads; null is OMP_NUM_THREADS, or the cores available
 deterministic: false # makes CUDA runs bit-exact too, at some cost in speed
 tf32: false # lets a GPU round the inputs of fp32 products to TensorFloat-32, which is far quicker

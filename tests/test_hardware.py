@@ -163,4 +163,6 @@ def test_msvc_is_asked_for_its_help_and_not_for_a_version(monkeypatch, flag, mis
     monkeypatch.setenv("CXX", str(Path("cl").absolute()))
     written("include/Python.h", "")
     monkeypatch.setattr("sysconfig.get_path", lambda _: "include")
-    assert devices.missing_compiler.__wrapped__("cpu") == missing
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: True)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda: (9, 0))
+    assert devices.missing_compiler.__wrapped__("cuda") == missing

@@ -115,16 +115,12 @@ def test_quick_regularises_from_the_first_epoch_and_its_rows_forget_within_one(c
 @pytest.mark.parametrize(
     ("overrides", "compiles"),
     [
-        (["minutes=2"], False),
-        (["minutes=10"], True),
-        (["steps=9"], True),
-        (["recipe=quick", "minutes=10"], False),
-        (["recipe=quick", "steps=1000"], False),
-        (["recipe=quick", "tokens=1e8"], True),
-        (["recipe=quick", "compile=true"], True),
+        (["minutes=2"], True),
+        (["recipe=quick", "steps=9"], True),
+        (["compile=false"], False),
     ],
 )
-def test_a_run_compiles_only_if_it_is_long_enough_to_gain(monkeypatch, overrides, compiles):
+def test_a_cpu_uses_its_kernels_however_short_the_run(monkeypatch, overrides, compiles):
     monkeypatch.setattr("ivme_train.runtime.devices.missing_compiler", lambda *_: None)
     assert this_machine(config_of("device=cpu", *overrides), Listener()).compile == compiles
 

@@ -159,10 +159,11 @@ def test_adamw_alone_takes_lr(cli, small):
 
 
 @pytest.mark.integration
-def test_a_compiled_run_follows_an_eager_one_and_resumes_exactly(cli, small):
+@pytest.mark.parametrize("loss", ["softmax_samples=16", "softmax_samples=null"])
+def test_a_compiled_run_follows_an_eager_one_and_resumes_exactly(cli, small, loss):
     if devices.missing_compiler("cpu"):
         pytest.skip("needs a C++ compiler")
-    options = [*small, "threads=2", "model.context=80", *EVERY_LEVER, "model.pattern=ca"]
+    options = [*small, "threads=2", "model.context=80", *EVERY_LEVER, loss]
     cli(*options, "out=eager")
     cli(*options, "compile=true", "out=alone")
     assert [r["loss"] for r in records("alone")] == pytest.approx(
@@ -175,6 +176,7 @@ def test_a_compiled_run_follows_an_eager_one_and_resumes_exactly(cli, small):
 
 def test_without_a_compiler_it_says_so_and_runs_eagerly(cli, small, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(devices.kernels, "library", devices.kernels.library.__wrapped__)
     monkeypatch.setattr(devices, "missing_compiler", devices.missing_compiler.__wrapped__)
     assert "eager mode" in cli(*small, "compile=auto", "out=run").out
     assert summary("run")["hardware"]["compile"] is False

@@ -207,6 +207,16 @@ class RunSpec(Config):
         return float(self.flat[self.rate_key(rule)] * rule.lr_scale * self.lr_scale)
 
     @property
+    def uses_torch_compile(self) -> bool:
+        """Whether the first step waits for torch.compile. A CPU has kernels of its own instead."""
+        return self.compile and self.device != "cpu"
+
+    @property
+    def uses_cpu_kernels(self) -> bool:
+        """Whether the step runs on runtime/kernels.cpp, which has no fp16."""
+        return self.compile and self.device == "cpu" and self.precision != "fp16"
+
+    @property
     def peak_rates(self) -> dict[str, float]:
         """The peak rate of each group, by its name."""
         return {name: self.peak_rate(rule) for name, rule in self.optim.groups.items()}

@@ -24,23 +24,13 @@ def draw_keys(config: ModelConfig, seq_len: int, seed: int, step: int, rows: ran
     A mask's first number is the threshold below which elements are dropped. Each block has two
     masks, and the embedding has the last.
     """
-    masks, numbers = _key_counts(config, seq_len)
+    masks = 2 * config.layers + 1
+    numbers = 1 + seq_len + config.width
     row_seeds = (b"%d %d %d" % (seed, step, row) for row in rows)
     drawn = b"".join(hashlib.shake_128(own).digest(2 * masks * numbers) for own in row_seeds)
     keys = np.frombuffer(drawn, "<u2").reshape(len(rows), masks, numbers).astype(np.int32) % RANGE
     keys[..., 0] = round(config.dropout * RANGE)
     return torch.from_numpy(keys)
-
-
-def keys_that_drop_nothing(config: ModelConfig, ids: Tensor) -> Tensor:
-    """Return keys for the batch `ids` whose threshold is 0."""
-    shape = (len(ids), *_key_counts(config, ids.size(1)))
-    return torch.zeros(shape, dtype=torch.int32, device=ids.device)
-
-
-def _key_counts(config: ModelConfig, seq_len: int) -> tuple[int, int]:
-    """Return the number of masks, and how many numbers each of them has."""
-    return 2 * config.layers + 1, 1 + seq_len + config.width
 
 
 def drop(x: Tensor, keys: Tensor | None, index: int) -> Tensor:

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from ivme_train.config.model import ModelConfig
 from ivme_train.model.attention import SMALLEST_FLEX_HEAD, Mask, attention_mask, causal_attention
 from ivme_train.model.cache import Cache, shifted
-from ivme_train.model.dropout import draw_keys, drop, keys_that_drop_nothing
+from ivme_train.model.dropout import draw_keys, drop
 from ivme_train.model.protocol import Model
 
 KERNEL_SIZE = 3  # The number of positions that a convolution layer sees.
@@ -127,9 +127,6 @@ class Transformer(Model):
         def hidden_states(
             ids: Tensor, positions: Tensor | None = None, dropout_keys: Tensor | None = None
         ) -> Tensor:
-            if self.config.dropout and dropout_keys is None:
-                # Validation passes keys too, so that it can use the code compiled for training.
-                dropout_keys = keys_that_drop_nothing(self.config, ids)
             x = self.residual_stream(ids, dtype, compiled_block, positions, None, dropout_keys)
             hidden: Tensor = compiled_norm(self.norm, x, dtype)
             return hidden

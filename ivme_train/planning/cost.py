@@ -11,7 +11,7 @@ from ivme_train.runs.run import Run
 from ivme_train.runtime.machine import Machine
 
 START_SECONDS = 5  # for importing and reading prepared data
-COMPILE_SECONDS = 25  # which is about 10 with a warm cache and 40 with a cold one
+GPU_COMPILE_SECONDS = 25  # which is about 10 with a warm cache and 40 with a cold one
 COUNTING_SECONDS = 2
 EXIT_SECONDS = 2
 # A CPU's time outside matrix products, as a share of its activations' time at the measured rate.
@@ -73,7 +73,7 @@ def command_seconds(spec: RunSpec, steps: range, val_tokens: int, seconds_per_st
 
 def fixed_seconds(config: Config) -> float:
     """Estimate the time that is still to come once the data is ready, however short the run is."""
-    compiling = COMPILE_SECONDS if config.compile else 0
+    compiling = GPU_COMPILE_SECONDS if config.compile and config.device != "cpu" else 0
     counting = COUNTING_SECONDS if config.counts.neighbors else 0
     return compiling + counting + EXIT_SECONDS
 

@@ -19,8 +19,7 @@ from ivme_train.training.replicas import divide_batch
 
 USABLE_SHARE = 0.9  # the rest is for the allocator's waste
 PROCESS_BYTES = 450e6  # Python with torch, or a GPU's context and libraries
-COMPILER_BYTES = 150e6
-COMPILED_SHARE = 0.6  # of eager mode's activations, because fused operations are recomputed
+COMPILED_SHARE = 0.6  # of eager mode's activations, because fused operations keep less
 CPU_HEAP_FACTOR = 1.5  # malloc leaves gaps between the activations that it keeps
 EAGER_LOGIT_COPIES = 5  # that the loss of one chunk makes, in fp32
 FP32_BYTES = torch.float32.itemsize
@@ -83,8 +82,7 @@ def peak_bytes(spec: RunSpec, processes: int) -> int:
     if spec.device != "cpu":
         return round(lasting + copies + activations + loss)
 
-    # The host's memory also holds the compiler, and a checkpoint while it is written.
-    lasting += COMPILER_BYTES if spec.compile else 0
+    # The host's memory also holds a checkpoint while it is written.
     copies = max(copies, 2 * checkpoint_bytes(spec))
     if replicas == 1:  # one thread reuses the memory that it has freed
         return round(lasting + max(copies, activations + loss))

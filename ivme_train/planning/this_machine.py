@@ -38,11 +38,8 @@ UTILISATION = {"cpu": (0.7, 1.0), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
 STEP_OVERHEAD_MS = {"cpu": 0, "cuda": 1, "mps": 20}
 THREAD_SCALING = 0.9  # a CPU's rate grows with this power of its threads
 
-# Compiling takes up to a minute, which a shorter run does not earn back.
+# On a GPU compiling takes up to a minute, which a shorter run does not earn back.
 FEWEST_MINUTES_TO_COMPILE = 3
-# recipe=quick gains less by it on a CPU, and is meant to start at once.
-QUICK_MINUTES_TO_COMPILE = 15
-QUICK_TOKENS_TO_COMPILE = 20_000_000
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
@@ -94,13 +91,8 @@ def this_machine(config: Config, listener: Listener, saved: RunSpec | None = Non
 
 
 def _is_too_short_to_compile(config: Config) -> bool:
-    is_quick_on_cpu = config.counts.neighbors and choose_device(config.device).type == "cpu"
-    if not is_quick_on_cpu:
-        return bool(config.minutes and config.minutes < FEWEST_MINUTES_TO_COMPILE)
-    if config.minutes:
-        return config.minutes < QUICK_MINUTES_TO_COMPILE
-    # The size of an epoch is not known yet, so that length is taken to be short.
-    return (config.tokens or (config.steps or 0) * config.step_tokens) < QUICK_TOKENS_TO_COMPILE
+    is_short = config.minutes is not None and config.minutes < FEWEST_MINUTES_TO_COMPILE
+    return is_short and choose_device(config.device).type != "cpu"
 
 
 def total_bytes(device: str) -> int:

@@ -97,7 +97,7 @@ class Display(Terminal):
                 transient=self._brief,
             )
             self._live.start()
-        elif run.spec.compile and not self._brief:
+        elif run.spec.uses_torch_compile and not self._brief:
             self.notice("Compiling. The first time takes up to a minute.")
 
     def scored_parent(self, scores: Record) -> None:
@@ -118,7 +118,11 @@ class Display(Terminal):
                 "would only overfit this text."
             )
         elif self._progress.step < max(3, spec.warmup):
-            fix = "Raise minutes, or add compile=false." if spec.compile else "Raise minutes."
+            fix = (
+                "Raise minutes, or add compile=false."
+                if spec.uses_torch_compile
+                else "Raise minutes."
+            )
             self.warning(f"Set-up and validation leave almost no time to train. {fix}")
 
     def logged(self, record: Record) -> None:
@@ -221,7 +225,7 @@ class Display(Terminal):
     def _panel(self) -> RenderableType:
         step, steps = self._progress.step, self._length()
         if not self._first_stepped[0]:
-            compiling = self.run and self.run.spec.compile
+            compiling = self.run and self.run.spec.uses_torch_compile
             return Text(
                 "Compiling. The first time takes up to a minute." if compiling else "", "dim"
             )

@@ -23,6 +23,7 @@ import torch
 from ivme_train.config.run import Config, Device, Precision, RunSpec
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
+from ivme_train.runtime import kernels
 from ivme_train.runtime.cores import fastest_dtype, using_threads
 from ivme_train.runtime.launch import (
     available_cores,
@@ -117,14 +118,20 @@ def choose_device(name: str) -> torch.device:
 
 @functools.cache
 def missing_compiler(device: str) -> str | None:
-    """Return what torch.compile lacks on this device, or None if it can work."""
+    """Return what compiling lacks on this device, or None if it can work."""
+    if device == "cpu":
+        try:
+            kernels.library(fastest_dtype(torch.device("cpu")))
+        except OSError:
+            return "GCC or Clang that builds the kernels"
+        return None
     if device == "mps":
         return "compile support on MPS"
-    if device == "cuda" and not importlib.util.find_spec("triton"):
+    if not importlib.util.find_spec("triton"):
         return "Triton"
-    if device == "cuda" and torch.cuda.get_device_capability() < (7, 0):
+    if torch.cuda.get_device_capability() < (7, 0):
         return "Triton for a GPU this old"
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    default = "cl" if sys.platform == "win32" else "g++"
     try:
         compiler = os.environ.get("CXX", default)
         flag = "/help" if Path(compiler).stem.lower() == "cl" else "--version"  # which MSVC lacks

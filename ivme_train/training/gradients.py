@@ -12,6 +12,7 @@ from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
 from ivme_train.training.batch import Batch
 from ivme_train.training.distributed import GradientAllReduce
+from ivme_train.training.fused.transformer import fused_forward
 from ivme_train.training.losses.objective import Objective
 from ivme_train.training.replicas import Forward, Replicas, divide_batch
 
@@ -24,13 +25,18 @@ class Gradients:
         sequences = len(world.share(spec.batch_size))
         replicas, self.micro_batch_rows = divide_batch(spec, sequences, world.size)
         self.compile: Compile = eager
-        if spec.compile:
+        if spec.uses_torch_compile:
             frozen = tuple(not parameter.requires_grad for parameter in model.parameters())
             sizes = (spec.model, spec.seq_len, spec.batch_size, world.size, self.micro_batch_rows)
             modes = (frozen, model.head.device, spec.precision, spec.tf32, spec.deterministic)
-            self.compile = compiler_for((sizes, modes, replicas), spec.threads // replicas)
-        self._replicas = Replicas(model, replicas, DTYPES[spec.precision], self.compile)
-        self._may_compile = spec.compile
+            self.compile = compiler_for((sizes, modes))
+
+        def forward_of(replica: Model) -> Forward:
+            if spec.uses_cpu_kernels:
+                return fused_forward(replica, DTYPES[spec.precision])
+            return replica.for_training(DTYPES[spec.precision], self.compile)
+
+        self._replicas = Replicas(model, replicas, forward_of)
         self._all_reduce = GradientAllReduce(model) if world.size > 1 else None
 
     def backward(self, objective: Objective, batch: Batch, scale: Tensor | None) -> Tensor:
@@ -53,9 +59,7 @@ class Gradients:
         if self._all_reduce:
             self._all_reduce.zero()
         with torch.enable_grad():
-            # The compiler patches global state, so the replicas take turns in the first step.
-            losses = self._replicas.map(run, len(micro_batches), in_turns=self._may_compile)
-        self._may_compile = False
+            losses = self._replicas.map(run, len(micro_batches))
         self._replicas.sum_gradients()
         if self._all_reduce:
             self._all_reduce.finish()

@@ -6,18 +6,14 @@ of its own. Replicas share their weights, but not their gradients.
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
-from ivme_train.runtime.compiler import Compile
 from ivme_train.runtime.cores import map_on_cores
 from ivme_train.runtime.devices import MPS_LONGEST_SUM
 
@@ -42,7 +38,7 @@ def divide_batch(spec: RunSpec, sequences: int, processes: int) -> tuple[int, in
     replicas = max(n for n in range(1, most + 1) if threads % n == 0 and sequences % n == 0)
     fits = CPU_MICRO_BATCH_ELEMENTS * (threads // replicas) // (spec.seq_len * spec.model.width)
     limit = max(1, min(at_once // replicas, fits))
-    # Equal micro-batches need only one compiled shape.
+    # Equal micro-batches let the matrix libraries reuse their plans.
     even = max(n for n in range(1, limit + 1) if sequences // replicas % n == 0)
     return replicas, even if 2 * even >= limit else limit
 
@@ -50,20 +46,18 @@ def divide_batch(spec: RunSpec, sequences: int, processes: int) -> tuple[int, in
 class Replicas:
     """The model and its copies, each with its forward pass for training."""
 
-    def __init__(self, model: Model, count: int, dtype: torch.dtype, compile: Compile) -> None:
+    def __init__(self, model: Model, count: int, forward_of: Callable[[Model], Forward]) -> None:
         self._models = [model, *(_with_own_gradients(model) for _ in range(count - 1))]
-        self._forwards = [own.for_training(dtype, compile) for own in self._models]
+        self._forwards = [forward_of(own) for own in self._models]
 
-    def map(self, run: Callable[[Forward, Model, int], T], count: int, in_turns: bool) -> list[T]:
+    def map(self, run: Callable[[Forward, Model, int], T], count: int) -> list[T]:
         """Call `run` for each index below `count`, which the replicas share out among them."""
         replicas = len(self._models)
-        turn = threading.Lock() if in_turns else contextlib.nullcontext()
         results: dict[int, T] = {}
 
         def work(replica: int) -> None:
             for index in range(replica, count, replicas):
-                with turn:
-                    results[index] = run(self._forwards[replica], self._models[replica], index)
+                results[index] = run(self._forwards[replica], self._models[replica], index)
 
         map_on_cores(work, range(replicas), replicas)
         return [results[index] for index in range(count)]

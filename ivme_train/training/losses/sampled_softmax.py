@@ -23,6 +23,7 @@ from torch import Tensor
 from ivme_train.config.run import Config
 from ivme_train.model.protocol import Model
 from ivme_train.training.batch import IGNORE_INDEX, Batch
+from ivme_train.training.fused import operations
 from ivme_train.training.losses.known_gradients import with_gradients
 from ivme_train.training.losses.soft_targets import SoftTargets
 
@@ -39,8 +40,12 @@ def span_tokens(seq_len: int) -> int:
 class SampledSoftmax:
     """The sampled loss, as an `Objective`."""
 
-    def __init__(self, ids: Tensor, loss_mask: Tensor, config: Config) -> None:
-        """`ids` is a sample of the training tokens, on the device that trains."""
+    def __init__(self, ids: Tensor, loss_mask: Tensor, config: Config, fused: bool = False) -> None:
+        """`ids` is a sample of the training tokens, on the device that trains.
+
+        `fused` uses the CPU's kernel, which takes no transform of the logits.
+        """
+        self._compute = _fused_loss_and_gradients if fused else _loss_and_gradients
         vocab_size = config.model.vocab_size
         self._samples = config.softmax_samples or 0
         self._seed = config.seed
@@ -82,7 +87,7 @@ class SampledSoftmax:
         weights = weights * F.pad(stands_for, (1, 0)).gather(1, places + 1).view(weights.shape)
         places = places.clamp(min=0).view(weights.shape)
         compute = functools.partial(
-            _loss_and_gradients,
+            self._compute,
             offsets=stands_for.log(),
             places=places,
             weights=weights,
@@ -158,3 +163,20 @@ def _loss_and_gradients(
     d_logits = d_logits.to(head.dtype)
     d_head += d_logits.mT @ hidden
     return torch.where(loss_mask, losses, 0).sum(), d_logits @ head
+
+
+def _fused_loss_and_gradients(
+    hidden: Tensor,
+    head: Tensor,
+    d_head: Tensor,
+    *,
+    offsets: Tensor,
+    places: Tensor,
+    weights: Tensor,
+    loss_mask: Tensor,
+    transform: Callable[[Tensor], Tensor] | None,
+) -> tuple[Tensor, Tensor]:
+    """Do the same with the CPU's kernel, one span at a time so that its logits stay cached."""
+    spans = zip(hidden, head, d_head, offsets, places, weights, strict=True)
+    losses, d_hidden = zip(*(operations.cross_entropy(*span) for span in spans), strict=True)
+    return torch.where(loss_mask[..., 0], torch.stack(losses), 0).sum(), torch.stack(d_hidden)
