@@ -117,7 +117,8 @@ def test_windows_start_with_a_conversation_and_long_ones_are_counted():
     options = [f"data.path={chats('a.jsonl', rows)}", "data.val_path=a.jsonl", "seq_len=63"]
     data = data_of(config_of(*options, "tokenizer.name=bytes"))
     windows = data.tokens("train")[:].reshape(-1, 64)
-    assert (windows[:, 0] == 257).all() and (windows == 257).sum() == 2 * 36 and len(windows) < 36
+    is_further = windows[:, 0] != 257  # The longest conversations take two windows more.
+    assert is_further.sum() == 2 * 9 and (windows == 257).sum() == 2 * 36 and len(windows) < 54
     assert data.facts.cut_conversations == 2 * 9
 
 
@@ -126,7 +127,7 @@ def test_conversations_mix_with_text_from_scratch(cli, small):
     scores = {}
     for only in ("chat", "text"):
         weights = {"chat": 0.001, "text": 0.001, only: 1}
-        chat = f"chat:{{path:a.jsonl,weight:{weights['chat']}}}"
+        chat = f"chat:{{path:a.jsonl,val_path:a.jsonl,weight:{weights['chat']}}}"
         text = f"text:{{path:'{small[-1][10:]}',weight:{weights['text']}}}"
         cli(*small[:-1], f"data.sources={{{chat},{text}}}", "adamw_lr=0.02", f"out={only}")
         scores[only] = {name: own["val_loss"] for name, own in summary(only)["sources"].items()}
@@ -141,7 +142,6 @@ def test_conversations_mix_with_text_from_scratch(cli, small):
         ([{"messages": turns("a", "b")}, {"messages": [{"role": "narrator"}]}], "a.jsonl, line 2"),
         ([{"messages": turns("a", None)}], "turn 2"),
         ([{"messages": turns("a")}] * 3, "nothing to score"),
-        ([{"messages": turns("a " * 99, "b")}] * 3, "Raise seq_len"),
         ([{"messages": turns("a", "b")}, {"text": "c"}], "its own source"),
     ],
 )

@@ -200,7 +200,6 @@ def test_fields_that_the_template_ignores_are_named_and_bad_replies_are_skipped(
     rows = [USING_A_TOOL] * 9 + [{"prompt": "a", "completion": "b", "label": False}]
     data = data_of(config_of(f"data.path={chats('a.jsonl', rows)}", parent(PLAIN)))
     assert "tool_calls, tools." in data.warnings[0] and data.facts.documents == 9
-    assert data.facts.val_duplicates == 1
 
 
 def test_the_end_marker_of_a_base_models_template_stops_a_reply():
@@ -208,16 +207,6 @@ def test_the_end_marker_of_a_base_models_template_stops_a_reply():
     tokenizer = data_of(config_of(f"data.path={path}", parent(PLAIN))).tokenizer
     assert load_tokenizer("t").stop_ids == [0] and tokenizer.stop_ids == [2, 0]
     assert for_chat_training(tokenizer) == tokenizer
-
-
-@pytest.mark.parametrize("short", [(0, 1), (98, 99), range(0, 100, 3)])
-def test_a_held_out_conversation_that_is_too_long_is_replaced(short):
-    """All have the same bytes, so the split cannot tell which will fit."""
-    rows = [turns("a", "b" * 70) if i in short else turns("a" * 70, "b") for i in range(100)]
-    path = chats("a.jsonl", [{"messages": row} for row in rows])
-    data = data_of(config_of(f"data.path={path}", "tokenizer.name=bytes", "seq_len=40"))
-    assert data.facts.val_documents == 1
-    assert data.facts.train_tokens == 41 * (len(short) - 1)
 
 
 def test_positions_restart_at_each_packed_conversation():

@@ -25,10 +25,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ivme_train import InputError
 from ivme_train.data.batch.windows import Batches, shuffled
+from ivme_train.data.prepare import prepare
 from ivme_train.data.read import formats, records
 from ivme_train.data.read import listing as sources
 from ivme_train.data.read.corpus import Corpus, cut
+from ivme_train.data.texts import Texts
 from ivme_train.data.tokenize.loading import train_bpe
+from ivme_train.events import Listener
 
 DOCS = [f'{prose(30, seed)}\n\n"Quoted", café; {seed}' for seed in range(60)]
 
@@ -197,12 +200,13 @@ def test_validation_from_one_file_is_unseen_by_training_and_the_tokenizer():
     train, val = (set(" ".join(texts(data, split)).split()) for split in ("train", "val"))
     assert val and not train & val and train | val == set(words)
     assert prepared(path, "seed=5", "batch_size=3").facts == data.facts
-    marked = written(
-        "marked.txt", " ".join("Q" * len(word) if word in val else word for word in words)
-    )
-    assert not any(
-        "QQ" in token for token in prepared(marked, "tokenizer.name=null").backend.get_vocab()
-    )
+    # Only the words in the held-out places have a Q.
+    marked = " ".join("Q" * len(word) if word in val else word for word in words)
+    config = config_of(f"data.path={written('marked.txt', marked)}", "model.vocab_size=400")
+    split = Texts(config.data, Listener())
+    split.split[""].passages = data.passages
+    tokenizer = prepare(split, config.tokenizer, 400, 32, Listener()).tokenizer
+    assert not any("QQ" in token for token in tokenizer.backend.get_vocab())
 
 
 def test_the_tokenizer_sample_is_drawn_from_the_whole_corpus():
@@ -219,7 +223,7 @@ def test_duplicates_and_many_epochs_are_warned_of(cli):
     shown = cli(
         "prepare", f"data.path={written('a.jsonl', jsonl())}", "data.val_path=val.jsonl"
     ).err
-    assert "2 of 3 validation documents" in shown and "repeats the data" in shown
+    assert "held-out bytes overlap the training text" in shown and "repeats the data" in shown
 
 
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on():

@@ -20,7 +20,7 @@ from ivme_train.runtime.machine import ANY_MACHINE
 @pytest.fixture
 def mixed(small):
     written("raw/prose.txt", prose(1500))
-    chats("raw/chats.jsonl", [{"messages": turns(*pair)} for pair in PAIRS])
+    chats("raw/chats.jsonl", [{"messages": turns(f"{n} {q}", a)} for n, (q, a) in enumerate(PAIRS)])
     chat = "chat:{path:raw/chats.jsonl,weight:1,decay_weight:9}"
     return [*small[:-1], f"data.sources={{prose:{{path:raw/prose.txt,weight:3}},{chat}}}"]
 
@@ -44,7 +44,7 @@ def test_it_trains_without_the_text_or_the_cache_bit_for_bit(cli, mixed, is_mixt
 def test_damage_to_any_file_is_refused_by_its_name_and_changes_nothing(cli, mixed):
     cli("prepare", *mixed, "out=data")
     files = {path: content for path, content in snapshot("data").items() if content}
-    assert len(files) == 19
+    assert len(files) == 21
     config = config_of(*mixed[:-1], "data.path=data")
     for turn, (path, whole) in enumerate(sorted(files.items())):
         path.unlink()

@@ -57,40 +57,64 @@ def check(pieces, share, fewest_quarters):
 @pytest.mark.parametrize("shape", LENGTHS)
 def test_the_split_keeps_its_promises(shape):
     rng = random.Random(shape)
-    sizes = [2000, *(int(2000 * 200 ** rng.random()) for _ in range(3))]
+    sizes = [3000, *(int(3000 * 130 ** rng.random()) for _ in range(3))]
     for seed, size in enumerate(sizes):
         share = rng.choice([0.02, 0.02, 0.1, 0.5])
         documents = corpus(shape, rng.choice([*SCRIPTS]), size, seed)
         pieces = split(documents, f"data.val_fraction={share}")
         # Every character is on exactly one side.
         assert "".join(text for text, _ in pieces) == "".join(documents)
-        check(pieces, share, 4 if size * share > 2000 else 1)
+        check(pieces, share, 3 if size * share > 4000 else 1)
 
 
-@pytest.mark.parametrize(("shape", "size"), [("one file", 262_500), ("sorted", 20_000_000)])
+@pytest.mark.parametrize(("shape", "size"), [("one file", 262_500), ("sorted", 3_000_000)])
 def test_large_corpora_and_the_cap(shape, size):
     documents = corpus(shape, "latin", size, 0)
-    check(split(documents, "data.val_max_bytes=300000"), min(0.02, 300_000 / size), 4)
+    check(split(documents, "data.val_max_bytes=30000"), min(0.02, 30_000 / size), 3)
 
 
-def test_a_tiny_file_is_held_out_from_all_over():
-    check(split([prose(400)]), 0.02, 3)
+def test_a_tiny_file_has_its_share_too():
+    check(split([prose(500)]), 0.02, 1)
 
 
-def test_conversations_stay_whole_and_a_huge_one_is_not_held_out():
+def test_conversations_stay_whole_and_have_their_share():
     rng = random.Random(0)
-    lengths = [rng.choice([20_000, *range(1, 200)]) for _ in range(600)]
+    lengths = [rng.choice([3000, *range(1, 200)]) for _ in range(900)]
     pieces = split({"instruction": f"{i}", "output": "a" * n} for i, n in enumerate(lengths))
-    assert len(pieces) == 600
-    check(pieces, 0.02, 4)
+    assert len(pieces) == 900
+    check(pieces, 0.02, 3)
 
 
-def test_ready_made_tokens_are_held_out_from_all_over():
-    written("a.bin", np.repeat(np.arange(1, 251), 40).astype("<u2").tobytes())
-    data = data_of(config_of("data.format=tokens", "tokenizer.name=bytes", "data.path=a.bin"))
-    train, val = data.tokens("train")[:], data.tokens("val")[:]
-    assert len(val) == 200 and len(set(val // 26)) == 10
-    assert (np.bincount(np.concatenate([train, val]))[1:] == 40).all()
+@pytest.mark.parametrize("length", [3_000, 400_000])
+def test_one_long_conversation_does_not_take_the_split(length):
+    rows = [{"instruction": f"Say {i}.", "output": prose(20, i)} for i in range(100)]
+    pieces = split([*rows, {"instruction": "Go on.", "output": "on " * length}])
+    held_out = [text for text, for_val in pieces if for_val]
+    assert 1 <= len(held_out) <= 3 and max(map(len, held_out)) < 1000
+
+
+def test_more_text_moves_little():
+    documents = corpus("heavy tail", "latin", 330_000, 0) + corpus("one file", "latin", 300_000, 1)
+
+    def held_out_words(rows):
+        return {word for text, for_val in split(rows) if for_val for word in text.split()}
+
+    before = {word for word in held_out_words(documents) if len(word) > 8}
+    after = held_out_words(corpus("sorted", "latin", 30_000, 2) + documents)
+    assert len(before & after) > 0.8 * len(before) > 100
+
+
+def test_ready_made_tokens_are_held_out_from_all_over_with_their_copies():
+    ids = np.random.default_rng(0).integers(1, 250, 100_000)
+    written("shards/a.bin", ids.astype("<u2").tobytes())
+    written("shards/b.bin", ids[777:].astype("<u2").tobytes())
+    data = prepared("data.format=tokens", "data.path=shards").sources[""]
+    train, val = (data.unfiltered.tokens(split)[:] for split in ("train", "val"))
+    assert 1 / 1.5 < len(val) / len(train) / 0.02 < 1.5
+    assert len({4 * passage.start // len(ids) for passage in data.passages}) >= 6
+    assert sorted([*train, *val]) == sorted([*ids, *ids[777:]])
+    train, val = (bytes(part.astype(np.uint8)) for part in (train, val))
+    assert not any(val[start : start + 12] in train for start in range(0, len(val) - 12, 5))
 
 
 def test_the_plan_says_how_much_is_held_out_and_when_that_is_too_little(cli):
@@ -142,7 +166,7 @@ def test_a_record_names_the_held_out_bytes_by_position_and_hash():
     text = prose(3000).encode()
     data = prepared(f"data.path={written('a.txt', text)}")
     (source,) = data.held_out.sources
-    parts = [text[start:stop] for start, stop, _ in source.passages]
+    parts = [text[start:stop] for start, stop, *_ in source.passages]
     assert data.tokenizer.backend.decode(val_ids(data)[0]).encode() == b"".join(parts)
     hashes = [hashlib.blake2b(part, digest_size=8).hexdigest() for part in parts]
     assert [passage.hash for passage in source.passages] == hashes

@@ -136,8 +136,9 @@ def evaluate(
     if len({result.get("bytes") for result in results}) > 1:
         notes.warning(
             "The models were scored on different numbers of bytes, so their scores do not quite "
-            "compare. For conversations, give them one --window that holds the longest."
+            "compare."
         )
+    _explain_overlap(results[0], notes)
     for opened, result in zip(models, results, strict=True):
         result["model"] = opened.name
         result["parameters"] = sum(weight.numel() for weight in opened.model.parameters())
@@ -145,6 +146,24 @@ def evaluate(
             with contextlib.redirect_stdout(sys.stderr):  # The harness prints as it goes.
                 result["tasks"] = harness.run(opened, limit)
     return results
+
+
+def _explain_overlap(result: dict[str, Any], notes: Terminal) -> None:
+    """Say how much of the text was trained on, and what that means for the scores."""
+    overlap = f"{result.get('overlap_bytes', 0):,} bytes"
+    if result.get("bytes") == 0:
+        notes.warning(
+            "There is no score: none of the held-out text is free of overlap with what was "
+            "trained on. Add --data FILE with new text."
+        )
+    elif "clean_bytes" in result:
+        rest = f"The score without them is on {result['clean_bytes']:,} bytes."
+        notes.warning(
+            f"{overlap} of this text were trained on, which flatters the score. "
+            + (rest if result["clean_bytes"] else "Nothing else is left to score.")
+        )
+    elif result.get("overlap_bytes"):
+        notes.notice(f"Left out of the score: {overlap} that were trained on, or that repeat.")
 
 
 @using_threads()

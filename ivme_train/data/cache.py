@@ -5,9 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+
+from ivme_train.files import read_json, write_json
 
 # Part of every entry's name. Raising it also forgets which commit each Hub dataset was pinned to,
 # so when one kind of entry changes its form, give that kind a new name instead.
@@ -25,3 +29,13 @@ def cache_path(kind: str, *identity: object) -> Path:
     folder = cache_folder() / kind
     folder.mkdir(parents=True, exist_ok=True)
     return folder / hashlib.sha256(json.dumps([CACHE_VERSION, identity]).encode()).hexdigest()[:32]
+
+
+def cached(kind: str, identity: object, compute: Callable[[], object]) -> Any:
+    """Return the result of `compute` as JSON gives it back. It is computed only the first time."""
+    path = cache_path(kind, identity)
+    stored = read_json(path)
+    if not stored:
+        stored = json.loads(json.dumps({"result": compute()}))
+        write_json(path, stored)
+    return stored["result"]

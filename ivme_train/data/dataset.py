@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ivme_train.data.read.shards import ShardTokens
-from ivme_train.data.split.record import HeldOutRecord, Passage, SourceRecord
+from ivme_train.data.split.record import HeldOutRecord, Passage, SourceRecord, Span
 from ivme_train.data.tokenize.token_files import TokenFile, Tokens
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.files import checksum
@@ -41,13 +41,15 @@ class Facts:
     val_tokens: int  # that are scored
     val_bytes: int  # that are scored
     val_documents: int
-    val_duplicates: int  # validation documents that are also in the training text
     fingerprint: str  # of the training and validation tokens
     val_digest: str  # of the validation text, so the same for any tokenizer
+    held_out_bytes: int = 0  # that could be scored, overlap and all
+    overlap_bytes: int = 0  # of those, the ones that a training text has too, or that repeat
+    val_duplicates: int = 0  # held-out documents that are nothing but such overlap
     # Only conversations have these.
     val_stored: int | None = None  # the validation tokens, scored or not
     conversation_starts: int | None = None  # the length of train_starts.bin
-    cut_conversations: int | None = None
+    cut_conversations: int | None = None  # that are longer than one window
 
     def to_dict(self) -> dict[str, Any]:
         """Return the facts as they stand under `data` in summary.json."""
@@ -80,8 +82,23 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     shards: dict[str, ShardTokens] = field(default_factory=dict)
     is_cache: bool = True  # so its files can be built again
+    # What was held out, as the run's record has it.
     text_sha256: str = ""
-    passages: tuple[Passage, ...] = ()  # that were held out of the text
+    passages: tuple[Passage, ...] = ()
+    overlap: tuple[Span, ...] | None = None
+    scored_whole: bool = False
+    # If the held-out text overlaps a training text, the rest of it is a source of its own.
+    scored: Source | None = None  # which is then what this source scores,
+    clean: Source | None = None  # or, with `scored_whole`, is scored beside it
+    unfiltered: Source | None = None  # this source as it was tokenized
+
+    @property
+    def record(self) -> SourceRecord:
+        """Return what a run or a prepared folder stores of the source's division."""
+        hashes = self.facts.fingerprint, self.facts.val_digest
+        return SourceRecord(
+            self.text_sha256, self.passages, *hashes, self.overlap, self.scored_whole
+        )
 
     @property
     def is_chat(self) -> bool:
@@ -90,6 +107,8 @@ class Source:
 
     def tokens(self, split: Split) -> Tokens:
         """Return the token ids of a split."""
+        if split == "val" and self.scored:
+            return self.scored.tokens(split)
         return self.shards[split] if self.shards else self._open(split, "", self.dtype)
 
     def loss_mask(self, split: Split) -> Tokens | None:
@@ -122,9 +141,11 @@ class Source:
                     open_file(split)
         except (OSError, ValueError):
             return False
-        return True
+        return not self.clean or self.clean.is_intact()
 
     def _open(self, split: Split, suffix: str, dtype: str) -> TokenFile:
+        if split == "val" and self.scored:
+            return self.scored._open(split, suffix, dtype)
         facts = self.facts
         count = facts.train_tokens if split == "train" else facts.val_stored or facts.val_tokens
         return TokenFile(self.folder / f"{split}{suffix}.bin", dtype, count, self.is_cache)
@@ -136,7 +157,7 @@ class Dataset:
 
     tokenizer: Tokenizer
     sources: dict[str, Source]  # data.path is one source, whose name is ""
-    reading_rules: int | None = None  # of the record that the split followed
+    followed: HeldOutRecord | None = None  # the record that the division followed
 
     @property
     def facts(self) -> Facts:
@@ -156,12 +177,9 @@ class Dataset:
     @property
     def held_out(self) -> HeldOutRecord:
         """Return the record of the held-out text, which a run keeps in its folder."""
-        sources = (
-            SourceRecord(own.text_sha256, own.passages, own.facts.fingerprint, own.facts.val_digest)
-            for _, own in sorted(self.sources.items())
-            if own.text_sha256
-        )
-        return HeldOutRecord(self.tokenizer.sha256, tuple(sources), self.reading_rules)
+        sources = tuple(own.record for _, own in sorted(self.sources.items()))
+        record = self.followed or HeldOutRecord("", ())
+        return dataclasses.replace(record, tokenizer_sha256=self.tokenizer.sha256, sources=sources)
 
     def is_intact(self) -> bool:
         """Return whether the token files of every source are there."""

@@ -22,8 +22,9 @@ from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import PIECE_CHARS, Corpus, Piece
 from ivme_train.data.read.formats import holds_text
 from ivme_train.data.read.listing import Listing, LocalFile, SourceFile
-from ivme_train.data.ready_tokens import BYTES_A_TOKEN
-from ivme_train.data.split.validation import SplitText, listings
+from ivme_train.data.read.reader import Reader
+from ivme_train.data.split.stretches import TOKEN_BYTES
+from ivme_train.data.split.validation import SourceText, listings
 from ivme_train.data.texts import Texts, in_source
 from ivme_train.data.tokenize.chats import encode_piece
 from ivme_train.data.tokenize.tokenizer import Tokenizer
@@ -99,9 +100,9 @@ def measure_sources(config: DataConfig, listener: Listener) -> dict[str, TextSiz
             if _is_tokenized(part):
                 sizes[name] = _count_ready_tokens(part, listener)
             else:
-                text = SplitText(part, listener, named_paths)
+                text = SourceText(part, listener, named_paths, Reader())
                 longest = max(reading.survey.longest for reading in text.readings)
-                sizes[name] = TextSize(text.main.survey.bytes, longest, text.is_chat)
+                sizes[name] = TextSize(text.size, longest, text.is_chat)
     return sizes
 
 
@@ -180,7 +181,7 @@ def _count_ready_tokens(config: DataConfig, listener: Listener) -> TextSize:
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if config.max_bytes:
-        tokens = min(tokens, config.max_bytes // BYTES_A_TOKEN)
+        tokens = min(tokens, config.max_bytes // TOKEN_BYTES)
     text_bytes = round(tokens * MOST_BYTES_PER_TOKEN)
     return TextSize(text_bytes, text_bytes, ready_tokens=tokens)
 

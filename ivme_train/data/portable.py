@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,9 +19,11 @@ from ivme_train.config.checks import check
 from ivme_train.config.data import DataConfig, SourceConfig
 from ivme_train.data.cache import cache_path
 from ivme_train.data.dataset import SPLITS, Dataset, Facts, Source
+from ivme_train.data.held_out_text import VAL_TEXT
 from ivme_train.data.read import hub
 from ivme_train.data.read.layout import MANIFEST
 from ivme_train.data.read.listing import LocalFile
+from ivme_train.data.split.record import SourceRecord
 from ivme_train.data.tokenize.template import for_chat_training
 from ivme_train.data.tokenize.token_files import Tokens, token_dtype, write_checksums
 from ivme_train.data.tokenize.tokenizer import Tokenizer, TokenizerSettings
@@ -128,7 +131,14 @@ class Prepared:
             )
         files = [file for file in self._manifest["files"] if file.startswith(f"{name}{SUFFIX}/")]
         self._verify(files, listener)
-        return with_loss_masks(source, entry, seq_len)
+        record = SourceRecord.from_json(entry["held_out"])
+        return dataclasses.replace(
+            with_loss_masks(source, entry, seq_len),
+            text_sha256=record.text_sha256,
+            passages=record.passages,
+            overlap=record.overlap,
+            scored_whole=record.scored_whole,
+        )
 
     def _tokens(self, name: str) -> Path:
         return self.folder / f"{name}{SUFFIX}"
@@ -212,7 +222,8 @@ def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dic
     (folder / TOKENIZER).write_bytes(data.tokenizer.json.encode())
     write_json(folder / SETTINGS, dataclasses.asdict(data.tokenizer.settings))
     sources = {}
-    for name, source in data.sources.items():
+    for name, filtered in data.sources.items():
+        source = filtered.unfiltered or filtered
         dtype = token_dtype(data.tokenizer.size)
         own = folder / f"{name or UNNAMED}{SUFFIX}"
         own.mkdir()
@@ -220,12 +231,15 @@ def _write(data: Dataset, config: DataConfig, seq_len: int, folder: Path) -> dic
             _copy(functools.partial(source.tokens, split), dtype, own / f"{split}.bin")
             _copy(functools.partial(source.loss_mask, split), "u1", own / f"{split}_mask.bin")
             _copy(functools.partial(source.starts, split), "u1", own / f"{split}_starts.bin")
+        if not source.shards and (source.folder / VAL_TEXT).exists():
+            shutil.copyfile(source.folder / VAL_TEXT, own / VAL_TEXT)
         weights = {
             k: getattr(config.sources.get(name), k, None) for k in ("weight", "decay_weight")
         }
         sources[name or UNNAMED] = weights | {
             "dtype": dtype,
             "facts": source.facts.to_dict(),
+            "held_out": source.record.to_json(),
             "hub_paths": hub_paths(config.parts()[name]),
         }
     files = sorted(path for path in folder.rglob("*") if path.is_file())

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import filelock
@@ -12,7 +13,19 @@ import filelock
 from ivme_train.config.data import TokenizerConfig
 from ivme_train.data.cache import cache_folder, cache_path
 from ivme_train.data.dataset import Dataset, Facts, Source
-from ivme_train.data.split.record import HeldOutRecord, Passage
+from ivme_train.data.held_out_text import (
+    VAL_TEXT,
+    as_held_out_text,
+    has_val_text,
+    keeping_val_text,
+    leave_out,
+    overlap_of,
+)
+from ivme_train.data.read.corpus import Piece
+from ivme_train.data.ready_tokens import tokens_as_text
+from ivme_train.data.split.division import carried_overlap, decide
+from ivme_train.data.split.overlap import TrainingText, merged
+from ivme_train.data.split.record import SourceRecord
 from ivme_train.data.split.validation import SplitText
 from ivme_train.data.texts import Texts, in_source
 from ivme_train.data.tokenize.chats import write_chats
@@ -47,11 +60,16 @@ def prepare(
     try:
         tokenizer = tokenizer or _choose_tokenizer(texts, tokenizing, vocab_size, listener)
         tokenizer = _adapt(tokenizer, texts)
-        sources = {}
+        cuts = bool(texts.held_out and texts.held_out.cuts_conversations)
+        encoder = Encoder(tokenizer, seq_len, cuts, listener)
+        sources, records = {}, {}
         for name in texts.parts:
             with in_source(name):
-                source = _prepare_source(texts, name, tokenizer, seq_len, listener)
-            sources[name] = _as_recorded(source, texts.held_out, tokenizer)
+                sources[name], records[name] = _prepare_source(texts, name, encoder)
+        sources = _without_overlap(sources, records, texts, encoder)
+        for name, recorded in records.items():
+            if recorded:
+                sources[name] = _with_hashes(sources[name], recorded, texts, tokenizer)
     except OSError as error:
         raise IvmeError(
             f"Cannot write the token cache in {cache_folder()}: {error.strerror}. "
@@ -60,7 +78,7 @@ def prepare(
     if unused := sum(token.startswith(UNUSED_PREFIX) for token in tokenizer.backend.get_vocab()):
         note = f"The text is too small to fill the vocabulary: {unused:,} entries are unused."
         sources[name].notes.append(note)
-    return Dataset(tokenizer, sources, texts.held_out.reading_rules if texts.held_out else None)
+    return Dataset(tokenizer, sources, texts.held_out)
 
 
 def _choose_tokenizer(
@@ -121,43 +139,29 @@ def _adapt(tokenizer: Tokenizer, texts: Texts) -> Tokenizer:
 
 
 def _prepare_source(
-    texts: Texts, name: str, tokenizer: Tokenizer, seq_len: int, listener: Listener
-) -> Source:
+    texts: Texts, name: str, encoder: Encoder
+) -> tuple[Source, SourceRecord | None]:
+    """Return a source with all of its held-out text, and the run's record of it if it has one."""
+    if name in texts.split:
+        return _from_text(texts.split[name], encoder), texts.split[name].recorded
     if name in texts.prepared:
         folder, own_name = texts.prepared[name]
-        return folder.source(own_name, tokenizer, seq_len, listener)
-    if name in texts.split:
-        return _from_text(texts.split[name], tokenizer, seq_len, listener)
-    return texts.ready_tokens(name, tokenizer).source(texts.held_out)
+        source = folder.source(own_name, encoder.tokenizer, encoder.seq_len, encoder.listener)
+    else:
+        ready = texts.ready_tokens(name, encoder.tokenizer)
+        division = decide(ready, texts.held_out, texts.inheritance, encoder.listener)
+        source = ready.split(division.passages)
+    return source, texts.held_out.find(source.text_sha256) if texts.held_out else None
 
 
-def _as_recorded(source: Source, held_out: HeldOutRecord | None, tokenizer: Tokenizer) -> Source:
-    """Give a source the hashes that its run knows it by, which another release may have made."""
-    recorded = held_out.find(source.text_sha256) if held_out else None
-    if not held_out or not recorded:
-        return source
-    facts, notes = dataclasses.replace(source.facts, val_digest=recorded.val_digest), source.notes
-    if held_out.tokenizer_sha256 == tokenizer.sha256 and recorded.fingerprint != facts.fingerprint:
-        facts = dataclasses.replace(facts, fingerprint=recorded.fingerprint)
-        notes = [
-            *notes,
-            "The text and its held-out part are the run's own, but its token files are not as "
-            "they were when it began, so it may not match an unbroken run bit for bit.",
-        ]
-    return dataclasses.replace(source, facts=facts, notes=notes)
-
-
-def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Listener) -> Source:
-    if text.is_chat and not tokenizer.settings.chat_template:
+def _from_text(text: SplitText, encoder: Encoder) -> Source:
+    if text.is_chat and not encoder.tokenizer.settings.chat_template:
         raise InputError(
             "These are conversations, and this run has no chat template. Start a new one from it, "
             "with recipe=finetune init_from=RUN."
         )
-    entry = cache_path("tokens", text.identity, tokenizer.sha256, text.is_chat and seq_len)
-    with _locked(entry, listener):
-        folder = entry / "data"
-        source = _read_entry(folder) or _write_entry(folder, text, tokenizer, seq_len, listener)
-    if not source.facts.val_tokens:
+    source = encoder.encode(text.identity, text.pieces, text.is_chat, text.bytes)
+    if source.facts.val_bytes and not source.facts.val_tokens:
         raise InputError("The tokenizer finds no tokens in the validation text. Choose another.")
 
     survey = text.main.survey
@@ -171,38 +175,129 @@ def _from_text(text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Li
         notes=notes,
         warnings=warnings + source.warnings,
         text_sha256=text.sha256,
-        passages=source.passages or text.passages,
+        passages=text.passages,
+        scored_whole=bool(text.text.config.val_path),
     )
 
 
-def _read_entry(folder: Path) -> Source | None:
-    """Return the source in a cache entry, or None if any of its files is missing."""
-    stored = read_json(folder / DESCRIPTION)
-    if not stored:
-        return None
-    stored["facts"] = Facts(**stored["facts"])
-    stored["passages"] = tuple(Passage(*passage) for passage in stored["passages"])
-    source = Source(folder, **stored)
-    return source if source.is_intact() else None
+def _without_overlap(
+    sources: dict[str, Source],
+    records: dict[str, SourceRecord | None],
+    texts: Texts,
+    encoder: Encoder,
+) -> dict[str, Source]:
+    """Leave out of each source's score what any source or ancestor trains on.
 
-
-def _write_entry(
-    folder: Path, text: SplitText, tokenizer: Tokenizer, seq_len: int, listener: Listener
-) -> Source:
-    """Tokenize a text into a cache entry, which appears only once it is complete."""
-    if folder.exists():
-        discard(folder)
-    with atomic(folder) as partial, listener.task("Tokenizing", text.bytes) as advance:
-        partial.mkdir()
-        if text.is_chat:
-            source = write_chats(
-                text.pieces(advance), tokenizer, partial, seq_len, True, text.share
+    What a run's record says stays, so that all the scores of a run are on the same text.
+    """
+    tokenizer, sources, unchecked = encoder.tokenizer, dict(sources), {}
+    for name, source in sources.items():
+        recorded = records[name]
+        if recorded and recorded.text_sha256 != source.text_sha256:  # The text has grown.
+            carried = carried_overlap(recorded, source.passages)
+            sources[name] = dataclasses.replace(source, overlap=carried)
+        elif recorded:
+            overlap = source.overlap if recorded.overlap is None else recorded.overlap
+            sources[name] = dataclasses.replace(
+                source, overlap=overlap, scored_whole=recorded.scored_whole
             )
-        else:
-            source = write_tokens(text.pieces(advance), tokenizer, partial)
-        stored = {key: getattr(source, key) for key in ("dtype", "notes", "warnings", "passages")}
-        write_json(partial / DESCRIPTION, stored | {"facts": source.facts.to_dict()})
-    return dataclasses.replace(source, folder=folder)
+        if (not recorded or sources[name].overlap is None) and has_val_text(source):
+            unchecked[name] = as_held_out_text(source, tokenizer)
+
+    ancestors = texts.ancestors() if unchecked else ()
+    training = [text for ancestor in ancestors for text in ancestor.training]
+    folders = {source.folder.parent for source in sources.values()}
+    # A prepared folder's sources were compared with each other when it was made.
+    if len(folders) > 1 or any(sources[name].overlap is None for name in unchecked):
+        training += training_texts(sources, texts, tokenizer)
+    chosen = [name for name in unchecked if not sources[name].scored_whole]
+    found = overlap_of(unchecked, training, encoder.listener, without_repeats=chosen)
+
+    for name, source in sources.items():
+        spans = merged([*(source.overlap or ()), *found.get(name, ())])
+        tokenize = functools.partial(encoder.encode_val_text, is_chat=source.is_chat)
+        sources[name] = leave_out(source, spans, tokenizer, tokenize)
+    for ancestor in ancestors:
+        sources[name].warnings.extend(ancestor.warnings())
+    return sources
+
+
+def training_texts(
+    sources: dict[str, Source], texts: Texts, tokenizer: Tokenizer
+) -> list[TrainingText]:
+    """Return what each source trains on, to be compared with held-out text."""
+    return [
+        texts.split[name].text.training_text(source.passages)
+        if name in texts.split
+        else tokens_as_text(source.unfiltered or source, tokenizer)
+        for name, source in sources.items()
+    ]
+
+
+def _with_hashes(
+    source: Source, recorded: SourceRecord, texts: Texts, tokenizer: Tokenizer
+) -> Source:
+    """Give a source the hashes that its run knows it by, which another release may have made."""
+    facts, notes = dataclasses.replace(source.facts, val_digest=recorded.val_digest), source.notes
+    has_own_tokenizer = texts.held_out and texts.held_out.tokenizer_sha256 == tokenizer.sha256
+    is_same_text = recorded.text_sha256 == source.text_sha256
+    if has_own_tokenizer and is_same_text and recorded.fingerprint != facts.fingerprint:
+        facts = dataclasses.replace(facts, fingerprint=recorded.fingerprint)
+        notes = [
+            *notes,
+            "The text and its held-out part are the run's own, but its token files are not as "
+            "they were when it began, so it may not match an unbroken run bit for bit.",
+        ]
+    return dataclasses.replace(source, facts=facts, notes=notes)
+
+
+Pieces = Callable[[Callable[[int], None]], Iterable[tuple[Piece, bool]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """Tokenizes texts into entries of the cache, each of which appears only once it is complete."""
+
+    tokenizer: Tokenizer
+    seq_len: int
+    cuts_conversations: bool
+    listener: Listener
+
+    def encode(self, identity: object, pieces: Pieces, is_chat: bool, size: int | None) -> Source:
+        """Return the tokens of a text of `size` bytes. `pieces` reads it, reporting progress."""
+        packing = (self.seq_len, self.cuts_conversations) if is_chat else None
+        entry = cache_path("tokens", [identity, self.tokenizer.sha256, packing])
+        folder = entry / "data"
+        with _locked(entry, self.listener):
+            if source := _read_entry(folder):
+                return source
+            if folder.exists():
+                discard(folder)
+            with atomic(folder) as partial, self.listener.task("Tokenizing", size) as advance:
+                partial.mkdir()
+                text = keeping_val_text(pieces(advance), partial)
+                if packing:
+                    source = write_chats(text, self.tokenizer, partial, *packing)
+                else:
+                    source = write_tokens(text, self.tokenizer, partial)
+                stored = {key: getattr(source, key) for key in ("dtype", "notes", "warnings")}
+                stored |= {"facts": source.facts.to_dict()}
+                stored |= {"val_text_bytes": (partial / VAL_TEXT).stat().st_size}
+                write_json(partial / DESCRIPTION, stored)
+        return dataclasses.replace(source, folder=folder)
+
+    def encode_val_text(self, identity: object, pieces: Iterable[Piece], is_chat: bool) -> Source:
+        """Return a source that has nothing but these pieces, all for validation."""
+        return self.encode(identity, lambda _: ((piece, True) for piece in pieces), is_chat, None)
+
+
+def _read_entry(folder: Path) -> Source | None:
+    """Return the source in a cache entry, or None if any of its files is missing or short."""
+    stored, text = read_json(folder / DESCRIPTION), folder / VAL_TEXT
+    if not stored or not text.exists() or text.stat().st_size != stored.pop("val_text_bytes"):
+        return None
+    source = Source(folder, facts=Facts(**stored.pop("facts")), **stored)
+    return source if source.is_intact() else None
 
 
 @contextlib.contextmanager

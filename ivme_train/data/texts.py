@@ -4,31 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ivme_train.config.data import DataConfig
 from ivme_train.data.portable import prepared_source
 from ivme_train.data.read import shards
 from ivme_train.data.read.reader import Reader
 from ivme_train.data.ready_tokens import ReadyTokens
+from ivme_train.data.split.division import Inheritance
 from ivme_train.data.split.record import HeldOutRecord
 from ivme_train.data.split.validation import SplitText, listings, open_as_recorded
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
+if TYPE_CHECKING:
+    from ivme_train.data.past_runs import PastRun
+
 
 class Texts:
     """The sources of a config. Each is text, ready-made tokens or part of a prepared folder."""
 
     def __init__(
-        self, config: DataConfig, listener: Listener, held_out: HeldOutRecord | None = None
+        self,
+        config: DataConfig,
+        listener: Listener,
+        held_out: HeldOutRecord | None = None,
+        ancestors: Callable[[], Sequence[PastRun]] = tuple,
     ) -> None:
-        """A source whose text `held_out` knows is split as that record says."""
+        """A source whose text `held_out` knows is split as that record says.
+
+        `ancestors` gives the runs that the model has been through. It is called only if needed.
+        """
         self.config = config
         self.parts = config.parts()
         self.held_out = held_out
+        self.ancestors = functools.cache(ancestors)
         self._listener = listener
         self.prepared = {
             name: found for name, part in self.parts.items() if (found := prepared_source(part))
@@ -46,8 +59,22 @@ class Texts:
         for name, part in sorted(self.parts.items()):
             with in_source(name):
                 if part.format != "tokens" and name not in self.prepared:
-                    texts[name] = SplitText(part, self._listener, self.named_paths, self.held_out)
+                    texts[name] = SplitText(
+                        part, self._listener, self.named_paths, self.held_out, self.inheritance
+                    )
+        # Text that joins a run must not bring the run's validation text into training.
+        val_texts = [
+            own.text.val_text(own.passages, own.recorded) for own in texts.values() if own.recorded
+        ]
+        for text in texts.values():
+            is_new = not text.recorded or text.recorded.text_sha256 != text.sha256
+            if val_texts and is_new and not text.text.has_val_files:
+                text.hold_out_copies(val_texts, self._listener)
         return texts
+
+    def inheritance(self) -> list[Inheritance]:
+        """Return what each of the ancestors held out."""
+        return [ancestor.inheritance for ancestor in self.ancestors()]
 
     @property
     def has_chats(self) -> bool:

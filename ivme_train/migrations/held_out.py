@@ -26,8 +26,8 @@ from ivme_train.data.dataset import joined_hash
 from ivme_train.data.read.corpus import Corpus, Piece
 from ivme_train.data.ready_tokens import ReadyTokens
 from ivme_train.data.split.record import HeldOutRecord, Passage, SourceRecord
-from ivme_train.data.split.selection import choose_passages, choose_token_spans, needs_cutting
-from ivme_train.data.split.validation import SourceText, divide
+from ivme_train.data.split.stretches import TOKEN_BYTES, token_stretch
+from ivme_train.data.split.validation import SourceText, divide, spans_of
 from ivme_train.data.texts import Texts
 from ivme_train.data.tokenize.chats import encode_piece
 from ivme_train.data.tokenize.encode import write_tokens
@@ -36,6 +36,11 @@ from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, read_json, write_json
 from ivme_train.migrations.complemented_chats import BOUNDARY
+from ivme_train.migrations.golden_ratio_split import (
+    choose_passages,
+    choose_token_spans,
+    needs_cutting,
+)
 from ivme_train.migrations.old_reading import OldReader
 
 PIECE_CHARS = 2**14
@@ -70,7 +75,7 @@ def recover_held_out(
                 sources[name] = SourceText(part, listener, texts.named_paths, reader)
 
     contents = [source.sha256 for source in sources.values()]
-    cached = cache_path("recovered", version, stored, contents, tokenizer.sha256)
+    cached = cache_path("recovered", "passages", version, stored, contents, tokenizer.sha256)
     if known := read_json(cached):
         return HeldOutRecord.from_json(known)
 
@@ -92,8 +97,12 @@ def recover_held_out(
                 f"{stored[name][:12]} and is now {records[name].fingerprint[:12]}.\n"
                 "Restore the text, point data.path at the original, or choose another out=."
             )
-        records[name] = dataclasses.replace(records[name], fingerprint=stored[name])
-    record = HeldOutRecord(tokenizer.sha256, tuple(records.values()), reading_rules=version)
+        records[name] = dataclasses.replace(
+            records[name], fingerprint=stored[name], scored_whole=True
+        )
+    record = HeldOutRecord(
+        tokenizer.sha256, tuple(records.values()), reading_rules=version, cuts_conversations=True
+    )
     write_json(cached, record.to_json())
     return record
 
@@ -107,13 +116,13 @@ def _val_digest(records: dict[str, SourceRecord], texts: Texts) -> str:
 
 
 def _record_of_tokens(ready: ReadyTokens, version: int) -> SourceRecord:
-    total, count = len(ready.train), ready.target
+    total, config = len(ready.train), ready.config
+    count = max(1, int(min(total * config.val_fraction, config.val_max_bytes / TOKEN_BYTES)))
+    count = 0 if ready.has_val_files else count
     spans = choose_token_spans(total, count)
     if count and version < 3:
         spans = [(total - count, total)]
-    source = ready.split(spans)
-    facts = source.facts
-    return SourceRecord(source.text_sha256, source.passages, facts.fingerprint, facts.val_digest)
+    return ready.split([token_stretch(ready.train, *span).passage() for span in spans]).record
 
 
 class _Split(NamedTuple):
@@ -170,7 +179,9 @@ def _split_by_golden_ratio(text: SourceText) -> _Split:
     choice = checksum([list(chosen), target if needs_cutting(survey, target) else None])
     val_digest = checksum([choice, _measure(_read(corpus))[0]])
     passages = list(chosen.values())
-    return _Split(divide(_read(corpus), passages), passages, val_digest, target / survey.bytes)
+    return _Split(
+        divide(_read(corpus), spans_of(passages)), passages, val_digest, target / survey.bytes
+    )
 
 
 def _read(corpus: Corpus, piece_chars: int = PIECE_CHARS) -> Iterator[Piece]:

@@ -21,6 +21,7 @@ from ivme_train.data.estimate import (
     longest_conversation,
     measure_sources,
 )
+from ivme_train.data.past_runs import PastRun
 from ivme_train.data.portable import Prepared, is_prepared, prepared_source
 from ivme_train.data.prepare import prepare
 from ivme_train.data.split.record import HeldOutRecord
@@ -133,7 +134,13 @@ class Sources:
         `reading` says that the tokens are about to be read, so damaged files are made again.
         """
         vocab_size, seq_len = config.model.vocab_size, config.sequence_length
-        key = _reading_settings(config.data), config.tokenizer, vocab_size, seq_len
+        key = (
+            _reading_settings(config.data),
+            config.tokenizer,
+            vocab_size,
+            seq_len,
+            config.init_from,
+        )
         asked = key, tokenizer, held_out
         known = self._datasets.get(asked)
         if known and (not reading or known.is_intact()):
@@ -141,7 +148,7 @@ class Sources:
         if held_out is None:
             held_out, siblings_tokenizer = self._from_siblings(config, listener)
             tokenizer = siblings_tokenizer or tokenizer
-        texts = Texts(config.data, listener, held_out)
+        texts = Texts(config.data, listener, held_out, lambda: _ancestors(config, listener))
         data = prepare(texts, config.tokenizer, vocab_size, seq_len, listener, tokenizer)
         if known and known.facts != data.facts:
             raise InputError("The text has changed since this command began. Restore it.")
@@ -168,6 +175,15 @@ class Sources:
     def _sibling_specs(self) -> list[tuple[RunFolder, Config]]:
         specs = [(folder, folder.saved_spec()) for folder in self._siblings]
         return [(folder, spec) for folder, spec in specs if spec]
+
+
+def _ancestors(config: Config, listener: Listener) -> list[PastRun]:
+    """Return the runs of ours that the parent has been through."""
+    if not config.init_from:
+        return []
+    from ivme_train.runs.lineage import lineage  # which imports torch
+
+    return lineage(config.init_from, listener)
 
 
 def _splits_same_text(one: Config, other: Config) -> bool:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.mixture import Mixture
-from ivme_train.data.dataset import Dataset, MaskedTokens, Source
+from ivme_train.data.dataset import Dataset, Facts, MaskedTokens, Source
 from ivme_train.data.texts import with_own_keys
 from ivme_train.planning.lengths import MANY_EPOCHS
 from ivme_train.reporting.terminal import Terminal, literal, plain_table
@@ -50,7 +50,7 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
             terminal.warning(
                 f"The run repeats {what} {repeats:,.1f} times, so the model may memorise it. {fix}."
             )
-    if facts.val_bytes < FEWEST_VALIDATION_BYTES:
+    if 0 < facts.val_bytes < FEWEST_VALIDATION_BYTES:
         fix = "give it more validation text"
         if not any(
             part.val_path or part.val_fraction == 0.5 for part in spec.data.parts().values()
@@ -59,23 +59,43 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
         if spec.data.val_max_bytes < FEWEST_VALIDATION_BYTES:
             fix = "raise data.val_max_bytes"
         terminal.warning(
-            f"Only {facts.val_bytes:,} bytes are held out, too little text for a reliable "
+            f"Only {facts.val_bytes:,} bytes are scored, too little text for a reliable "
             f"score, so {fix}."
         )
-    if facts.val_duplicates:
-        terminal.warning(
-            f"{facts.val_duplicates:,} of {facts.val_documents:,} validation documents have "
-            "exact duplicates in the training text, which flatters the validation loss."
-        )
+    for name, source in data.sources.items():
+        _show_overlap(terminal, name, source)
 
 
 def _held_out(data: Dataset, spec: RunSpec) -> str:
-    facts = data.facts
+    """Return how much of the data is kept from training."""
+    facts = Facts.total([(own.unfiltered or own).facts for own in data.sources.values()])
     if data.has_chats and not spec.data.sources:
         count = facts.val_documents
         return f"{facts.val_bytes:,} bytes of replies, from {count:,} of the conversations"
     share = facts.val_tokens / (facts.val_tokens + facts.train_tokens)
     return f"{facts.val_bytes:,} bytes, {share:.2%} of the tokens"
+
+
+def _show_overlap(terminal: Terminal, name: str, source: Source) -> None:
+    """Say how much of a source's held-out text was or will be trained on."""
+    facts, prefix = source.facts, f"{name}: " if name else ""
+    amount = f"{facts.overlap_bytes:,} of the {facts.held_out_bytes:,} held-out bytes"
+    if not facts.val_bytes:
+        message = (
+            "There will be no validation score, because all the text that could be held out "
+            "overlaps what this run or its parent trains on. Add new text as data.val_path."
+        )
+        terminal.warning(prefix + with_own_keys(message, name))
+    elif source.clean:
+        rest = "A score without them is given beside it."
+        terminal.warning(
+            f"{prefix}{amount} overlap the training text, which flatters the score. "
+            + (rest if source.clean.facts.val_bytes else "Nothing else is left to score.")
+        )
+    elif facts.overlap_bytes:
+        terminal.notice(
+            f"{prefix}Left out of the score: {amount}, which repeat or overlap a training text."
+        )
 
 
 def _show_sources(terminal: Terminal, data: Dataset, mixture: Mixture, steps: int) -> None:

@@ -15,6 +15,7 @@ METRICS = {
     "perplexity": "perplexity",
     "val_bpb": "bits per byte",
     "val_bpb_stderr": "its standard error",
+    "clean_val_bpb": "bits per byte without the overlap",
     "epochs": "epochs",
 }
 
@@ -45,13 +46,16 @@ def _one_model(result: Scores) -> Table:
 
 def _text_scores(results: Sequence[Scores]) -> Table:
     """Return a table without loss and perplexity, which do not compare across tokenizers."""
-    table = plain_table(["model"], ["bits per byte", "std. error", "parameters", "window", "kB/s"])
+    clean = ["without overlap"] if "clean_val_bpb" in results[0] else []
+    columns = ["bits per byte", *clean, "std. error", "parameters", "window", "kB/s"]
+    table = plain_table(["model"], columns)
     table.caption = f"On {results[0]['bytes']:,} bytes. Fewer bits are better."
     table.caption_justify = "left"
     for result in results:
         table.add_row(
             literal(result["model"]),
             number(result["val_bpb"], ".4f"),
+            *(number(result["clean_val_bpb"], ".4f") for _ in clean),
             number(result.get("val_bpb_stderr"), ".4f"),
             f"{result['parameters']:,}",
             f"{result['window']:,}",

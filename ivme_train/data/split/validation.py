@@ -6,22 +6,26 @@ import collections
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cache_path
+from ivme_train.data.cache import cached
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import Piece
 from ivme_train.data.read.listing import Listing, standard_library
 from ivme_train.data.read.reader import Reader
-from ivme_train.data.split.record import HeldOutRecord, Passage
-from ivme_train.data.split.selection import choose_passages
+from ivme_train.data.split.division import Inheritance, carried_overlap, decide, outside
+from ivme_train.data.split.overlap import HeldOutText, TrainingText, find_copies
+from ivme_train.data.split.record import HeldOutRecord, Passage, SourceRecord, Span
+from ivme_train.data.split.stretches import Stretch, text_stretches
 from ivme_train.data.split.survey import Reading
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.files import checksum, read_json, write_json
+from ivme_train.files import checksum
 from ivme_train.migrations.old_reading import OldReader
+
+FEWEST_BYTES = 128  # that can be divided
 
 
 class KnownByContent(Protocol):
@@ -52,6 +56,36 @@ class SourceText:
                 "data.path and data.val_path must both be conversations, or both text."
             )
         self.sha256 = checksum([reading.survey.digest for reading in self.readings])
+        self.config = config
+        self.size = self.readings[0].survey.bytes
+        self.conversations = self.readings[0].survey.conversations
+        self.has_val_files = bool(val_listing)
+
+    def stretches(self, advance: Callable[[int], None]) -> Iterator[Stretch]:
+        """Yield the text of data.path."""
+        return text_stretches(self.readings[0].pieces(advance))
+
+    def training_text(self, passages: Sequence[Passage]) -> TrainingText:
+        """Return the text that is trained on if these passages are held out."""
+        main, spans = self.readings[0], spans_of(passages)
+        identity = checksum([main.survey.digest, spans])
+        return TrainingText(identity, self.size, lambda: without(main.pieces(_ignore), spans))
+
+    def val_text(self, passages: Sequence[Passage], recorded: SourceRecord) -> HeldOutText:
+        """Return the clean part of what a run's record holds out, which lies in these passages."""
+        spans = spans_of(passages)
+        overlap = (
+            (recorded.overlap or ()) if self.has_val_files else carried_overlap(recorded, passages)
+        )
+
+        def read() -> Iterator[Piece]:
+            if self.has_val_files:
+                return without(self.readings[1].pieces(_ignore), overlap)
+            pieces = divide(self.readings[0].pieces(_ignore), spans)
+            return without((piece for piece, is_held_out in pieces if is_held_out), overlap)
+
+        size = sum(stop - start for start, stop in spans) or self.readings[-1].survey.bytes
+        return HeldOutText(checksum([self.sha256, spans, overlap]), size, read)
 
 
 def open_as_recorded(
@@ -70,7 +104,7 @@ class SplitText:
     """A source's text, and which part of it is for validation.
 
     That part is data.val_path, or else the dataset's own validation split, or else passages of
-    the text: those of `held_out` if it knows this text, and otherwise newly chosen ones.
+    the text: those of `held_out` if it has them, and otherwise newly chosen ones.
     """
 
     def __init__(
@@ -79,43 +113,54 @@ class SplitText:
         listener: Listener,
         taken: Collection[str] = (),
         held_out: HeldOutRecord | None = None,
+        inheritance: Callable[[], Sequence[Inheritance]] = tuple,
     ) -> None:
         """`taken` are the files that other sources have named."""
         text = open_as_recorded(functools.partial(SourceText, config, listener, taken), held_out)
+        self.text = text
         self.readings = text.readings
         self.main = text.readings[0]
         self.is_chat = text.is_chat
         self.sha256 = text.sha256
         self.bytes = sum(reading.survey.bytes for reading in self.readings)
-
-        recorded = held_out.find(self.sha256) if held_out else None
-        self.passages = recorded.passages if recorded else ()
-        self.share = 0.0  # of the bytes that newly chosen passages aim at
-        if not recorded and len(self.readings) == 1:
-            target = min(self.main.survey.bytes * config.val_fraction, config.val_max_bytes)
-            self.share = target / self.main.survey.bytes
-            self.passages = self._choose(target, config.val_max_bytes, listener)
-        self.identity = checksum([self.sha256, self.passages])  # names the cache's entries
-
-    def _choose(self, target: float, max_bytes: int, listener: Listener) -> tuple[Passage, ...]:
-        survey = self.main.survey
-        cached = cache_path("passages", survey.digest, target, max_bytes)
-        if known := read_json(cached):
-            return tuple(Passage(*passage) for passage in known["passages"])
-        with listener.task("Choosing the validation text", survey.bytes) as advance:
-            chosen = choose_passages(self.main.pieces(advance), survey, target, max_bytes)
-        if not chosen:
-            what = "one conversation" if self.is_chat else f"{survey.bytes} bytes of text"
+        if not text.has_val_files and (text.conversations == 1 or text.size < FEWEST_BYTES):
+            what = "one conversation" if self.is_chat else f"{text.size} bytes of text"
             raise InputError(
                 f"data.path holds only {what}, too little to train on and hold some out for "
                 "validation. Give it more, or a data.val_path."
             )
-        write_json(cached, {"passages": list(chosen.values())})
-        return tuple(chosen.values())
+        self.passages, self.recorded = decide(text, held_out, inheritance, listener)
+
+    @property
+    def identity(self) -> str:
+        """Return a hash of the text and its division, which names the cache's entries."""
+        return checksum([self.sha256, spans_of(self.passages)])
+
+    def hold_out_copies(self, val_texts: Sequence[HeldOutText], listener: Listener) -> None:
+        """Hold out whatever else the text shares with a run's validation texts."""
+        spans = spans_of(self.passages)
+
+        def read() -> Iterator[Piece]:
+            return (piece for piece, _ in divide(self.main.pieces(_ignore), spans))
+
+        def search() -> list[Passage]:
+            with listener.task("Keeping the held-out text out of the new text"):
+                shared = find_copies(val_texts, read())
+            copies, position = [], 0
+            for piece, is_shared in divide(read(), shared):
+                content = piece.text.encode()
+                if is_shared:
+                    copies.append(Passage.of(position, content))
+                position += len(content)
+            return list(outside(copies, self.passages))
+
+        identity = [self.identity, [text.identity for text in val_texts]]
+        copies = (Passage(*passage) for passage in cached("copies", identity, search))
+        self.passages = tuple(sorted([*self.passages, *copies]))
 
     def pieces(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Piece, bool]]:
         """Yield all the text, and whether each piece of it is for validation."""
-        yield from divide(self.main.pieces(on_bytes), self.passages)
+        yield from divide(self.main.pieces(on_bytes), spans_of(self.passages))
         for reading in self.readings[1:]:
             yield from ((piece, True) for piece in reading.pieces(on_bytes))
 
@@ -129,25 +174,39 @@ class SplitText:
                 yield _words_of(Conversation.from_json(piece.text)) if piece.place else piece.text
 
 
-def divide(pieces: Iterable[Piece], passages: Iterable[Passage]) -> Iterator[tuple[Piece, bool]]:
-    """Cut the pieces where passages begin and end, and yield whether each part is held out."""
+def spans_of(passages: Iterable[Passage]) -> list[Span]:
+    """Return where each passage starts and stops."""
+    return [(passage.start, passage.stop) for passage in passages]
+
+
+def without(pieces: Iterable[Piece], spans: Iterable[Span]) -> Iterator[Piece]:
+    """Yield the text outside the spans."""
+    return (piece for piece, is_inside in divide(pieces, spans) if not is_inside)
+
+
+def divide(pieces: Iterable[Piece], spans: Iterable[Span]) -> Iterator[tuple[Piece, bool]]:
+    """Cut the pieces where spans of their bytes start and stop, and yield which are inside one."""
     edges: collections.deque[int] = collections.deque()  # where the side changes
-    for passage in passages:
-        if edges and edges[-1] == passage.start:  # A needless cut could change a token.
-            edges[-1] = passage.stop
+    for start, stop in spans:
+        if edges and edges[-1] == start:  # A needless cut could change a token.
+            edges[-1] = stop
         else:
-            edges += (passage.start, passage.stop)
-    position, is_held_out = 0, False
+            edges += (start, stop)
+    position, is_inside = 0, False
     for piece in pieces:
         content, done = piece.text.encode(), 0
         while edges and edges[0] < position + len(content):
             cut = edges.popleft() - position
             if cut > done:
-                yield Piece(content[done:cut].decode(), False), is_held_out
+                yield Piece(content[done:cut].decode(), False), is_inside
                 done = cut
-            is_held_out = not is_held_out
-        yield (piece._replace(text=content[done:].decode()) if done else piece), is_held_out
+            is_inside = not is_inside
+        yield (piece._replace(text=content[done:].decode()) if done else piece), is_inside
         position += len(content)
+
+
+def _ignore(size: int) -> None:
+    """Take the place of a progress bar."""
 
 
 def _words_of(conversation: Conversation) -> str:

@@ -1,12 +1,12 @@
 """Conversations as token files, with a loss mask that marks the assistant's replies.
 
-train.bin holds whole windows, each packed with whole conversations. In val.bin the conversations
-follow each other without padding, because each is scored alone.
+train.bin holds whole windows, each packed with whole conversations. One that is longer than a
+window takes several, which overlap. In val.bin the conversations follow each other whole and
+without padding, because each is scored alone.
 """
 
 from __future__ import annotations
 
-import array
 import contextlib
 import hashlib
 import re
@@ -19,7 +19,6 @@ import numpy as np
 from ivme_train.data.dataset import PADDING_ID, Facts, MaskedTokens, Source, Split
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import Piece
-from ivme_train.data.split.record import Passage
 from ivme_train.data.split.survey import END_OF_DOCUMENT
 from ivme_train.data.tokenize.round_trip import RoundTrip
 from ivme_train.data.tokenize.template import RefusedConversation, encode_chat, end_marker
@@ -77,72 +76,34 @@ class ChatFiles:
 
 
 @dataclass
-class _Example:
-    """One conversation, cut to fit in a window."""
-
-    tokens: MaskedTokens  # empty if it has nothing to score
-    content: bytes  # its text
-    start: int  # where that text begins in the source, in bytes
-    for_val: bool
-
-
-@dataclass
 class _Encoder:
-    """Turns conversations into examples, and counts what does not fit."""
+    """Turns conversations into tokens, and notes what the user should know of them."""
 
     tokenizer: Tokenizer
     seq_len: int
     documents: int = 0
     bytes: int = 0
-    cut: int = 0  # conversations with replies beyond the window
-    lost: int = 0  # those whose first reply begins beyond it
+    long: int = 0  # conversations with replies beyond the first window
     unscored: int = 0  # those whose replies the template leaves out
     fields: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._round_trip = RoundTrip(self.tokenizer)
 
-    def encode(self, piece: Piece, for_val: bool) -> _Example:
-        size = self.seq_len + 1
-        ids, scored = encode_piece(self.tokenizer, piece, size)
+    def encode(self, piece: Piece) -> MaskedTokens:
+        ids, scored = encode_piece(self.tokenizer, piece)
         messages = Conversation.from_json(piece.text)
         self.fields.update(messages.variables, *messages)
         self._round_trip.see(["".join(message["content"] for message in messages)], [ids])
-
         loss_mask = np.array(scored, bool)
         loss_mask[:1] = False  # Nothing comes before the first token to predict it from.
-        targets = np.flatnonzero(loss_mask[:size])
-        length = min(size, targets[-1] + 2) if len(targets) else 0
-        if len(targets):
-            self.cut += bool(loss_mask[size:].any())
-        elif loss_mask.any():
-            self.lost += 1
-        else:
-            self.unscored += 1
-        tokens = MaskedTokens(np.array(ids[:length], np.int64), loss_mask[:length])
-        example = _Example(tokens, piece.text.encode(), self.bytes, for_val)
         self.documents += 1
-        self.bytes += len(example.content)
-        return example
-
-    def nothing_to_score(self) -> InputError:
-        if self.lost:
-            return InputError(
-                f"There is nothing to score: in {self.lost:,} conversations, no reply begins "
-                f"within seq_len={self.seq_len} tokens. Raise seq_len, or give shorter "
-                "conversations."
-            )
-        return InputError(
-            "There is nothing to score: the model's chat template writes no text for these "
-            "replies. Give the replies some content, or use a model with another template."
-        )
+        self.bytes += len(piece.text.encode())
+        self.long += bool(loss_mask[self.seq_len + 1 :].any())
+        self.unscored += not loss_mask.any()
+        return MaskedTokens(np.array(ids, np.int64), loss_mask)
 
     def warnings(self) -> Iterator[str]:
-        if self.cut or self.lost:
-            yield (
-                f"Conversations longer than seq_len={self.seq_len}: {self.cut:,} were cut, and "
-                f"{self.lost:,} were left out because no reply begins within it."
-            )
         if self.unscored:
             yield f"Left out {self.unscored:,} conversations: the chat template omits the reply."
         words = re.findall(r"\w+", self.tokenizer.settings.chat_template or "")
@@ -161,66 +122,89 @@ def write_chats(
     tokenizer: Tokenizer,
     folder: Path,
     seq_len: int,
-    trains: bool = True,
-    share: float = 0.0,
+    first_window_only: bool = False,
 ) -> Source:
-    """Write the token files of conversations that each say whether they are for validation.
-
-    `trains` says that some must be for training. With a `share`, a held-out conversation that has
-    nothing to score is replaced by another, and the source's passages say which were held out.
-    """
-    dtype = token_dtype(tokenizer.size)
+    """Write the token files of conversations that each say whether they are for validation."""
+    dtype, size = token_dtype(tokenizer.size), seq_len + 1
     encoder = _Encoder(tokenizer, seq_len)
-    train_hashes, val_hashes = array.array("q"), array.array("q")  # to find duplicates
     val_digest = hashlib.sha256()
-    passages = []
-    train_scored = val_tokens = val_bytes = 0
+    train_scored = val_tokens = val_bytes = val_documents = 0
     with (
         contextlib.closing(ChatFiles(folder, "train", dtype)) as train,
         contextlib.closing(ChatFiles(folder, "val", dtype)) as val,
     ):
         windows: list[list[MaskedTokens]] = []
-        examples = (encoder.encode(piece, for_val) for piece, for_val in pieces)
-        for example in _with_replacements(examples, share):
-            ids, loss_mask = example.tokens
-            if example.for_val and share:
-                passages.append(Passage.of(example.start, example.content))
-            if not len(ids):
-                continue
-            tokens_hash = hash(ids.tobytes() + loss_mask.tobytes())
-            if example.for_val:
-                val.write([example.tokens], len(ids))
-                val_hashes.append(tokens_hash)
-                val_digest.update(example.content + END_OF_DOCUMENT)
+        for piece, for_val in pieces:
+            ids, loss_mask = _through_last_reply(encoder.encode(piece), size, first_window_only)
+            if for_val and len(ids):
+                val.write([MaskedTokens(ids, loss_mask)], len(ids))
+                val_digest.update(piece.text.encode() + END_OF_DOCUMENT)
+                val_documents += 1
                 val_tokens += int(loss_mask.sum())
                 val_bytes += len(tokenizer.backend.decode(ids[loss_mask].tolist()).encode())
-            else:
-                train_hashes.append(tokens_hash)
+            elif len(ids):
                 train_scored += int(loss_mask.sum())
-                _pack(example.tokens, windows, seq_len + 1)
-                if len(windows) > OPEN_WINDOWS:
-                    train.write(windows.pop(0), seq_len + 1)
+                for part in in_windows(MaskedTokens(ids, loss_mask), size, tokenizer.begin_ids):
+                    _pack(part, windows, size)
+                    if len(windows) > OPEN_WINDOWS:
+                        train.write(windows.pop(0), size)
         for window in windows:
-            train.write(window, seq_len + 1)
-    if not val_bytes or (trains and not train.tokens):
-        raise encoder.nothing_to_score()
+            train.write(window, size)
+    if encoder.documents and encoder.unscored == encoder.documents:
+        raise InputError(
+            "There is nothing to score: the model's chat template writes no text for these "
+            "replies. Give the replies some content, or use a model with another template."
+        )
     facts = Facts(
         documents=encoder.documents,
         bytes=encoder.bytes,
         train_tokens=train.tokens,
         val_tokens=val_tokens,
         val_bytes=val_bytes,
-        val_documents=len(val_hashes),
-        val_duplicates=int(np.isin(val_hashes, train_hashes).sum()),
+        val_documents=val_documents,
         fingerprint=hashlib.sha256(train.digest.digest() + val.digest.digest()).hexdigest(),
         val_digest=val_digest.hexdigest(),
         val_stored=val.tokens,
         conversation_starts=train.tokens,
-        cut_conversations=encoder.cut + encoder.lost,
+        cut_conversations=encoder.long,
     )
     notes = [f"Conversations: the assistant's {train_scored:,} training tokens are scored."]
-    warnings = list(encoder.warnings())
-    return Source(folder, dtype, facts, notes, warnings, passages=tuple(sorted(passages)))
+    if encoder.long:
+        fate = "are cut there" if first_window_only else "are read in several windows"
+        notes.append(f"{encoder.long:,} are longer than seq_len={seq_len}, and {fate}.")
+    return Source(folder, dtype, facts, notes, list(encoder.warnings()))
+
+
+def _through_last_reply(tokens: MaskedTokens, size: int, first_window_only: bool) -> MaskedTokens:
+    """Return a conversation up to the token after its last scored one. Empty if it has none."""
+    ids, loss_mask = tokens
+    if first_window_only:
+        ids, loss_mask = ids[:size], loss_mask[:size]
+    targets = np.flatnonzero(loss_mask)
+    stop = targets[-1] + 2 if len(targets) else 0
+    return MaskedTokens(ids[:stop], loss_mask[:stop])
+
+
+def in_windows(tokens: MaskedTokens, size: int, begin_ids: list[int]) -> Iterator[MaskedTokens]:
+    """Cut a conversation into parts of at most `size` tokens that score each reply token once.
+
+    Every part but the first repeats at least half a window as context, after the begin tokens.
+    """
+    ids, loss_mask = tokens
+    if len(ids) <= size:
+        yield tokens
+        return
+    has_begin = ids[: len(begin_ids)].tolist() == begin_ids and len(begin_ids) < size // 2
+    targets = np.flatnonzero(loss_mask)
+    while len(targets):
+        limit = size if targets[0] < size else targets[0] + size - size // 2
+        own, targets = np.split(targets, [np.searchsorted(targets, limit)])
+        start = max(0, own[-1] + 1 - size)
+        part = MaskedTokens(ids[start : own[-1] + 1].copy(), np.zeros(own[-1] + 1 - start, bool))
+        part.loss_mask[own - start] = True
+        if has_begin:
+            part.ids[: len(begin_ids)] = begin_ids
+        yield part
 
 
 def _pack(conversation: MaskedTokens, windows: list[list[MaskedTokens]], size: int) -> None:
@@ -230,27 +214,3 @@ def _pack(conversation: MaskedTokens, windows: list[list[MaskedTokens]], size: i
             window.append(conversation)
             return
     windows.append([conversation])
-
-
-def _with_replacements(examples: Iterable[_Example], share: float) -> Iterator[_Example]:
-    """Hold out another conversation in place of each held-out one that has nothing to score."""
-    latest = None  # for training. It is kept back in case no other can take such a place.
-    owed = held_out = total = 0
-    for example in examples:
-        length = len(example.tokens.ids)
-        total += length
-        if not length:
-            owed += example.for_val
-        elif not example.for_val and owed and held_out + length / 2 < share * total:
-            example.for_val = True
-            owed -= 1
-        if example.for_val:
-            held_out += length
-            yield example
-        elif length:
-            if latest:
-                yield latest
-            latest = example
-    if latest:
-        latest.for_val = share > 0 and not held_out
-        yield latest

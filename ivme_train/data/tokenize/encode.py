@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -34,31 +32,26 @@ def write_tokens(
     digests = {split: hashlib.sha256() for split in SPLITS}
     counts = dict.fromkeys(SPLITS, 0)
     val_digest = hashlib.sha256()
-    val_hashes = defaultdict[int, list[int]](list)  # of the pieces of each validation document
+    val_documents = set()
     documents = text_bytes = val_bytes = 0
     with (
         (folder / "train.bin").open("wb") as train_file,
         (folder / "val.bin").open("wb") as val_file,
-        (folder / "hashes").open("wb") as hash_file,
     ):
         for batch, encodings in _encode_ahead(_batches(pieces), tokenizer):
             round_trip.see([piece.text for piece, _ in batch], encodings)
             ids: dict[Split, list[int]] = {"train": [], "val": []}
-            train_hashes = []
             for (piece, for_val), own_ids in zip(batch, encodings, strict=True):
                 content = piece.text.encode()
                 text_bytes += len(content)
                 if for_val:
                     val_bytes += len(content)
                     val_digest.update(content + END_OF_DOCUMENT * piece.ends_document)
-                    val_hashes[documents].append(hash(content))
-                else:
-                    train_hashes.append(hash(content))
+                    val_documents.add(documents)
                 if piece.ends_document:
                     own_ids.append(tokenizer.end_id)
                     documents += 1
                 ids["val" if for_val else "train"] += own_ids
-            hash_file.write(np.array(train_hashes, np.int64).data)
             for split, file in zip(SPLITS, (train_file, val_file), strict=True):
                 tokens = np.fromiter(ids[split], "<u4", len(ids[split]))
                 digests[split].update(tokens.data)
@@ -72,12 +65,10 @@ def write_tokens(
         train_tokens=counts["train"],
         val_tokens=counts["val"],
         val_bytes=val_bytes,
-        val_documents=len(val_hashes),
-        val_duplicates=_count_duplicates(list(val_hashes.values()), folder / "hashes"),
+        val_documents=len(val_documents),
         fingerprint=hashlib.sha256(digests["train"].digest() + digests["val"].digest()).hexdigest(),
         val_digest=val_digest.hexdigest(),
     )
-    (folder / "hashes").unlink()
     return Source(folder, dtype, facts, warnings=round_trip.warnings())
 
 
@@ -124,13 +115,3 @@ def _encode_ahead(
                 yield batch, ids_of(continues, encodings)
         for batch, continues, encodings in waiting:
             yield batch, ids_of(continues, encodings)
-
-
-def _count_duplicates(val_documents: list[list[int]], train_hashes: Path) -> int:
-    """Count the validation documents whose every piece is also in the training text."""
-    wanted = np.fromiter(itertools.chain(*val_documents), np.int64)
-    found: set[int] = set()
-    with train_hashes.open("rb") as file:
-        while block := file.read(2**23):
-            found.update(wanted[np.isin(wanted, np.frombuffer(block, np.int64))].tolist())
-    return sum(found.issuperset(document) for document in val_documents)
