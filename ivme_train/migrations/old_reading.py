@@ -2,7 +2,8 @@
 
 Those runs stored `data.version`, and knew their held-out text only by its position.
 
-version 3  knew an archive by its content, and let a Hub glob's * cross folders
+version 3  read secrets, ignored files, encoded data and a plain folder's every split, read
+           notebooks as JSON, knew archives by their content, and let a Hub glob's * cross folders
 version 2  also kept only the role and content of a turn, and knew fewer forms of conversation
 version 1  also read notes and every split, and skipped archives, bzip2, xz and Arrow
 """
@@ -12,7 +13,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
@@ -29,6 +31,11 @@ from ivme_train.errors import InputError
 from ivme_train.events import Listener
 
 ZIPPED_DOCUMENTS = {".odt", ".ods", ".pptx", ".jar", ".whl", ".npz", ".pt", ".pth", ".apk"}
+SPLIT_WORDS = {
+    "train": "train|training",
+    "val": "validation|valid|val|dev",
+    "test": "test|testing|eval",
+}
 VERSION_1_RECORDS = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
 VERSION_1_UNREAD = {".zip", ".tar", ".tgz", ".bz2", ".xz", ".arrow"}
 VERSION_2_FIELDS = (*conversations.TURNS, "instruction", "input", "output", "system")
@@ -64,7 +71,7 @@ def old_listing(patterns: Sequence[str], key: str, config: DataConfig, version: 
         notes = layout.notes_among(found) if version > 1 and config.format != "text" else set()
         splits = {}
         if version > 1 and (is_on_hub or config.format == "tokens" or "dataset_dict.json" in found):
-            splits = {path: layout.split_of(path) for path in found}
+            splits = {path: _split_of(path) for path in found}
         if wanted_split not in splits.values():
             splits = {}
         for path in in_order(found):
@@ -77,6 +84,14 @@ def old_listing(patterns: Sequence[str], key: str, config: DataConfig, version: 
                     listing.validation.append(file)
             seen.add(file.name)
     return listing
+
+
+def _split_of(path: str) -> str | None:
+    for part in PurePath(path.lower()).parts:
+        for split, words in SPLIT_WORDS.items():
+            if re.search(rf"(?<![a-z])({words})(?![a-z])", part):
+                return split
+    return None
 
 
 class OldCorpus(Corpus):
@@ -93,16 +108,29 @@ class OldCorpus(Corpus):
     def _reader(self, file: StoredFile, is_alone: bool) -> formats.FileReader:
         return _READERS[self.version](file, self.config, is_alone)
 
+    def _members_to_read(self, members: dict[str, StoredFile]) -> Iterator[StoredFile]:
+        notes = set() if self.config.format == "text" else layout.notes_among(members)
+        for path in in_order(members):
+            if path not in notes and not layout.is_hidden(path):
+                yield members[path]
+
+    def _documents_to_read(
+        self, reader: formats.FileReader, is_named: bool
+    ) -> Iterator[formats.Document]:
+        return reader.documents()
+
 
 class _Version3Reader(formats.FileReader):
     def _find_format(self) -> str | None:
-        if not formats.has_non_text_name(self.file.name):
+        if not layout.has_non_text_name(self.file.name):
             is_zip = self.file.head.startswith(b"PK\3\4")
             is_tar = self.file.head[257:263] in (b"ustar\0", b"ustar ")
             if (is_zip or is_tar) and data_suffix(self.file.name) in ZIPPED_DOCUMENTS:
                 return None
             if is_zip or is_tar:
                 return "zip" if is_zip else "tar"
+        if data_suffix(self.file.name) == ".ipynb":
+            return self.config.format or "text"
         return super()._find_format()
 
 
@@ -118,11 +146,11 @@ class _Version1Reader(_Version2Reader):
     def _find_format(self) -> str | None:
         name = self.file.name.lower()
         suffix = data_suffix(name)
-        if formats.has_non_text_name(name) or {suffix, PurePath(name).suffix} & VERSION_1_UNREAD:
+        if layout.has_non_text_name(name) or {suffix, PurePath(name).suffix} & VERSION_1_UNREAD:
             return None
         if suffix in VERSION_1_RECORDS:
             return formats.RECORD_FORMATS[suffix]
-        if formats.has_text_name(name):
+        if layout.has_text_name(name):
             return "text"
         with self.file.open_raw() as raw:
             head = self.file.head if name.endswith((".gz", ".zst", ".zstd")) else raw.read(8192)

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
 from typing import NamedTuple
 
 from ivme_train.config.data import DataConfig
-from ivme_train.data.read import layout
+from ivme_train.data.read import gitignore, layout, screening
 from ivme_train.data.read.containers import StoredFile
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.formats import Document, FileReader
-from ivme_train.data.read.listing import Listing, in_order
+from ivme_train.data.read.listing import Listing, in_order, reasons_to_skip
+from ivme_train.data.read.splits import split_word
 from ivme_train.errors import InputError
 
 PIECE_CHARS = 2**14
 DEEPEST_ARCHIVE = 2  # An archive in an archive is read, but none in that.
 UNANSWERED = "conversations without a reply to score"
 JSON_AS_TEXT = "Files that look like JSON lines were read as plain text. Add data.format=jsonl"
+ENCODED_AS_TEXT = "Mostly encoded data, such as base64, was read because you named its file"
+WARNINGS = (JSON_AS_TEXT, ENCODED_AS_TEXT)  # the findings that deserve more than a count
+SCREENED_CHARS = 2**20  # A document is judged by this much of it.
 # Cutting between a word and the white space after it does not change a byte-level BPE's tokens.
 _WORD_ENDS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=[ \t\n])", re.DOTALL))
 _LEADING_BLANK_LINES = re.compile(r"\ufeff*(?:[ \t]*\n)*")
@@ -52,8 +59,9 @@ class Corpus:
         self.unread_bytes = 0  # in the files that hold no text
 
     def versions(self) -> list[tuple[str, str]]:
-        """Return each file's name, with a string that changes when its content does."""
-        return [(file.name, file.version()) for file in self.listing.files]
+        """Return each file's name, with a string that changes when what is read of it does."""
+        split = self.listing.wanted_split  # It decides what is read of an archive.
+        return [(file.name, f"{file.version()} {split}") for file in self.listing.files]
 
     def documents(self, limit: int = PIECE_CHARS) -> Iterator[tuple[str | int, Iterator[Piece]]]:
         """Yield each document's id, or else its place, with its pieces. An empty one has none."""
@@ -89,7 +97,7 @@ class Corpus:
         reader = self._reader(file, is_alone=is_named and len(self.listing.files) == 1)
         is_archive = reader.format in ("zip", "tar")
         if reader.format and not is_archive:
-            yield from reader.documents()
+            yield from self._documents_to_read(reader, is_named)
             if reader.looks_like_json_lines():
                 self._note(JSON_AS_TEXT, file.name)
             if reader.dropped_nuls:
@@ -110,12 +118,55 @@ class Corpus:
 
     def _members_to_read(self, members: dict[str, StoredFile]) -> Iterator[StoredFile]:
         """Yield an archive's files in the order, and with the omissions, of a folder's."""
-        notes = set() if self.config.format == "text" else layout.notes_among(members)
+
+        def read_rules(folder: PurePath) -> str:
+            file = members.get((folder / ".gitignore").as_posix())
+            if file is None:
+                return ""
+            with file.open() as content:
+                return content.read(2**20).decode("utf-8-sig", "replace")
+
+        members = {PurePath(path).as_posix(): file for path, file in members.items()}  # no "./"
+        visible = [path for path in members if not layout.is_hidden(path)]
+        ignored = gitignore.ignored_in_archive(visible, read_rules)
+        reasons = dict.fromkeys(members.keys() - visible, "hidden files")
+        reasons |= reasons_to_skip(visible, ignored, self.listing.wanted_split, self.config)
         for path in in_order(members):
-            if path in notes or layout.is_hidden(path):
-                self._note("Skipped notes and hidden files in archives", members[path].name)
+            if path in reasons:
+                self._note(f"Skipped {reasons[path]}, in archives", members[path].name)
             else:
                 yield members[path]
+
+    def _documents_to_read(self, reader: FileReader, is_named: bool) -> Iterator[Document]:
+        """Yield a file's documents, without those of other splits, secrets and encoded data."""
+
+        @functools.cache
+        def has_training_split() -> bool:
+            documents = self._reader(reader.file, reader.is_alone).documents()
+            return any(split_word(document.split or "") == "train" for document in documents)
+
+        is_for_training = self.listing.wanted_split == "train"
+        for document in reader.documents():
+            is_held_out = document.split and split_word(document.split) in ("val", "test")
+            if is_held_out and is_for_training and has_training_split():
+                self._note("Skipped records of the validation and test splits", document.place)
+                continue
+            if isinstance(document.content, Conversation):
+                yield document
+                continue
+            start, chunks = _peek(document.content, SCREENED_CHARS)
+            is_encoded = screening.is_mostly_encoded(start)
+            if is_named:
+                if is_encoded:
+                    self._note(ENCODED_AS_TEXT, document.place)
+            elif is_encoded:
+                self._note("Skipped documents of encoded data, such as base64", document.place)
+                continue
+            elif len(start) < SCREENED_CHARS and screening.holds_secret(start):
+                # A longer document is a corpus, and one quoted key should not cost all of it.
+                self._note("Skipped documents with a key or password in them", document.place)
+                continue
+            yield document._replace(content=chunks)
 
     def _pieces_of(self, document: Document, limit: int) -> Iterator[Piece]:
         if isinstance(document.content, Conversation):
@@ -190,6 +241,19 @@ def cut(document: Iterable[str], limit: int) -> Iterator[Piece]:
     pending = pending.rstrip()
     if pending:
         yield Piece(pending, True)
+
+
+def _peek(chunks: Iterable[str], chars: int) -> tuple[str, Iterable[str]]:
+    """Return the first `chars` characters of a stream, and the whole stream."""
+    rest = iter(chunks)
+    first: list[str] = []
+    size = 0
+    for chunk in rest:
+        first.append(chunk)
+        size += len(chunk)
+        if size >= chars:
+            break
+    return "".join(first)[:chars], itertools.chain(first, rest)
 
 
 def _cut_point(text: str, start: int, latest: int) -> int:

@@ -36,7 +36,8 @@ def wanted_columns(field: str, names: list[str]) -> list[str]:
     column = first_key(dict.fromkeys(names), field)
     if not column:
         return names
-    return [name for name in names if name in (column, "id") or name in conversations.FIELDS]
+    wanted = {column, "id", "split", *conversations.FIELDS}
+    return [name for name in names if name in wanted]
 
 
 def text_headings(field: str) -> set[str]:

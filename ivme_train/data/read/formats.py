@@ -8,12 +8,11 @@ import functools
 import io
 import itertools
 import json
-import mimetypes
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ivme_train.config.data import DataConfig
-from ivme_train.data.read import conversations, fields, records, tables
+from ivme_train.data.read import conversations, fields, layout, notebooks, records, tables
 from ivme_train.data.read.containers import DAMAGE_ERRORS, StoredFile, data_suffix
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.listing import SourceFile
@@ -36,9 +35,6 @@ RECORD_FORMATS = {
 ARCHIVE_FORMATS = {".zip": "zip"} | dict.fromkeys((".tar", ".tgz", ".txz", ".tbz2", ".tzst"), "tar")
 # Hive and Athena write these formats without an extension.
 SIGNATURES = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow"}
-NON_TEXT_SUFFIXES = {".pdf", ".rtf", ".7z", ".epub", ".doc", ".docx", ".xls", ".xlsx"}
-NON_TEXT_SUFFIXES |= {".bin", ".pyc", ".safetensors"}
-_MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own table, not the system's
 
 
 class Document(NamedTuple):
@@ -47,6 +43,7 @@ class Document(NamedTuple):
     place: str  # the file and line, for messages
     content: Iterable[str] | Conversation
     id: str | int | None = None  # the record's `id` field
+    split: str | None = None  # the record's `split` field
 
 
 def holds_text(file: SourceFile, config: DataConfig) -> bool:
@@ -54,21 +51,8 @@ def holds_text(file: SourceFile, config: DataConfig) -> bool:
     if file.named_by_user:
         return True
     if not file.is_downloaded():
-        return not has_non_text_name(file.name)
+        return not layout.has_non_text_name(file.name)
     return FileReader(StoredFile.on_disk(file.name, file.fetch()), config).format is not None
-
-
-def has_non_text_name(name: str) -> bool:
-    """Return whether the extension is that of a picture, a recording or a binary document."""
-    suffix = data_suffix(name)
-    is_media = _MEDIA_TYPES.get(suffix, "").startswith(("image/", "audio/", "video/"))
-    return is_media or suffix in NON_TEXT_SUFFIXES
-
-
-def has_text_name(name: str) -> bool:
-    """Return whether the extension is that of a text file."""
-    suffix = data_suffix(name)
-    return suffix == ".md" or _MEDIA_TYPES.get(suffix, "").startswith("text/")
 
 
 class FileReader:
@@ -82,7 +66,7 @@ class FileReader:
 
     @functools.cached_property
     def format(self) -> str | None:
-        """A value of data.format, or "zip" or "tar". It is None if the file holds no text."""
+        """A value of data.format, "notebook", "zip" or "tar". None if it holds no text."""
         with self.explaining_errors():
             return self._find_format()
 
@@ -90,6 +74,10 @@ class FileReader:
         """Yield the documents. Each must be read to its end before the next is taken."""
         if self.format == "text":
             yield from self._text_documents()
+        elif self.format == "notebook":
+            with self.explaining_errors():
+                text = notebooks.notebook_text("".join(self._chunks()))
+            yield Document(self.file.name, [text])
         else:
             yield from self._record_documents()
 
@@ -120,16 +108,20 @@ class FileReader:
 
     def _find_format(self) -> str | None:
         suffix = data_suffix(self.file.name)
-        if has_non_text_name(self.file.name):
+        if layout.has_non_text_name(self.file.name):
             return self.config.format if self.is_alone else None
         if suffix in ARCHIVE_FORMATS:
             return ARCHIVE_FORMATS[suffix]
+        if suffix == ".ipynb":
+            return "notebook"
         record_format = RECORD_FORMATS.get(suffix)
         for signature, signed_format in SIGNATURES.items():
             if self.file.head.startswith(signature):
                 record_format = signed_format
         # An Arrow stream has no signature, and a damaged text file should be named, not skipped.
-        is_known = record_format or has_text_name(self.file.name) or self.config.format == "arrow"
+        is_known = (
+            record_format or layout.has_text_name(self.file.name) or self.config.format == "arrow"
+        )
         if not is_known and self._is_binary():
             return None
         return self.config.format or record_format or "text"
@@ -154,11 +146,11 @@ class FileReader:
         with self.explaining_errors():
             for line, record in self._records(field):
                 place = f"{self.file.name}, line {line}"
-                record_id = record.get("id") if isinstance(record, dict) else None
-                if not isinstance(record_id, str | int):
-                    record_id = None
+                record_id = _field(record, "id", str | int)
+                split = _field(record, "split", str)
                 for found in self._documents_in(record, field, line):
-                    yield Document(place, [found] if isinstance(found, str) else found, record_id)
+                    content = [found] if isinstance(found, str) else found
+                    yield Document(place, content, record_id, split)
 
     def _documents_in(self, record: Any, field: str, line: int) -> list[str | Conversation]:
         return fields.documents_in(record, field, line, self.config.prefers_conversations)
@@ -208,6 +200,12 @@ class FileReader:
             f"{advice}. If only some files have it, list those as a source of their own, in place "
             f"of data.path:\n  {command_line(sources)}\nIf all have it, data.encoding names it."
         )
+
+
+def _field(record: Any, name: str, kind: Any) -> Any:
+    """Return a record's field if it is there and of this kind."""
+    value = record.get(name) if isinstance(record, dict) else None
+    return value if isinstance(value, kind) else None
 
 
 def _split_at(separator: str, chunks: Iterator[str]) -> Iterator[Iterable[str]]:

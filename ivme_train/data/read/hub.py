@@ -18,6 +18,7 @@ from ivme_train.config.data import DataConfig
 from ivme_train.data.cache import cache_path
 from ivme_train.data.read import layout
 from ivme_train.data.read.containers import data_suffix
+from ivme_train.data.read.splits import split_word
 from ivme_train.errors import InputError, IvmeError, import_extra
 from ivme_train.events import Listener
 from ivme_train.files import read_json, write_json
@@ -190,13 +191,13 @@ def _glob(repo: str, commit: str, pattern: str) -> dict[str, int]:
 
 def _refuse_several_configs(address: str, files: dict[str, HubFile], is_whole_repo: bool) -> None:
     """Ask for one config: a folder with splits of its own, or any folder of a bare repository."""
-    paths: Iterable[str] = [path for path in files if layout.split_of(path) == "train"]
+    paths: Iterable[str] = [path for path in files if split_word(path) == "train"]
     if not paths and is_whole_repo:
         paths = files
     configs = set()
     for path in paths:
         folders = PurePosixPath(path).parts[:-1]
-        above_split = itertools.takewhile(lambda folder: not layout.split_of(folder), folders)
+        above_split = itertools.takewhile(lambda folder: not split_word(folder), folders)
         common_folder = files[path].path.removesuffix(path)
         configs.add(common_folder + ("/".join(above_split) or "*"))
     if len(configs) > 1:
@@ -208,7 +209,7 @@ def _refuse_several_configs(address: str, files: dict[str, HubFile], is_whole_re
 def _announce_download(
     address: str, files: dict[str, HubFile], config: DataConfig, listener: Listener
 ) -> None:
-    wanted = [f for path, f in files.items() if layout.split_of(path) != "test" or len(files) == 1]
+    wanted = [f for path, f in files.items() if split_word(path) != "test" or len(files) == 1]
     size = sum(file.size for file in wanted if not file.is_downloaded())
     if size:
         limit = f", until {config.max_bytes:,} bytes of text are read" if config.max_bytes else ""

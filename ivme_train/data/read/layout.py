@@ -1,7 +1,8 @@
-"""What a file's name says about it: whether it is hidden or a note, and which split it is in."""
+"""What a file's name says about it: whether it is text, data, hidden or only a note."""
 
 from __future__ import annotations
 
+import mimetypes
 import re
 from collections.abc import Collection
 from pathlib import PurePath
@@ -11,24 +12,34 @@ from ivme_train.data.read.containers import data_suffix
 MANIFEST = "ivme-prepared.json"  # in a folder that `prepare out=` wrote
 DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"}
 DATA_SUFFIXES |= {".zip", ".tar", ".tgz"}
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "val": "validation|valid|val|dev",
-    "test": "test|testing|eval",
-}
+# Token files, and the indexes beside them.
+SHARD_SUFFIXES = {".bin", ".npy", ".ds", ".idx", ".index"}
+_DATASET_SUFFIXES = DATA_SUFFIXES | SHARD_SUFFIXES | {".jsonlines", ".feather", ".tab", ".txz"}
+NON_TEXT_SUFFIXES = {".pdf", ".rtf", ".7z", ".epub", ".doc", ".docx", ".xls", ".xlsx"}
+NON_TEXT_SUFFIXES |= {".bin", ".pyc", ".safetensors"}
+_MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]  # Python's own table, not the system's
 _NOTE = re.compile(
     r"(readme|licen[cs]e|notice|citation|dataset_infos?|dataset_dict)(\.(md|txt|rst|cff|json))?"
 )
 _SAVED_STATE = re.compile(r"state\.json|cache-.*")  # which `save_to_disk` leaves beside the data
 
 
-def split_of(path: str) -> str | None:
-    """Return "train", "val" or "test" if a word in the path says so. Outer folders count first."""
-    for part in PurePath(path.lower()).parts:
-        for split, words in _SPLIT_WORDS.items():
-            if re.search(rf"(?<![a-z])({words})(?![a-z])", part):
-                return split
-    return None
+def has_non_text_name(name: str) -> bool:
+    """Return whether the extension is that of a picture, a recording or a binary document."""
+    suffix = data_suffix(name)
+    is_media = _MEDIA_TYPES.get(suffix, "").startswith(("image/", "audio/", "video/"))
+    return is_media or suffix in NON_TEXT_SUFFIXES
+
+
+def has_text_name(name: str) -> bool:
+    """Return whether the extension is that of a text file."""
+    suffix = data_suffix(name)
+    return suffix == ".md" or _MEDIA_TYPES.get(suffix, "").startswith("text/")
+
+
+def is_dataset_file(path: str) -> bool:
+    """Return whether the extension is that of records, tokens or an archive."""
+    return data_suffix(path) in _DATASET_SUFFIXES
 
 
 def is_hidden(path: str) -> bool:

@@ -14,13 +14,22 @@ from pathlib import Path
 from typing import Protocol
 
 from ivme_train.config.data import DataConfig
-from ivme_train.data.read import hub, layout
+from ivme_train.data.read import gitignore, hub, layout, screening
+from ivme_train.data.read.containers import data_suffix
+from ivme_train.data.read.splits import Split, find_splits
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import absolute_pattern
 
 # Tests, third-party packages, and generated tables or files that differ between installations.
 NOT_STANDARD_SOURCE = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings"}
+# Files for any other key, such as those that `eval` and `score` are given, are read in full.
+WANTED_SPLITS: dict[str, Split] = {"data.path": "train", "data.val_path": "val"}
+SPLIT_REASONS: dict[Split, str] = {
+    "train": "files of the training split",
+    "val": "files of the validation split",
+    "test": "files of the test split",
+}
 
 
 class SourceFile(Protocol):
@@ -82,6 +91,7 @@ class Listing:
     files: list[SourceFile] = field(default_factory=list)
     skipped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     validation: list[SourceFile] = field(default_factory=list)  # the data set's own split
+    wanted_split: Split | None = None  # to take from archives and from records of several splits
 
     def leave_out(self, names: Collection[str], reason: str) -> None:
         """Skip the files with these names, unless that would leave none."""
@@ -98,35 +108,85 @@ def list_files(
 
     The patterns keep their order, the files of each are sorted, and no file comes twice.
     """
-    listing = Listing()
+    listing = Listing(wanted_split=WANTED_SPLITS.get(key))
     seen: set[str] = set()
-    wanted_split = "val" if key == "data.val_path" else "train"
     for pattern in patterns:
         found: Mapping[str, SourceFile]
+        ignored: set[str] = set()
         if pattern.startswith(hub.PREFIX):
             found = hub.list_files(pattern, config, listener)
-            may_have_splits = True
         else:
             found = find_local_files(pattern, key, listing)
-            may_have_splits = config.format == "tokens" or "dataset_dict.json" in found
-        notes = set() if config.format == "text" else layout.notes_among(found)
-        splits = {path: layout.split_of(path) for path in found} if may_have_splits else {}
-        if wanted_split not in splits.values():
-            splits = {}
+            if config.format != "tokens":  # No one keeps token files in git.
+                ignored = _ignored_by_git(absolute_pattern(pattern), found)
+        unnamed = [path for path, file in found.items() if not file.named_by_user]
+        reasons = reasons_to_skip(unnamed, ignored, listing.wanted_split, config)
         for path in in_order(found):
             file = found[path]
-            if file.name in seen:
-                listing.skipped["files named twice"].append(file.name)
-            elif path in notes and not file.named_by_user:
-                listing.skipped["notes beside the data"].append(file.name)
-            elif splits.get(path) in (None, wanted_split):
+            reason = "files named twice" if file.name in seen else reasons.get(path)
+            if reason is None:
                 listing.files.append(file)
-            elif splits[path] == "val" and not config.val_path:
+                seen.add(file.name)
+            elif reason == SPLIT_REASONS["val"] and not config.val_path:
                 listing.validation.append(file)
             else:
-                listing.skipped["files of other splits"].append(file.name)
-            seen.add(file.name)
+                listing.skipped[reason].append(file.name)
+    # A file that one pattern passed over is read after all if another names it.
+    listing.validation = list(dict.fromkeys(f for f in listing.validation if f.name not in seen))
+    for reason, names in list(listing.skipped.items()):
+        if reason != "files named twice":
+            names[:] = [name for name in names if name not in seen]
+        if not names:
+            del listing.skipped[reason]
     return listing
+
+
+def reasons_to_skip(
+    paths: Collection[str], ignored: Collection[str], wanted_split: Split | None, config: DataConfig
+) -> dict[str, str]:
+    """Return why each file of a folder, an archive or a Hub dataset is left out, if it is."""
+    reasons = dict.fromkeys(ignored, "files that .gitignore excludes")
+    reasons |= {path: "files named as secrets" for path in paths if screening.has_secret_name(path)}
+    kept = [path for path in paths if path not in reasons]
+    if config.format != "text":
+        reasons |= dict.fromkeys(layout.notes_among(kept), "notes beside the data")
+    if wanted_split:
+        candidates = [path for path in kept if _may_be_in_split(path, config)]
+        reasons |= _other_splits(candidates, wanted_split)
+    return reasons
+
+
+def _may_be_in_split(path: str, config: DataConfig) -> bool:
+    """Return whether a file holds what is read: tokens under data.format=tokens, or else text."""
+    is_shard = data_suffix(path) in layout.SHARD_SUFFIXES
+    if config.format == "tokens":
+        return is_shard
+    is_description = layout.is_note(path) or os.path.basename(path) == "state.json"
+    return not (is_shard or is_description or layout.has_non_text_name(path))
+
+
+def _other_splits(paths: Collection[str], wanted: Split) -> dict[str, str]:
+    """Return the files that are not in the wanted split, with the reason."""
+    splits = find_splits(paths)
+    present = {splits.get(path) for path in paths}
+    if len(present) == 1:  # The user has chosen one split, or there are none.
+        return {}
+    if wanted == "val" and "val" not in present:
+        wanted = "test" if "test" in present else "train"
+    return {path: SPLIT_REASONS[split] for path, split in splits.items() if split != wanted}
+
+
+def _ignored_by_git(pattern: str, found: Mapping[str, SourceFile]) -> set[str]:
+    """Return the paths that git would ignore, seen from the folder that the pattern names."""
+    if os.path.isfile(pattern) or not found:
+        return set()
+    root = Path(pattern)
+    if not root.is_dir():  # A glob names the folder above its first wildcard.
+        first = Path(next(iter(found.values())).name)
+        literal = (path for path in first.parents if root.is_relative_to(glob.escape(str(path))))
+        root = next(literal)
+    ignored = gitignore.ignored_on_disk(root, [file.name for file in found.values()])
+    return {path for path, file in found.items() if file.name in ignored}
 
 
 def in_order(paths: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ivme_train.config.data import DataConfig
 from ivme_train.data.cache import cache_path
-from ivme_train.data.read.corpus import JSON_AS_TEXT, PIECE_CHARS, UNANSWERED, Piece
+from ivme_train.data.read.corpus import PIECE_CHARS, UNANSWERED, WARNINGS, Piece
 from ivme_train.data.read.listing import Listing
 from ivme_train.data.read.reader import Reader
 from ivme_train.errors import InputError
@@ -75,14 +75,15 @@ class Reading:
         listed = {f"Skipped {kind}": names for kind, names in self.corpus.listing.skipped.items()}
         counts = {kind: len(names) for kind, names in listed.items()} | self.survey.findings
         examples = {kind: names[0] for kind, names in listed.items()} | self.survey.examples
-        counts.pop(JSON_AS_TEXT, None)
+        for warning in WARNINGS:
+            counts.pop(warning, None)
         return [f"{kind}: {n:,} (first: {examples[kind]})." for kind, n in counts.items()]
 
     def warnings(self) -> list[str]:
         """Return a line for each sign that the files were not read as the user meant."""
-        survey, warnings = self.survey, []
-        if example := survey.examples.get(JSON_AS_TEXT):
-            warnings.append(f"{JSON_AS_TEXT} (first: {example}).")
+        survey = self.survey
+        found = [warning for warning in WARNINGS if warning in survey.examples]
+        warnings = [f"{warning} (first: {survey.examples[warning]})." for warning in found]
         if survey.unread_bytes > survey.bytes and not survey.capped:
             warnings.append(
                 f"Most of the bytes were skipped: {survey.unread_bytes:,} are not text, and "
