@@ -59,6 +59,13 @@ def test_each_gpu_gets_its_precision_or_a_warning(gpu):
         assert runtime.device != "cuda" and cause in warning and "older CUDA" in warning
 
 
+def test_a_parent_is_not_trained_in_fp16_unless_that_is_asked_for(gpu):
+    gpu((7, 5))
+    for asked, expected in (("auto", "fp32"), ("fp16", "fp16")):
+        config = config_of("compile=false", "init_from=google/gemma-3-270m", f"precision={asked}")
+        assert devices.choose_runtime(config, Listener()).precision == expected
+
+
 def test_a_card_that_is_too_new_or_has_no_triton_is_named(gpu, monkeypatch):
     assert "CUDA 12.8 or newer" in gpu((13, 0))[1]
     gpu((6, 1))

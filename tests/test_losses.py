@@ -9,7 +9,7 @@ from helpers import SMALL, config_of
 from test_counts import markov_text
 
 from ivme_train.training.batch import IGNORE_INDEX, Batch
-from ivme_train.training.losses.cross_entropy import CrossEntropy
+from ivme_train.training.losses.cross_entropy import CrossEntropy, chunk_loss
 from ivme_train.training.losses.sampled_softmax import SampledSoftmax
 
 TEXT = markov_text(20_000, 320)[0]
@@ -92,3 +92,10 @@ def test_a_long_sequence_samples_each_span_and_still_estimates_the_true_loss(nei
     exact = F.cross_entropy(hidden.flatten(0, 1) @ head.T, text[1:1025], reduction="sum")
     loss = objective.loss(model, hidden, objective.prepare(batch, 1))
     assert loss.item() == pytest.approx(exact.item(), rel=0.005)
+
+
+def test_in_fp16_the_heads_gradient_does_not_overflow_in_a_gpus_chunk():
+    hidden = torch.tensor([3.0, -40.0]).expand(2**17, 2)
+    head, d_head = torch.zeros(2, 2), torch.zeros(2, 2)
+    chunk_loss(hidden.half(), head.half(), d_head, torch.zeros(2**17, dtype=torch.int64))
+    torch.testing.assert_close(d_head, 2**16 * torch.tensor([[-3.0, 40.0], [3.0, -40.0]]))

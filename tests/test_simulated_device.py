@@ -3,13 +3,27 @@
 Registering a device changes torch for good, so these tests run in a process of their own.
 """
 
+import dataclasses
+import functools
 import os
+import shutil
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import EVERY_LEVER, ROOT, config_of, outcome, processes, read_json, records, summary
+import yaml
+from helpers import (
+    EVERY_LEVER,
+    ROOT,
+    config_of,
+    outcome,
+    processes,
+    read_json,
+    records,
+    summary,
+    written,
+)
 
 import ivme_train
 from ivme_train.events import Listener
@@ -161,3 +175,123 @@ def one_rank_of_eight(options):
 
 def test_a_rank_of_many_never_waits_either(on_device, small):
     assert on_device(one_rank_of_eight, [*small, *EVERY_LEVER, "batch_size=16"]) == (0, True)
+
+
+def replayed(options, fault=None):
+    """Train with a tape for a CUDA graph. Return the numbers of replays and of failed captures."""
+    from unittest import mock
+
+    from benchmarks.simulated_device import simulated_gpu
+    from graph_tape import Tape, taped_graphs
+
+    from ivme_train.reporting.display import Display
+    from ivme_train.training.trainer import Trainer
+
+    real = Trainer._update
+
+    def update(self, step, multiplier, is_logged, batch):
+        if fault == "the rate is a number":
+            shared = {key: value for key, value in batch.shared.items() if key != "multiplier"}
+            batch = dataclasses.replace(batch, shared=shared)
+        metrics = real(self, step, multiplier, is_logged, batch)
+        if fault == "a logged step reads" and is_logged:
+            metrics.values[0].item()
+        return metrics
+
+    with (
+        simulated_gpu(),
+        taped_graphs(),
+        mock.patch.object(Trainer, "_update", update),
+        mock.patch.object(Display, "warning") as warning,
+    ):
+        ivme_train.train(options, quiet=True)
+        return Tape.replays, str(warning.call_args_list).count("CUDA graph failed")
+
+
+TAPED = ["steps=7", "warmup=4", "log_every=3", "eval_every=4", "save_every=4"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["optim=muon_tuned", "precision=fp16"], ["recipe=quick", "softmax_samples=16", "chats"]],
+    ids=" ".join,
+)
+def test_a_replayed_step_equals_a_launched_one(on_device, small, options):
+    if "chats" in options:
+        chats = (f'{{"instruction": "the cat {i}", "output": "sat on {i}"}}\n' for i in range(40))
+        path = written("chats.jsonl", "".join(chats))
+        options = [*options[:-1], "model.dropout=0.1", f"data.path={path}"]
+    options = [*small, *TAPED, *options]
+    on_device(counted, [*options, "out=launched"])
+    assert on_device(replayed, [*options, "out=run"]) == (6, 0)
+    assert outcome("run") == outcome("launched")
+    shutil.rmtree("run/checkpoints/step-00000007")
+    Path("run/summary.json").unlink()
+    assert on_device(replayed, [*options, "out=run"])[0] < 6
+    assert outcome("run") == outcome("launched")
+
+
+def test_a_rate_in_the_graph_is_noticed_and_a_failed_capture_costs_nothing(on_device, small):
+    options = [*small, *TAPED]
+    on_device(counted, [*options, "out=launched"])
+    assert on_device(replayed, [*options, "out=baked"], "the rate is a number") == (6, 0)
+    assert summary("baked")["weights_sha256"] != summary("launched")["weights_sha256"]
+    assert on_device(replayed, [*options, "out=failed"], "a logged step reads") == (1, 1)
+    assert outcome("failed") == outcome("launched")
+
+
+def operators_of(options):
+    """Return the device's operators in training, validation and sampling, as name.overload."""
+    from benchmarks.simulated_device import observers
+
+    used = set()
+    observers.append(lambda op, *_: lambda _: used.add(op.__name__.removesuffix(".default")))
+    try:
+        counted([*options, "out=run"])
+        sampled("run")
+    finally:
+        observers.pop()
+    return used
+
+
+@functools.cache
+def torch_operators():
+    import torchgen
+
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = yaml.load(table.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return {entry["func"].partition("(")[0]: entry for entry in entries}
+
+
+def runs_on_mps(name):
+    """A composite operator has no kernel of its own, and an entry without `dispatch` is one."""
+    entry = torch_operators()[name]
+    kernels = " ".join(entry.get("dispatch", ()))
+    if "MPS" in kernels.replace(",", " ").split() or "Composite" in kernels:
+        return True
+    if "structured_delegate" in entry:
+        return runs_on_mps(entry["structured_delegate"])
+    return not kernels and "ufunc_inner_loop" not in entry
+
+
+@pytest.mark.parametrize("recipe", ["null", *RECIPES, "finetune"])
+def test_every_operator_of_a_recipe_has_a_kernel_on_a_mac(
+    on_device, small, tiny_text, trained, recipe
+):
+    options = [
+        *small,
+        *EVERY_LEVER,
+        "optim=muon_tuned",
+        "model.kv_heads=1",
+        "model.logit_softcap=9",
+    ]
+    if recipe == "finetune":
+        chats = (f'{{"instruction": "the cat {i}", "output": "sat on {i}"}}\n' for i in range(40))
+        path = written("chats.jsonl", "".join(chats))
+        options = [*tiny_text, f"init_from={trained}", f"data.path={path}"]
+    used = on_device(operators_of, [*options, f"recipe={recipe}", "steps=2", "warmup=0"])
+    assert {"mm", "_fused_adamw_.tensor_lr"} < used and not runs_on_mps("take")
+    assert [name for name in sorted(used) if not runs_on_mps(name)] == []
+    assert not any(
+        "unique" in name for name in used
+    )  # Its counts are wrong there (pytorch#111173).

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 import ivme_train
+from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.windows import Batches
 from ivme_train.model.build import new_model
 from ivme_train.runtime import devices
@@ -191,3 +192,18 @@ def test_the_library_leaves_the_process_as_it_found_it(small):
     assert not torch.are_deterministic_algorithms_enabled()
     with pytest.raises(ivme_train.InputError, match="lr"):
         ivme_train.train(["lr=-1"])
+
+
+@pytest.mark.integration
+def test_a_run_whose_compiler_fails_goes_on_eagerly_and_says_so(cli, small, trained, monkeypatch):
+    def broken_backend(graph, inputs):
+        raise OSError("no Triton today")
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=broken_backend))
+    monkeypatch.setattr(devices, "missing_compiler", lambda device: None)
+    monkeypatch.setattr(RunSpec, "uses_torch_compile", property(lambda spec: spec.compile))
+    monkeypatch.setattr(RunSpec, "uses_cpu_kernels", False)
+    assert cli(*small, "compile=true", "out=run").err.count("goes on in eager mode") == 1
+    assert outcome("run") == outcome(trained) and summary("run")["hardware"]["compile"] is False
+    assert "eager mode" not in cli("resume", "run", "steps=22").err

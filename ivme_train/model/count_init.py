@@ -74,7 +74,9 @@ def bigram_tables(
     unigram = counts / counts.sum()
 
     # Count each pair of neighbours, and compare that with what chance would give.
-    pairs, seen = torch.unique(tokens[:-1].long() * vocab_size + tokens[1:], return_counts=True)
+    # The host counts, because MPS gets the counts of a long tensor wrong (pytorch#111173).
+    codes = (tokens[:-1].long() * vocab_size + tokens[1:]).cpu()
+    pairs, seen = (part.to(tokens.device) for part in torch.unique(codes, return_counts=True))
     first, second = pairs // vocab_size, pairs % vocab_size
     expected = (counts[first] + PSEUDO_COUNTS) * unigram[second]
     importance = unigram**FREQUENCY_POWER

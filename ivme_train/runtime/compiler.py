@@ -29,8 +29,13 @@ def compiler_for(shapes: Hashable) -> Compile:
         compiled = torch.compile(function, dynamic=False, fullgraph=fullgraph)
 
         def run(*arguments: Any, **named: Any) -> Any:
-            # Frozen groups and a short last micro-batch each need variants of the block.
-            with torch._dynamo.config.patch(recompile_limit=64):
+            with (
+                # Frozen groups and a short last micro-batch each need variants of the block.
+                torch._dynamo.config.patch(recompile_limit=64),
+                # Compile the backward pass now too, so that it cannot fail once ranks have begun
+                # to sum their gradients.
+                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            ):
                 return compiled(*arguments, **named)
 
         return run

@@ -178,6 +178,9 @@ def choose_runtime(config: Config, listener: Listener, saved: RunSpec | None = N
     if missing:
         listener.notice(f"Found no {missing}, so the model runs in eager mode, which is slower.")
     precision = native if config.precision == "auto" else config.precision
+    if config.precision == "auto" and native == "fp16" and config.init_from:
+        # Weights from a run in bf16 or fp32 can have activations beyond fp16, as Gemma 3's do.
+        precision = "fp32"
     chosen: Any = device.type
     return Runtime(
         device=chosen,

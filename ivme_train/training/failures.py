@@ -16,6 +16,16 @@ from ivme_train.runtime.launch import process_count
 from ivme_train.training.replicas import divide_batch
 
 
+def is_compiler_error(error: Exception) -> bool:
+    """Return whether torch.compile raised this error."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+
+
+def first_line(error: Exception) -> str:
+    """Return the first line of an error's message, which for torch's errors is the cause."""
+    return str(error).strip().partition("\n")[0]
+
+
 def _way_back(folder: RunFolder) -> str:
     """Return the sentences that say how to go on with the run."""
     steps = folder.checkpoint_steps()
@@ -54,14 +64,6 @@ def explained(error: Exception, folder: RunFolder, training: RunSpec | None = No
         )
     if isinstance(error, IvmeError):
         return error
-    if isinstance(error, torch._dynamo.exc.TorchDynamoException):
-        cause = str(error).strip().splitlines()[0]
-        return IvmeError(f"Compiling failed ({cause}). {_way_back(folder)} compile=false")
-    if training and training.device == "cuda" and "captur" in text:
-        cause = str(error).strip().splitlines()[0]
-        return IvmeError(
-            f"Capturing the step failed ({cause}). {_way_back(folder)} cuda_graph=false"
-        )
     if isinstance(error, torch.distributed.DistError) or "gloo" in text:
         return IvmeError(f"Lost contact with another process. {_way_back(folder)}")
     return error

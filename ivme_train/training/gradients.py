@@ -22,6 +22,7 @@ class Gradients:
 
     def __init__(self, model: Model, spec: RunSpec, world: World) -> None:
         self.model = model
+        self._dtype = DTYPES[spec.precision]
         sequences = len(world.share(spec.batch_size))
         replicas, self.micro_batch_rows = divide_batch(spec, sequences, world.size)
         self.compile: Compile = eager
@@ -33,8 +34,8 @@ class Gradients:
 
         def forward_of(replica: Model) -> Forward:
             if spec.uses_cpu_kernels:
-                return fused_forward(replica, DTYPES[spec.precision])
-            return replica.for_training(DTYPES[spec.precision], self.compile)
+                return fused_forward(replica, self._dtype)
+            return replica.for_training(self._dtype, self.compile)
 
         self._replicas = Replicas(model, replicas, forward_of)
         self._all_reduce = GradientAllReduce(model) if world.size > 1 else None
@@ -64,6 +65,11 @@ class Gradients:
         if self._all_reduce:
             self._all_reduce.finish()
         return torch.stack(losses).sum()
+
+    def stop_compiling(self) -> None:
+        """Run the model in eager mode from now on. Only a GPU compiles, so it has no copies."""
+        self.compile = eager
+        self._replicas = Replicas(self.model, 1, lambda own: own.for_training(self._dtype, eager))
 
     def multiply(self, factor: Tensor) -> None:
         """Multiply every gradient in place."""

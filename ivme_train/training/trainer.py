@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ivme_train.config.run import RunSpec
 from ivme_train.model.build import model_from_weights, weights_of
 from ivme_train.model.protocol import Model
 from ivme_train.optim import statistics
@@ -32,14 +33,13 @@ from ivme_train.runtime import devices
 from ivme_train.runtime.seeding import seeded
 from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
 from ivme_train.runtime.world import World
-from ivme_train.training import health, metrics, summary
+from ivme_train.training import cuda_graphs, health, metrics, summary
 from ivme_train.training.average import WeightAverage, share_of_step
 from ivme_train.training.batch import Batch, Loader
 from ivme_train.training.checkpointer import Checkpointer
 from ivme_train.training.clock import Clock, fixed_if_due
-from ivme_train.training.cuda_graphs import captured
 from ivme_train.training.distributed import MuonShards
-from ivme_train.training.failures import explained
+from ivme_train.training.failures import explained, first_line, is_compiler_error
 from ivme_train.training.gradients import Gradients
 from ivme_train.training.listener import RunListener
 from ivme_train.training.loss_scale import LossScale
@@ -122,9 +122,10 @@ class Trainer:
             self.loss_scale = LossScale(self.progress.loss_scale, device)
         self._captured = None
         can_capture = self.model.static_graph and self.optimizer.is_asynchronous and world.size == 1
-        if spec.cuda_graph and device.type == "cuda" and can_capture:
-            self._captured = captured(device)
+        if spec.cuda_graph and can_capture and cuda_graphs.has_graphs(device):
+            self._captured = cuda_graphs.captured(device, listener)
         self._first_step = self.progress.step + 1
+        self._stop = StopRequest()  # `train` is given the one that listens
         self._last_loss = 0.0
         self._seconds_since_log: list[float] = []
 
@@ -156,7 +157,7 @@ class Trainer:
     def _update(self, step: int, multiplier: float, is_logged: bool, batch: Batch) -> Metrics:
         """Do a step's work on the device: the gradient, clipping, the update and the average."""
         scale = self.loss_scale.value if self.loss_scale else None
-        loss = self.world.sum(self.gradients.backward(self.objective, batch, scale))
+        loss = self.world.sum(self._backward(batch, scale))
         if scale is not None:
             self.gradients.multiply(1 / scale)
         group_norms = statistics.gradient_norms(self.groups, self.device)
@@ -175,6 +176,25 @@ class Trainer:
             self.loss_scale.update(overflowed=skip & loss.isfinite())
         return Metrics.of(loss, group_norms, scale, meter)
 
+    def _backward(self, batch: Batch, scale: Tensor | None) -> Tensor:
+        """Compute the batch's gradients and return its loss, in eager mode if compiling fails."""
+        try:
+            return self.gradients.backward(self.objective, batch, scale)
+        except RuntimeError as error:
+            # Ctrl-C also reaches the compiler's processes, whose death is no reason to give it up.
+            if not (is_compiler_error(error) and self.spec.compile) or self._stop.signal:
+                raise
+            self.listener.warning(
+                f"Compiling failed ({first_line(error)}). The run goes on in eager mode, which is "
+                "slower."
+            )
+        self.spec = RunSpec.of(self.spec, compile=False)
+        if self.world.is_leader:
+            self.folder.write_spec(self.spec)
+        self.gradients.stop_compiling()
+        self.objective = choose_objective(self.spec, self.model, self.data, self.gradients.compile)
+        return self.gradients.backward(self.objective, batch, scale)
+
     def _random_numbers(self, step: int) -> contextlib.AbstractContextManager[None]:
         """Seed torch for a user's own model, so that a resumed run draws the same numbers."""
         if self.model.static_graph:
@@ -184,6 +204,7 @@ class Trainer:
     def train(self, stop: StopRequest) -> Summary:
         """Train until the run is done, diverged or stopped. Return that status, with its score."""
         progress = self.progress
+        self._stop = stop
         health.note_start(progress, self.groups)
         if self.spec.init_from and progress.step == 0:
             scores = self.score()
@@ -354,12 +375,12 @@ def train(
             )
             listener.started(run)
             result |= trainer.train(stop)
+            result["hardware"] = devices.describe_hardware(trainer.spec, world.size)
         except KeyboardInterrupt:
             result["status"] = "stopped"
             raise
         except Exception as error:
-            # Ctrl-C also reaches the C++ compiler, whose death then looks like a failure.
-            if not (stop.signal and isinstance(error, torch._dynamo.exc.TorchDynamoException)):
+            if not (stop.signal and is_compiler_error(error)):  # which the signal has killed
                 failure = explained(error, run.folder, run.spec)
                 result["error"] = str(failure)
                 raise failure from error.__cause__

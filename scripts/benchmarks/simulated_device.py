@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -40,6 +40,8 @@ class Counts:
 
 
 counts = Counts()
+# Each is called before an operation on the device, and returns what to call with its result.
+observers: list[Callable[[Any, Any, dict[str, Any]], Callable[[Any], None]]] = []
 
 
 class DeviceTensor(Tensor):
@@ -102,7 +104,12 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_in_place = id(value) in on_device and op._schema.is_mutable
         return on_device[id(value)] if is_in_place else DeviceTensor(value)
 
-    return tree_map(wrapped, op(*tree_map(unwrapped, args), **tree_map(unwrapped, kwargs)))
+    args, kwargs = tree_map(unwrapped, (args, kwargs))
+    waiting = [observe(op, args, kwargs) for observe in observers]
+    result = op(*args, **kwargs)
+    for tell in waiting:
+        tell(result)
+    return tree_map(wrapped, result)
 
 
 class _Factories(TorchDispatchMode):

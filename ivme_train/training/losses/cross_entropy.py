@@ -19,7 +19,7 @@ from ivme_train.runtime.compiler import Compile, eager
 from ivme_train.runtime.devices import MPS_LONGEST_SUM
 from ivme_train.training.batch import IGNORE_INDEX, Batch
 from ivme_train.training.fused import operations
-from ivme_train.training.losses.known_gradients import with_gradients
+from ivme_train.training.losses.known_gradients import add_head_gradient, with_gradients
 
 CPU_CHUNK_TOKENS = 512  # so few that their logits stay in the cache
 GPU_CHUNK_LOGITS = 2**28
@@ -86,7 +86,7 @@ def chunk_loss(
     if transform:
         (d_logits,) = back_through_transform(d_logits)
     d_logits = d_logits.to(head.dtype)
-    d_head += d_logits.T @ hidden
+    add_head_gradient(d_head, d_logits, hidden)
     if head.is_mps and len(head) > MPS_LONGEST_SUM:
         parts = zip(d_logits.split(MPS_LONGEST_SUM, 1), head.split(MPS_LONGEST_SUM), strict=True)
         return loss, torch.stack([left @ right for left, right in parts]).sum(0)

@@ -24,7 +24,7 @@ from ivme_train.config.run import Config
 from ivme_train.model.protocol import Model
 from ivme_train.training.batch import IGNORE_INDEX, Batch
 from ivme_train.training.fused import operations
-from ivme_train.training.losses.known_gradients import with_gradients
+from ivme_train.training.losses.known_gradients import add_head_gradient, with_gradients
 from ivme_train.training.losses.soft_targets import SoftTargets
 
 SPAN_TOKENS = 256
@@ -136,7 +136,7 @@ class SampledSoftmax:
     def _random(self, seeds: Tensor, count: int) -> Tensor:
         """Return [B, count] numbers in [0, 1), which follow from each row's seed alone."""
         places = seeds[:, None] + torch.arange(count, device=seeds.device)
-        return self._uniform.take(places & (RANDOM_NUMBERS - 1))
+        return self._uniform[places & (RANDOM_NUMBERS - 1)]
 
 
 def _loss_and_gradients(
@@ -161,7 +161,7 @@ def _loss_and_gradients(
     if transform:
         (d_logits,) = back_through_transform(d_logits)
     d_logits = d_logits.to(head.dtype)
-    d_head += d_logits.mT @ hidden
+    add_head_gradient(d_head, d_logits, hidden)
     return torch.where(loss_mask, losses, 0).sum(), d_logits @ head
 
 

@@ -60,9 +60,9 @@ class Contexts:
         stop = torch.searchsorted(self._keys, keys, right=True)
         own = start + (uniform * (stop - start)).long()
         places = (own[..., None] + offsets) % len(self._keys)
-        differences = self._keys.take(places) ^ keys[..., None]
+        differences = self._keys[places] ^ keys[..., None]
         shared = CONTEXT_TOKENS - torch.bucketize(differences, self._limits, right=True)
-        return self._next_tokens.take(places).long(), shared
+        return self._next_tokens[places].long(), shared
 
 
 class SoftTargets:
@@ -89,7 +89,7 @@ class SoftTargets:
     ) -> tuple[Tensor, Tensor]:
         """Return tokens and their weights, [B, T, 1 + M]. The `true` token [B, T, 1] is first."""
         tokens, shared = self._contexts.neighbors(ids, self._offsets, uniform)
-        worth = self._worth.take(shared)
+        worth = self._worth[shared]
         total = worth.sum(-1, keepdim=True) + OWN_WORTH
         shares = worth * (neighbor_weight / total)
         weights = torch.cat([1 - shares.sum(-1, keepdim=True), shares], dim=-1)
