@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, config_of, data_of, outcome, records, summary, written
+from helpers import ROOT, config_of, data_of, outcome, read_json, records, summary, written
 
 import ivme_train
 from ivme_train import targets
@@ -116,7 +116,7 @@ def test_changed_code_is_refused_by_its_file(cli, small, tiny_text, monkeypatch,
     (run,) = Path("sweep").glob("*-*/")
     original = Path(file).read_text()
     written(file, f"# A remark.\n\n{original}")
-    score = cli("eval", run, "--trust", "--json").out
+    score = read_json(cli("eval", run, "--trust", "--json").out)["val_bpb"]
 
     written(file, original.replace("0.1", "0.25"))
     forget_modules()
@@ -130,5 +130,5 @@ def test_changed_code_is_refused_by_its_file(cli, small, tiny_text, monkeypatch,
 
     forget_modules()
     monkeypatch.syspath_prepend((run / "code").resolve())  # as the message advises
-    assert cli("eval", run, "--trust", "--json").out == score
+    assert read_json(cli("eval", run, "--trust", "--json").out)["val_bpb"] == score
     forget_modules()

@@ -120,6 +120,9 @@ def with_a_bad_third_step(options):
 def test_the_device_skips_a_bad_step_whole(on_device, small, precision):
     options = [*small, *EVERY_LEVER, "optim=muon_tuned", "steps=4", "warmup=0", "log_every=4"]
     options += ["weight_average=true"]
+    if precision == "fp32":
+        variants = ["coefficients=polar_express", "cautious_decay=true", "momentum_warmup=9"]
+        options += [f"optim.muon.{variant}" for variant in variants]
     options += [f"precision={precision}", "save_every=1", "keep_checkpoints=9", "out=run"]
     assert on_device(with_a_bad_third_step, options)[3]["host_reads"] == 0
     two, three, four = (Path(f"run/checkpoints/step-{step:08d}") for step in (2, 3, 4))

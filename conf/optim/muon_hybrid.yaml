@@ -17,6 +17,10 @@ optim:
     weight_decay: 0.0 # decoupled
     scale: shape # sqrt(max(1, rows / cols)); adamw_rms is 0.2 sqrt(max(rows, cols))
     normalize_rows: false # even out the rows of the update (NorMuon)
+    coefficients: quintic # of Newton-Schulz; polar_express, or a list with [a, b, c] for each step
+    cautious_decay: false # decay a weight only where its update also moves it towards zero
+    momentum_warmup: 0 # steps over which the momentum rises to its value, from 0.1 below it
+    _target_: null # your own subclass of ivme_train.Muon
   adamw:
     betas: [0.9, 0.95] # for the mean and the mean square of the gradient
     eps: 1e-8 # added to the root mean square

@@ -31,12 +31,26 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
     trained = [rule for rule in rules if rule.optimizer != "frozen"]
     optimizers = {rule.optimizer for rule in trained}
     rate_keys = set(map(config.rate_key, trained))
+    muon = config.optim.muon
+    muon_decays = any(
+        muon.weight_decay if rule.weight_decay is None else rule.weight_decay
+        for rule in trained
+        if rule.optimizer == "muon"
+    )
     wsd = config.schedule.name == "wsd"
     # For a key or a section: whether it has no effect in this config, and why.
     unused: dict[str, tuple[object, str]] = {
         "adamw_lr": ("adamw_lr" not in rate_keys, "no trained group takes its rate from it"),
         "lr": ("lr" not in rate_keys, "no trained group takes its rate from it"),
         "optim.muon": ("muon" not in optimizers, "no group uses Muon"),
+        "optim.muon.ns_steps": (
+            isinstance(muon.coefficients, tuple) and len(muon.coefficients) != muon.ns_steps,
+            "the list in optim.muon.coefficients has one triple for each step",
+        ),
+        "optim.muon.cautious_decay": (
+            muon.cautious_decay and not muon_decays,
+            "Muon's groups have a weight_decay of 0",
+        ),
         "optim.adamw": ("adamw" not in optimizers, "no group uses AdamW"),
         **{
             f"optim.custom.{name}": (

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from ivme_train.config.checks import (
     Betas,
@@ -14,6 +16,7 @@ from ivme_train.config.checks import (
     Index,
     Momentum,
     NonNegative,
+    Number,
     Positive,
     Section,
     Several,
@@ -25,6 +28,11 @@ from ivme_train.errors import InputError, suggest
 OPTIMIZERS = ("muon", "adamw", "frozen")
 DecayShape = Literal["linear", "sqrt", "cosine"]
 UpdateScale = Literal["shape", "adamw_rms"]
+Coefficients = Annotated[
+    Literal["quintic", "polar_express"]
+    | Annotated[tuple[tuple[Number, Number, Number], ...], Field(min_length=1)],
+    "quintic, polar_express or a list of triples, such as [[3.4,-4.8,2.0],[1.9,-1.3,0.4]]",
+]
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,10 @@ class MuonConfig(Section):
     weight_decay: NonNegative
     scale: UpdateScale
     normalize_rows: Flag
+    coefficients: Coefficients = "quintic"
+    cautious_decay: Flag = False
+    momentum_warmup: Index = 0
+    _target_: Text | None = None
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,11 @@ class Config(Section):
     def targets(self) -> set[str]:
         """The names of the code that training would import."""
         calls = [self.schedule.custom, *self.optim.custom.values()]
-        named = [self.model._target_, *(call.get("_target_") for call in calls)]
+        named = [
+            self.model._target_,
+            self.optim.muon._target_,
+            *(call.get("_target_") for call in calls),
+        ]
         return set(filter(None, named)) | set(map(os.path.abspath, self.watch.task_folders))
 
     def reopened(self) -> Config:

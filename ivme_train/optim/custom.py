@@ -102,27 +102,20 @@ def check_resumes(name: str, call: dict[str, Any], groups: list[Group]) -> None:
     generator = torch.Generator().manual_seed(0)
     rates = {group.name: call["lr"] for group in groups}
 
-    def small_noise(like: Tensor) -> Tensor:
-        return torch.randn([min(size, TRIAL_SIZE) for size in like.shape], generator=generator)
-
-    def miniature() -> CustomOptimizer:
-        small_groups = []
-        for group in groups:
-            weights = {key: nn.Parameter(small_noise(p)) for key, p in group.parameters.items()}
-            small_groups.append(Group(group.name, group.rule, weights))
-        return CustomOptimizer(name, call, small_groups, seed=0)
+    def new_optimizer() -> CustomOptimizer:
+        return CustomOptimizer(name, call, miniature(groups, generator), seed=0)
 
     def take_steps(optimizer: CustomOptimizer, first: int) -> None:
         generator.manual_seed(first)
         for step in range(first, first + TRIAL_STEPS):
             for weight in optimizer.parameters:
-                weight.grad = small_noise(weight)
+                weight.grad = small_noise(weight, generator)
             try:
                 optimizer.step(rates, step)
             except Exception as error:  # The user's code can raise anything.
                 raise InputError(f"optim.custom.{name} fails to step: {error}") from error
 
-    unbroken, resumed = miniature(), miniature()
+    unbroken, resumed = new_optimizer(), new_optimizer()
     pairs = list(zip(unbroken.parameters, resumed.parameters, strict=True))
     take_steps(unbroken, first=1)
     try:
@@ -138,3 +131,17 @@ def check_resumes(name: str, call: dict[str, Any], groups: list[Group]) -> None:
             f"The state of optim.custom.{name} cannot be saved: {error}. Keep it in self.state, as "
             "tensors, numbers, text, lists and dicts, and draw random numbers from torch."
         ) from error
+
+
+def miniature(groups: list[Group], generator: torch.Generator) -> list[Group]:
+    """Return the groups with small, random weights in place of their own."""
+    small_groups = []
+    for group in groups:
+        weights = {n: nn.Parameter(small_noise(p, generator)) for n, p in group.parameters.items()}
+        small_groups.append(Group(group.name, group.rule, weights))
+    return small_groups
+
+
+def small_noise(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Return random values in the shape of `like`, with each side cut to TRIAL_SIZE."""
+    return torch.randn([min(size, TRIAL_SIZE) for size in like.shape], generator=generator)

@@ -14,6 +14,7 @@ from ivme_train.config.checks import check
 from ivme_train.config.optim import GroupRule
 from ivme_train.errors import InputError
 from ivme_train.optim.groups import Group, embedding_tables, split_parameters
+from ivme_train.optim.low_precision import Float32AdamW, is_low_precision
 from ivme_train.optim.muon import Muon
 
 Rules = Mapping[str, Mapping[str, Any]]
@@ -36,11 +37,16 @@ def build_optimizers(
     The rest is all that is not a matrix, the tables of embedding layers whatever they are called,
     and parameters with "embed" or "lm_head" in any of their names. Either side may be empty.
     `rules` refine that split, by name, with the fields of optim.groups. The last match wins.
+    What a rule freezes gets no more gradients. Weights in 16 bits take their steps in float32.
     """
     groups = split_module(model, rules or {})
     for group in groups:
         if group.name == "body" and "body" not in (rules or {}):
             _warn_of_output_layers(group)
+        if group.rule.optimizer == "frozen":  # No optimizer would ever clear their gradients.
+            for parameter in group.parameters.values():
+                parameter.requires_grad_(False)
+                parameter.grad = None
 
     def param_groups(optimizer: str, lr: float) -> list[dict[str, Any]]:
         found = [
@@ -51,7 +57,8 @@ def build_optimizers(
         return found or [{"params": []}]
 
     muon = Muon(param_groups("muon", muon_lr), lr=muon_lr)
-    adamw = AdamW(param_groups("adamw", adamw_lr), adamw_lr, betas, weight_decay=weight_decay)
+    kind = Float32AdamW if any(map(is_low_precision, model.parameters())) else AdamW
+    adamw = kind(param_groups("adamw", adamw_lr), adamw_lr, betas, weight_decay=weight_decay)
     return muon, adamw
 
 

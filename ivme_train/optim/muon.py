@@ -23,8 +23,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ivme_train.config.checks import NonNegative, check, field_types
-from ivme_train.config.optim import MuonConfig, UpdateScale
+from ivme_train.config.optim import Coefficients, MuonConfig, UpdateScale
 from ivme_train.errors import InputError
+from ivme_train.optim.low_precision import in_float32, keeping_float32_state
 from ivme_train.optim.newton_schulz import orthogonality_error, zeropower_via_newtonschulz5
 from ivme_train.runtime.cores import map_on_cores
 
@@ -33,6 +34,8 @@ CPU_STACK_ELEMENTS = 2**18
 GPU_STACK_ELEMENTS = 2**26
 # The share of a row's running mean square that is kept at each step, for `normalize_rows`.
 ROW_MOMENTUM = 0.95
+# How far below its value the momentum starts with `momentum_warmup`: from 0.85 for the usual 0.95.
+MOMENTUM_RISE = 0.1
 
 ParamGroup = dict[str, Any]
 Stack = tuple[ParamGroup, list[Tensor]]
@@ -40,6 +43,8 @@ Stack = tuple[ParamGroup, list[Tensor]]
 
 class Muon(torch.optim.Optimizer):
     """The Muon optimizer, for 2-D parameters.
+
+    To try an idea, derive a class from this one and override `orthogonalize` or `update_scale`.
 
     Args:
         nesterov: looks one step ahead along the momentum.
@@ -52,9 +57,15 @@ class Muon(torch.optim.Optimizer):
             that natively, and otherwise fp32.
         check_finite: leaves a matrix and its momentum alone when its gradient is not finite.
             This waits for the device, so turn it off if the caller has checked already.
+        coefficients: of Newton-Schulz: "quintic", "polar_express", or a list with the (a, b, c)
+            of each step, whose length then takes the place of `ns_steps`.
+        cautious_decay: decays a weight only where its update also moves it towards zero
+            (arXiv:2510.12402).
+        momentum_warmup: the number of steps over which the momentum rises linearly to its value,
+            from 0.1 below it.
     """
 
-    # GroupStats sets this, to receive the orthogonality errors of steps that others call.
+    # While this is a dict, each step puts the orthogonality error of each matrix into it.
     measured_errors: dict[Tensor, Tensor] | None = None
     # As for torch's fused optimizers, a 1 in this tensor skips the step without a read by the host.
     found_inf: Tensor | None = None
@@ -72,6 +83,9 @@ class Muon(torch.optim.Optimizer):
         normalize_rows: bool = False,
         dtype: torch.dtype | None = None,
         check_finite: bool = True,
+        coefficients: Coefficients = "quintic",
+        cautious_decay: bool = False,
+        momentum_warmup: int = 0,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -84,6 +98,9 @@ class Muon(torch.optim.Optimizer):
             # The dtype is kept by name, so that state_dict() stays plain data.
             "dtype": dtype and str(dtype).removeprefix("torch."),
             "check_finite": check_finite,
+            "coefficients": coefficients,
+            "cautious_decay": cautious_decay,
+            "momentum_warmup": momentum_warmup,
         }
         # torch refuses an empty list of parameters, but accepts an empty group.
         groups: Any = params if isinstance(params, Tensor) else list(params) or [{"params": []}]
@@ -94,7 +111,8 @@ class Muon(torch.optim.Optimizer):
         super().add_param_group(param_group)  # This fills in the defaults.
         group = self.param_groups.pop()
         for name, kind in (field_types(MuonConfig) | {"lr": NonNegative}).items():
-            check(kind, group[name], name)
+            if name != "_target_":
+                check(kind, group[name], name)
         for parameter in group["params"]:
             if parameter.ndim != 2:
                 raise InputError(
@@ -103,73 +121,109 @@ class Muon(torch.optim.Optimizer):
                 )
         self.param_groups.append(group)
 
-    def step(  # type: ignore[override]
-        self,
-        closure: Callable[[], Any] | None = None,
-        *,
-        errors: dict[Tensor, Tensor] | None = None,
-    ) -> Any:
-        """Update every matrix that has a gradient. `errors` receives their orthogonality errors."""
-        errors = self.measured_errors if errors is None else errors
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned. A setting that it lacks is this optimizer's own."""
+        groups = [self.defaults | group for group in state_dict["param_groups"]]
+        with keeping_float32_state(self):
+            super().load_state_dict(state_dict | {"param_groups": groups})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every matrix that has a gradient."""
         with torch.enable_grad():
             loss = closure() if closure else None
         skip = None if self.found_inf is None else self.found_inf > 0
 
-        with torch.no_grad():
+        with torch.no_grad(), in_float32(self):
             # On a CPU each thread takes whole stacks, and the costliest go first.
             stacks = sorted(self._stacks(), key=_stack_cost, reverse=True)
             threads = torch.get_num_threads()
             in_parallel = len(stacks) >= threads and all(weights[0].is_cpu for _, weights in stacks)
             workers = threads if in_parallel else 1
-            map_on_cores(lambda stack: self._update(*stack, skip, errors), stacks, workers)
+            map_on_cores(lambda stack: self._update(*stack, skip), stacks, workers)
         return loss
 
-    def _update(
-        self,
-        group: ParamGroup,
-        weights: list[Tensor],
-        skip: Tensor | None,
-        errors: dict[Tensor, Tensor] | None,
-    ) -> None:
+    def orthogonalize(self, directions: Tensor, group: ParamGroup) -> Tensor:
+        """Return the directions with their singular values pushed towards 1.
+
+        `directions` has the shape (matrices, rows, cols), and `group` holds the settings.
+        """
+        return zeropower_via_newtonschulz5(
+            directions.squeeze(0),  # A lone matrix takes the plain products, which are faster.
+            group["ns_steps"],
+            dtype=group["dtype"] and getattr(torch, group["dtype"]),
+            coefficients=group["coefficients"],
+        ).reshape(directions.shape)
+
+    def update_scale(self, rows: int, cols: int, group: ParamGroup) -> float:
+        """Return the factor on the update of a matrix of this shape, besides the rate."""
+        if group["scale"] == "shape":
+            return math.sqrt(max(1, rows / cols))
+        return 0.2 * math.sqrt(max(rows, cols))
+
+    def _update(self, group: ParamGroup, weights: list[Tensor], skip: Tensor | None) -> None:
         """Take one step for matrices of the same shape."""
-        grads = [weight.grad for weight in weights if weight.grad is not None]
-        momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
-        rows, cols = weights[0].shape
-        lr, momentum = group["lr"], group["momentum"]
-        if skip is not None:  # With no gradient, no rate and a momentum of 1, nothing changes.
-            grads = list(torch.where(skip, 0, torch.stack(grads)).unbind())
-            lr = torch.where(skip, 0, lr)
-            momentum = torch.where(skip, 1, momentum)
+        lr = group["lr"] if skip is None else torch.where(skip, 0, group["lr"])
 
-        # Momentum.
-        torch._foreach_mul_(momenta, momentum)
-        torch._foreach_add_(momenta, grads)
-        directions = momenta
-        if group["nesterov"]:
-            directions = list(torch._foreach_add(grads, momenta, alpha=group["momentum"]))
-
-        # Orthogonalisation.
-        stacked = torch.stack(directions) if len(weights) > 1 else directions[0]
-        dtype = group["dtype"] and getattr(torch, group["dtype"])
-        updates = zeropower_via_newtonschulz5(stacked, group["ns_steps"], dtype=dtype)
-        if errors is not None:
-            errors.update(zip(weights, orthogonality_error(updates).reshape(-1), strict=True))
-        updates = updates.to(weights[0].dtype).reshape(-1, rows, cols)
+        updates = self.orthogonalize(self._directions(group, weights, skip), group)
+        if self.measured_errors is not None:
+            self.measured_errors.update(zip(weights, orthogonality_error(updates), strict=True))
+        updates = updates.to(weights[0].dtype)
         if group["normalize_rows"]:
             running_squares = [self.state[weight]["row_squares"] for weight in weights]
             _normalize_rows(updates, running_squares, skip)
 
-        # Weight decay and the step itself.
-        if group["scale"] == "shape":
-            scale = math.sqrt(max(1, rows / cols))
-        else:
-            scale = 0.2 * math.sqrt(max(rows, cols))
-        if group["weight_decay"]:
+        if group["weight_decay"] and group["cautious_decay"]:
+            # The update is subtracted, so it shrinks a weight where the two have the same sign.
+            is_shrinking = updates * torch.stack(weights) >= 0
+            kept = 1 - lr * group["weight_decay"] * is_shrinking.to(updates.dtype)
+            torch._foreach_mul_(weights, kept.unbind())
+        elif group["weight_decay"]:
             torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+        rows, cols = weights[0].shape
+        scale = self.update_scale(rows, cols, group)
         if isinstance(lr, Tensor):  # On a GPU the rate stays on the device.
             torch._foreach_sub_(weights, (updates * (lr * scale)).unbind())
         else:
             torch._foreach_add_(weights, updates.unbind(), alpha=-lr * scale)
+
+    def _directions(self, group: ParamGroup, weights: list[Tensor], skip: Tensor | None) -> Tensor:
+        """Add the gradients to the momenta, and return the stacked directions to orthogonalise."""
+        grads = torch.stack([weight.grad for weight in weights if weight.grad is not None])
+        buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
+        momentum = self._momentum(group, weights, skip)
+        if skip is not None:  # With no gradient and a momentum of 1, the buffers do not change.
+            grads = torch.where(skip, 0, grads)
+            momentum = torch.where(skip, 1, momentum)
+
+        if isinstance(momentum, Tensor) and momentum.ndim:
+            torch._foreach_mul_(buffers, momentum.unbind())
+        else:
+            torch._foreach_mul_(buffers, momentum)
+        torch._foreach_add_(buffers, grads.unbind())
+        if not group["nesterov"]:
+            return torch.stack(buffers)
+        if isinstance(momentum, Tensor):
+            return grads.addcmul_(torch.stack(buffers), momentum)
+        torch._foreach_add_(grads.unbind(), buffers, alpha=momentum)
+        return grads
+
+    def _momentum(
+        self, group: ParamGroup, weights: list[Tensor], skip: Tensor | None
+    ) -> float | Tensor:
+        """Return the momentum of this step: a number, or with a warm-up one for each matrix.
+
+        The steps are counted on the device, so that a replayed CUDA graph goes on counting.
+        """
+        final: float = group["momentum"]
+        if not group["momentum_warmup"]:
+            return final
+        counts = [self.state[weight]["step"] for weight in weights]
+        steps_taken = torch.stack(counts).to(weights[0]).reshape(-1, 1, 1)
+        for count in counts:
+            count.add_(1 if skip is None else ~skip)
+        first = max(0.0, final - MOMENTUM_RISE)
+        progress: Tensor = (steps_taken / group["momentum_warmup"]).clamp(max=1)
+        return first + (final - first) * progress
 
     def _stacks(self) -> Iterator[Stack]:
         """Yield the matrices that can step together, and create their state if they have none."""
@@ -177,10 +231,12 @@ class Muon(torch.optim.Optimizer):
             same_shape = defaultdict(list)
             for weight in _with_usable_gradient(group):
                 state = self.state[weight]
-                if not state:
+                if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(weight)
                 if group["normalize_rows"] and "row_squares" not in state:
                     state["row_squares"] = weight.new_zeros(len(weight), 1)
+                if group["momentum_warmup"] and "step" not in state:
+                    state["step"] = weight.new_zeros(())
                 same_shape[weight.shape, weight.dtype, weight.device].append(weight)
             for weights in same_shape.values():
                 most_elements = CPU_STACK_ELEMENTS if weights[0].is_cpu else GPU_STACK_ELEMENTS

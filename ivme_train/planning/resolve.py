@@ -283,6 +283,12 @@ def _refuse_short_text(data: Dataset, seq_len: int) -> None:
 def _check_optimizers(spec: RunSpec) -> None:
     """Raise now if a split rule, a custom optimizer or a custom schedule would fail later."""
     _check_groups(spec.model, tuple(spec.optim.groups.items()), json.dumps(spec.optim.custom))
+    if spec.optim.muon._target_:
+        from ivme_train.model.build import empty_model
+        from ivme_train.optim.groups import split_parameters
+        from ivme_train.optim.hybrid import check_own_muon
+
+        check_own_muon(split_parameters(empty_model(spec.model), spec.optim.groups), spec.optim)
     if spec.schedule.custom and spec.steps:
         schedule = schedule_of(spec)
         for step in {0, spec.steps // 2, spec.steps - 1}:

@@ -111,7 +111,7 @@ class RunFolder:
         if self.exists():
             raise InputError(
                 f"{self.path / CONFIG} holds no settings, and the run has no checkpoint to take "
-                "them from. Repeat the command that began the run."
+                "them from. Repeat the command that began the run, with another out=."
             )
         raise InputError(
             f"{self.path} is not a run: it needs {CONFIG} and checkpoints/. Check the path."

@@ -13,7 +13,7 @@ from benchmarks.turns import Entrant, Pause, take_turns
 from ivme_train import Muon, zeropower_via_newtonschulz5
 from ivme_train.config.run import RunSpec
 from ivme_train.model.build import empty_model
-from ivme_train.optim.newton_schulz import A, B, C
+from ivme_train.optim.newton_schulz import QUINTIC
 from ivme_train.runtime.devices import applied
 
 
@@ -82,5 +82,6 @@ def _plain(x: Tensor) -> Tensor:
     x = x / (x.norm() + 1e-7)
     for _ in range(5):
         gram = x @ x.T
-        x = A * x + (B * gram + C * (gram @ gram)) @ x
+        a, b, c = QUINTIC
+        x = a * x + (b * gram + c * (gram @ gram)) @ x
     return x
