@@ -6,8 +6,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ivme_train.api.models import load
-    from ivme_train.api.training import train
+    from ivme_train.api.models import evaluate, export, generate, load
+    from ivme_train.api.reports import report
+    from ivme_train.api.sweeps import sweep
+    from ivme_train.api.training import resume, train
     from ivme_train.errors import InputError, IvmeError
     from ivme_train.model.protocol import Model
     from ivme_train.optim.library import build_optimizers
@@ -23,7 +25,13 @@ __all__ = [
     "Model",
     "Muon",
     "build_optimizers",
+    "evaluate",
+    "export",
+    "generate",
     "load",
+    "report",
+    "resume",
+    "sweep",
     "train",
     "wsd_lr_multiplier",
     "zeropower_via_newtonschulz5",
@@ -37,7 +45,13 @@ _MODULES = {
     "Model": "model.protocol",
     "Muon": "optim.muon",
     "build_optimizers": "optim.library",
+    "evaluate": "api.models",
+    "export": "api.models",
+    "generate": "api.models",
     "load": "api.models",
+    "report": "api.reports",
+    "resume": "api.training",
+    "sweep": "api.sweeps",
     "train": "api.training",
     "wsd_lr_multiplier": "optim.schedule",
     "zeropower_via_newtonschulz5": "optim.newton_schulz",

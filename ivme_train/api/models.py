@@ -8,16 +8,20 @@ import itertools
 import json
 import os
 import sys
+import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tokenizers import Tokenizer
 
-from ivme_train.api.overrides import PathName
+from ivme_train.api.in_memory import Documents, write_documents
+from ivme_train.api.overrides import PathName, as_path, as_paths
+from ivme_train.config.checks import Count, check
 from ivme_train.config.composer import Composer
-from ivme_train.config.data import DataConfig
+from ivme_train.config.data import DataConfig, Format
+from ivme_train.data.read.conversations import BadConversation, Message, from_turns, is_turns
 from ivme_train.data.read.corpus import Corpus
 from ivme_train.data.read.listing import list_files
 from ivme_train.errors import InputError
@@ -35,6 +39,9 @@ from ivme_train.outputs import check_replaceable, replacing
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.runs.trained import LanguageModel, Step, Trained, open_trained
 from ivme_train.runtime.cores import using_threads
+
+if TYPE_CHECKING:
+    from ivme_train.inference.harness import Tasks
 
 
 class _Warnings(Listener):
@@ -60,32 +67,74 @@ def load(
         step: "last", or the step of a kept checkpoint. By default the weights are the best ones.
         trust: Import the class that the run's model._target_ names.
     """
-    trained = open_trained(run, _Warnings(), device, step, trust)
+    trained = open_trained(as_path(run), _Warnings(), device, step, trust)
     return trained.model, trained.tokenizer.new_backend(trained.tokenizer.prompts_have_markers)
 
 
 @using_threads()
 def generate(
     run: PathName,
-    prompt: str = "",
+    prompt: str | Sequence[Mapping[str, Any]] = "",
     *,
+    length: int = Sampling.length,
+    temperature: float = Sampling.temperature,
+    top_k: int = Sampling.top_k,
+    top_p: float = Sampling.top_p,
+    min_p: float = Sampling.min_p,
+    repetition_penalty: float = Sampling.repetition_penalty,
+    seed: int | None = None,
     on_text: Callable[[str], object] | None = None,
     device: str = "auto",
     step: Step = None,
     trust: bool = False,
-    **sampling: Any,
 ) -> str:
-    """Return the prompt and its continuation. `on_text` gets each piece as it is made."""
-    settings = Sampling(**sampling)
-    (opened,) = _open([run], Terminal(stderr=True), device, step, trust)
-    pieces = []
-    for piece in itertools.chain(
-        [prompt], stream_text(opened.model, opened.tokenizer, prompt, settings)
-    ):
-        pieces.append(piece)
+    """Return a prompt with its continuation, as `ivme-train sample` prints it, or a chat's reply.
+
+    Args:
+        run: A run, a checkpoint, a sweep for its best job, or a Hugging Face folder or name.
+        prompt: The text to continue. For a chat model it may be a conversation: a list of dicts
+            with `role` and `content`, of which the last is the user's.
+        length: The most new tokens.
+        temperature: Divides the logits. 0 is greedy.
+        top_k: Keep this many of the likeliest tokens. 0 keeps all.
+        top_p: Keep the likeliest tokens that make up this much probability.
+        min_p: Drop the tokens below this share of the likeliest one's probability.
+        repetition_penalty: Above 1, it makes the tokens that have occurred less likely.
+        seed: Repeats a sample. By default it is random.
+        on_text: Is called with each piece of the text as it is made.
+        device: Where the model runs.
+        step: "last", or the step of a kept checkpoint. By default the weights are the best ones.
+        trust: Run the code that a model brings or names.
+    """
+    sampling = Sampling(length, temperature, top_k, top_p, seed, min_p, repetition_penalty)
+    turns = None if isinstance(prompt, str) else _conversation(prompt)
+    notes = Terminal(stderr=True)
+    (opened,) = _open([run], notes, device, step, trust)
+    pieces: Iterable[str]
+    if turns:
+        pieces = Chat.after(opened, sampling, turns[:-1]).reply(turns[-1]["content"], notes)
+    else:
+        continuation = stream_text(opened.model, opened.tokenizer, str(prompt), sampling)
+        pieces = itertools.chain([str(prompt)], continuation)
+    text = ""
+    for piece in pieces:
+        text += piece
         if on_text:
             on_text(piece)
-    return "".join(pieces)
+    return text
+
+
+def _conversation(prompt: Any) -> list[Message]:
+    """Return a prompt that is no string as a checked conversation, which the user has ended."""
+    if not (isinstance(prompt, list | tuple) and is_turns(list(prompt))):
+        raise InputError("The prompt must be a string, or a list of dicts with role and content.")
+    try:
+        turns = from_turns(list(prompt))
+    except BadConversation as error:
+        raise InputError(f"In the prompt, {error}.") from error
+    if turns[-1]["role"] != "user":
+        raise InputError("The last turn of the prompt must have the role user.")
+    return turns
 
 
 def open_chat(
@@ -105,30 +154,64 @@ def open_chat(
 
 @using_threads()
 def evaluate(
-    runs: Sequence[PathName],
-    data: Sequence[PathName] | None = None,
+    runs: PathName | Sequence[PathName],
+    data: PathName | Sequence[PathName] | None = None,
     *,
-    tasks: str | None = None,
-    include_path: str | None = None,
+    texts: Documents | None = None,
+    tasks: str | Sequence[str] | None = None,
+    include_path: PathName | None = None,
     limit: int | None = None,
     window: int | None = None,
     stride: int | None = None,
+    text_field: str | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    format: str | None = None,
     device: str = "auto",
     step: Step = None,
     trust: bool = False,
-    **reading: str | None,
-) -> list[dict[str, Any]]:
-    """Score models on files or on benchmark tasks, or else on the first run's held-out text."""
-    notes = Terminal(stderr=True, once=True)
-    models = [with_window(each, window, stride) for each in _open(runs, notes, device, step, trust)]
-    harness = None
-    wanted = tasks or include_path
-    if wanted:
-        from ivme_train.inference.harness import Tasks
+) -> Any:
+    """Score a model, or compare several, and return what `ivme-train eval --json` prints.
 
-        harness = Tasks([wanted] if os.path.isdir(wanted) else wanted.split(","), include_path)
-    if data:
-        results = score_files(models, _files(data, reading, models), notes, stride)
+    That is a dict for one model, and a list of dicts for a list of models. With no text and no
+    tasks, the models are scored on the held-out text of the first run.
+
+    Args:
+        runs: A run, a checkpoint, a sweep for its best job, or a Hugging Face folder or name.
+        data: The files, folders or globs to score.
+        texts: Strings, conversations or a `datasets.Dataset` to score, in place of files.
+        tasks: The names of lm-eval tasks, or a folder of them.
+        include_path: A folder of local task definitions.
+        limit: The most examples of each task.
+        window: The tokens that are read at once. By default it is a run's seq_len.
+        stride: Start a window every so many tokens. By default windows do not overlap.
+        text_field: How to read the files, as in data.text_field. By default it is the run's own.
+        encoding: Likewise, as in data.encoding.
+        separator: Likewise, as in data.separator.
+        format: As in data.format. By default it follows each file's extension.
+        device: Where the models run.
+        step: "last", or the step of a kept checkpoint. By default the weights are the best ones.
+        trust: Run the code that a model brings or names.
+    """
+    if data is not None and texts is not None:
+        raise InputError("texts= takes the place of the files in data=. Give only one.")
+    limit = check(Count | None, limit, "limit")
+    window = check(Count | None, window, "window")
+    stride = check(Count | None, stride, "stride")
+    reading = {"text_field": text_field, "encoding": encoding, "separator": separator}
+    reading["format"] = check(Format | None, format, "format")
+    notes = Terminal(stderr=True, once=True)
+    models = _open(as_paths(runs), notes, device, step, trust)
+    models = [with_window(each, window, stride) for each in models]
+    harness = _harness(tasks, include_path)
+
+    if texts is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            file = write_documents(texts, Path(folder), "texts")
+            files = _files([file], reading | {"encoding": "utf-8"}, models)
+            results = score_files(models, files, notes, stride)
+    elif data is not None:
+        results = score_files(models, _files(as_paths(data), reading, models), notes, stride)
     elif harness:
         results = [{} for _ in models]
     else:
@@ -145,7 +228,7 @@ def evaluate(
         if harness:
             with contextlib.redirect_stdout(sys.stderr):  # The harness prints as it goes.
                 result["tasks"] = harness.run(opened, limit)
-    return results
+    return results[0] if isinstance(runs, str | os.PathLike) else results
 
 
 def _explain_overlap(result: dict[str, Any], notes: Terminal) -> None:
@@ -213,18 +296,32 @@ def score(
 def export(
     run: PathName,
     out: PathName,
-    format: str = "hf",
+    format: str | None = None,
     *,
     dtype: str | None = None,
     force: bool = False,
     step: Step = None,
     trust: bool = False,
 ) -> list[Path]:
-    """Write a run's model for transformers or for llama.cpp, and return what was written."""
+    """Write a run's model for transformers or for llama.cpp, and return the paths written.
+
+    Args:
+        run: The folder of a run, a checkpoint, or a sweep for its best job.
+        out: A folder for "hf", or a file for "gguf".
+        format: "hf" or "gguf". By default it is "gguf" if `out` ends in .gguf, and else "hf".
+        dtype: "f16" or "q8_0", for the matrices of a GGUF. By default it is "f16".
+        force: Replace an earlier export. Other files are never replaced.
+        step: "last", or the step of a kept checkpoint. By default the weights are the best ones.
+        trust: Import the class that the run's model._target_ names.
+    """
+    out = as_path(out)
+    format = format or ("gguf" if out.lower().endswith(".gguf") else "hf")
+    check(Literal["hf", "gguf"], format, "format")
+    check(Literal["f16", "q8_0"] | None, dtype, "dtype")
     if dtype and format != "gguf":
         raise InputError("--dtype is for --format gguf. An hf export is always fp32.")
     terminal = Terminal()
-    trained = open_trained(run, terminal, step=step, trust=trust)
+    trained = open_trained(as_path(run), terminal, step=step, trust=trust)
     command = repeating_command(trained.checkpoint.spec)
     paths = list(write_export(trained, format, user_path(out), dtype or "f16", force, command))
     for path in paths:
@@ -232,11 +329,25 @@ def export(
     return paths
 
 
+def _harness(tasks: str | Sequence[str] | None, include_path: PathName | None) -> Tasks | None:
+    """Return the lm-eval tasks to run, if any. A folder alone stands for all of its tasks."""
+    folder = as_path(include_path) if include_path else None
+    wanted = tasks or folder
+    if not wanted:
+        return None
+    from ivme_train.inference.harness import Tasks
+
+    names = as_paths(wanted)
+    if len(names) == 1 and not os.path.isdir(names[0]):
+        names = names[0].split(",")
+    return Tasks(names, folder)
+
+
 def _open(
     names: Sequence[PathName], notes: Listener, device: str, step: Step, trust: bool
 ) -> list[LanguageModel]:
     """Open runs and Hugging Face models. A step needs at least one run among them."""
-    models = [open_model(os.fspath(name), notes, device, step, trust) for name in names]
+    models = [open_model(as_path(name), notes, device, step, trust) for name in names]
     if step and not any(isinstance(opened, Trained) for opened in models):
         raise InputError(f"{names[0]} is not a run, so it has no steps. Leave out --step.")
     return models

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ivme_train.api.overrides import PathName
+from ivme_train.api.overrides import PathName, as_path, as_paths
 from ivme_train.config.checks import Positive, check
-from ivme_train.errors import InputError
 from ivme_train.files import user_path
 from ivme_train.reporting.html import refuse_foreign_file, write_report
 from ivme_train.reporting.leaderboard import ranking_as_dicts, show_leaderboard
+from ivme_train.reporting.notebook import framed
 from ivme_train.reporting.setup import common_setup, setup
 from ivme_train.reporting.terminal import Terminal
 from ivme_train.reporting.verdicts import Verdicts, show_verdicts
@@ -27,6 +26,10 @@ class Report:
 
     path: Path
     data: dict[str, Any] = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        """Return the page for Jupyter, which shows it as a cell's result."""
+        return framed(self.path.read_text(encoding="utf-8"))
 
 
 def report(
@@ -42,12 +45,9 @@ def report(
     `baseline` is KEY=VALUE, or several such. Each other setting then gets a verdict against it.
     A sweep over sizes and lengths gets a scaling law, and the best run for a budget of `flops`.
     """
-    listed = [folders] if isinstance(folders, str | os.PathLike) else folders
-    paths = [split_checkpoint(user_path(folder))[0] for folder in listed]
-    if not paths:
-        raise InputError("report needs the folder of a run or a sweep.")
+    paths = [split_checkpoint(user_path(folder))[0] for folder in as_paths(folders)]
     home = paths[0] if len(paths) == 1 else user_path(".")
-    target = user_path(out) if out else home / "report.html"
+    target = user_path(as_path(out)) if out else home / "report.html"
     entries = read_entries(paths)
     refuse_foreign_file(target)
     if isinstance(baseline, Mapping):

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ivme_train.api.in_memory import Documents, stored_with_the_run
 from ivme_train.api.overrides import Overrides, PathName, as_list
 from ivme_train.config.composer import Composed, Composer
 from ivme_train.config.ignored import ignored_overrides, key_of
@@ -17,8 +18,9 @@ from ivme_train.reporting.trackers import check_trackers
 from ivme_train.runs.claim import output_path
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.records import Summary
-from ivme_train.runs.sweep_index import is_search
+from ivme_train.runs.sweep_index import is_search, read_jobs, status_of
 from ivme_train.runtime.launch import process_count
+from ivme_train.runtime.streams import open_closed_streams
 from ivme_train.sweeps.jobs import Request
 from ivme_train.sweeps.launcher import TrunkSweeper
 from ivme_train.sweeps.resuming import resumed, unfinished_requests
@@ -31,19 +33,47 @@ from ivme_train.tuning.tune import tune as run_search
 
 
 def sweep(
-    overrides: Overrides, *, config_dir: PathName | None = None, config_name: str | None = None
+    overrides: Overrides,
+    quiet: bool = False,
+    *,
+    data: Documents | None = None,
+    val_data: Documents | None = None,
+    config_dir: PathName | None = None,
+    config_name: str | None = None,
 ) -> Summary:
-    """Train every combination of the swept values, as `ivme-train -m` does."""
-    listed = as_list(overrides)
+    """Train every combination of the swept values, as `ivme-train -m` does.
+
+    Returns the sweep's `status`, its folder as `out`, and its `jobs`. Each job has its swept
+    `values` beside the fields of its own summary. A job that fails does not stop the others.
+
+    Args:
+        overrides: A list such as ["lr=0.01,0.02"], or a dict such as {"lr": [0.01, 0.02]}. In a
+            dict, a key that takes a list, such as data.path, is swept by a list of lists.
+        quiet: Print nothing.
+        data: The text, in place of data.path, as for `train`.
+        val_data: The same in place of data.val_path.
+        config_dir: A folder of your own YAML files.
+        config_name: A top-level file in that folder.
+    """
+    open_closed_streams()
+    listed = as_list(overrides, sweeping=True)
     _refuse_torchrun(f"-m hydra/launcher=joblib {command_line(*listed)}")
-    composed = Composer(config_dir, config_name).compose(listed, sweeping=True)
-    terminal = SweepTerminal(_command_with(_config_flags(config_dir, config_name)))
+    composer = Composer(config_dir, config_name)
+    composed = composer.compose(listed, sweeping=True)
     requests = [Request(*job) for job in composed.jobs()]
+    terminal = SweepTerminal(_command_with(_config_flags(config_dir, config_name)))
+    if quiet:
+        terminal.silence()
     for request in requests:
         for sentence in ignored_overrides(request.config, request.overrides):
             terminal.warning(f"In some jobs, {sentence}")
-    first = requests[0].config
-    return _run(output_path(first.out), requests, composed, terminal, first.dry_run)
+
+    with stored_with_the_run(requests[0].config, data, val_data) as naming_the_text:
+        if naming_the_text:
+            composed = composer.compose([*listed, *naming_the_text], sweeping=True)
+            requests = [Request(*job) for job in composed.jobs()]
+        first = requests[0].config
+        return _run(output_path(first.out), requests, composed, terminal, first.dry_run)
 
 
 def tune(
@@ -70,23 +100,31 @@ def tune(
 
 
 def _search(
-    path: Path, wanted: Asked | Search, launcher: TrunkSweeper, flags: list[str]
+    path: Path,
+    wanted: Asked | Search,
+    launcher: TrunkSweeper,
+    flags: list[str],
+    quiet: bool = False,
 ) -> Summary:
     if not launcher.shares_trunks:
         raise InputError("tune chooses its own jobs. Remove hydra/sweeper.")
     check_trackers(wanted.config)
     terminal = SearchTerminal(_command_with(flags))
+    if quiet:
+        terminal.silence()
     return _summary(
         run_search(path, wanted, launcher, terminal), path, terminal, wanted.config.dry_run
     )
 
 
-def _resume_search(path: Path, launching: list[str], changes: list[str], trust: bool) -> Summary:
+def _resume_search(
+    path: Path, launching: list[str], changes: list[str], trust: bool, quiet: bool
+) -> Summary:
     saved = saved_search(path)
     require_trust([saved.config], trust)
     config = resumed(saved.config, changes)
     launcher = TrunkSweeper(Composer().compose(launching, sweeping=True), TRIALS_AT_ONCE, [config])
-    return _search(path, dataclasses.replace(saved, config=config), launcher, [])
+    return _search(path, dataclasses.replace(saved, config=config), launcher, [], quiet)
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -96,7 +134,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     return launching, [argument for argument in arguments if argument not in launching]
 
 
-def resume_sweep(path: Path, arguments: Sequence[str], trust: bool) -> Summary:
+def resume_sweep(path: Path, arguments: Sequence[str], trust: bool, quiet: bool) -> Summary:
     """Finish the sweep or the search in `path`, and return its summary.
 
     The launcher comes from the command line alone, because a saved one could name any code to run.
@@ -104,13 +142,15 @@ def resume_sweep(path: Path, arguments: Sequence[str], trust: bool) -> Summary:
     _refuse_torchrun(f"resume {command_line(path)} hydra/launcher=joblib")
     launching, changes = _split(arguments)
     if is_search(path):
-        return _resume_search(path, launching, changes, trust)
+        return _resume_search(path, launching, changes, trust, quiet)
     saved = unfinished_requests(path)
     require_trust([request.config for request in saved], trust)
     requests = [
         dataclasses.replace(request, config=resumed(request.config, changes)) for request in saved
     ]
     terminal = SweepTerminal(_command_with([]))
+    if quiet:
+        terminal.silence()
     if not requests:
         terminal.notice("Every job of this sweep is finished already.")
         if reshaping := [change for change in changes if key_of(change) != "dry_run"]:
@@ -153,7 +193,16 @@ def _run(
 
 def _summary(outcome: Outcome, path: Path, terminal: SweepTerminal, dry_run: bool) -> Summary:
     """Return how a sweep ended, with the `status` words of a run's summary."""
-    summary: Summary = {"out": str(path), "unfinished": outcome.unfinished}
+    jobs = [
+        job.folder.summary()
+        | {
+            "values": job.values,
+            "status": status_of(job.folder, job.error),
+            "out": str(job.folder.path),
+        }
+        for job in read_jobs(path)
+    ]
+    summary: Summary = {"out": str(path), "unfinished": outcome.unfinished, "jobs": jobs}
     if outcome.unfinished and outcome.stopped_by:
         terminal.notice(f"Stopped. Finish the rest with: {RunFolder(path).resume_command}")
         return summary | {"status": "stopped", "signal": signal.Signals(outcome.stopped_by).name}

@@ -8,7 +8,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from ivme_train.api.overrides import Overrides, PathName, as_list
+from ivme_train.api.in_memory import Documents, stored_with_the_run
+from ivme_train.api.overrides import Overrides, PathName, as_list, as_path
 from ivme_train.config.composer import Composer, changed
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import LENGTHS, Config
@@ -32,6 +33,8 @@ def train(
     callback: Callback | None = None,
     quiet: bool = False,
     *,
+    data: Documents | None = None,
+    val_data: Documents | None = None,
     config_dir: PathName | None = None,
     config_name: str | None = None,
     started: float | None = None,
@@ -44,16 +47,26 @@ def train(
         overrides: A list of KEY=VALUE strings, or a dict with dotted or nested keys.
         callback: Is called with each record of the log as it is written.
         quiet: Print nothing.
+        data: The text, in place of data.path: strings, conversations, dicts or a
+            `datasets.Dataset`. The run's folder keeps a copy, so `resume` needs nothing else.
+        val_data: The same in place of data.val_path.
         config_dir: A folder of your own YAML files.
         config_name: A top-level file in that folder.
         started: The `time.monotonic()` from which `minutes` count. By default it is now.
     """
     started = time.monotonic() if started is None else started
     open_closed_streams()
-    composed = Composer(config_dir, config_name).compose(as_list(overrides))
+    listed = as_list(overrides)
+    _check_callback(callback)
+    composer = Composer(config_dir, config_name)
+    composed = composer.compose(listed)
     if composed.axes_in_file:
         raise InputError("This config describes a sweep (hydra.sweeper.params). Add -m to run it.")
-    return _train_and_show(composed.config(), started, callback, quiet, resuming=False)
+    config = composed.config()
+    with stored_with_the_run(config, data, val_data) as naming_the_text:
+        if naming_the_text:
+            config = composer.config([*listed, *naming_the_text])
+        return _train_and_show(config, started, callback, quiet, resuming=False)
 
 
 def resume(
@@ -82,13 +95,16 @@ def resume(
     started = time.monotonic() if started is None else started
     open_closed_streams()
     changes = as_list(overrides)
-    path, step = split_checkpoint(user_path(run))
+    _check_callback(callback)
+    path, step = split_checkpoint(user_path(as_path(run)))
     if finish and (is_sweep(path) or set(map(key_of, changes)) & SCHEDULE_KEYS):
         raise InputError("--finish sets the length and the decay of one run. Give it no others.")
     if is_sweep(path):
         from ivme_train.api.sweeps import resume_sweep
 
-        return resume_sweep(path, changes, trust)
+        if callback:
+            raise InputError("A sweep takes no callback. Resume one job's folder instead.")
+        return resume_sweep(path, changes, trust, quiet)
 
     saved = RunFolder(path).spec()
     require_trust([saved], trust)
@@ -99,6 +115,11 @@ def resume(
         notes.notice("A run resumes from its newest checkpoint. init_from= starts from any other.")
     config = finishing(saved, notes) if finish else saved.reopened()
     return _train_and_show(changed(config, changes), started, callback, quiet, resuming=True)
+
+
+def _check_callback(callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise InputError("callback must be a function. Pass text by name, as in data=texts.")
 
 
 def _train_and_show(

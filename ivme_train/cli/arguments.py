@@ -249,6 +249,16 @@ def _with_sampling(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument(
         "--top-p", type=float, default=0.95, help="keep this much probability (0.95)"
     )
+    parser.add_argument(
+        "--min-p", type=float, default=0.0, help="drop tokens below this share of the likeliest (0)"
+    )
+    parser.add_argument(
+        "--repetition-penalty",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="above 1, makes tokens that have occurred less likely; try 1.2 (1)",
+    )
     parser.add_argument("--seed", type=int, help="repeat a sample (default: random)")
     return _with_device(parser)
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # Flags that several commands pass on under their own names.
 CONFIG = ("config_dir", "config_name")
 MODEL = ("device", "step", "trust")
-SAMPLING = ("length", "temperature", "top_k", "top_p", "seed")
+SAMPLING = ("length", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 SCORING = ("window", "stride", "text_field", "encoding", "separator", "format")
 
 

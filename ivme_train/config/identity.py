@@ -55,6 +55,18 @@ def declared_type(key: str) -> Any:
     return _declared(key).kind
 
 
+def takes_a_list(key: str) -> bool:
+    """Return whether the schema lets a dotted key hold a list. An unknown key holds none."""
+
+    def has_tuple(kind: Any) -> bool:
+        return get_origin(kind) is tuple or any(map(has_tuple, get_args(kind)))
+
+    try:
+        return has_tuple(declared_type(key))
+    except KeyError:
+        return False
+
+
 def settings(config: Config, *roles: Role, also: Collection[str] = ()) -> dict[str, Any]:
     """Return the settings that have one of these roles, and those named in `also`.
 

@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from ivme_train.config.checks import LISTS_EVERY_KEY, dotted_keys
 from ivme_train.config.data import SourceConfig
+from ivme_train.config.identity import takes_a_list
 from ivme_train.config.ignored import key_of
 from ivme_train.config.optim import GroupRule
 from ivme_train.config.run import Config, flatten
@@ -69,17 +70,38 @@ def keys_set_by(override: str) -> list[str]:
     return [key]
 
 
-def from_mapping(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yield the overrides for a dict, whose keys may be dotted, nested or both."""
+def from_mapping(
+    settings: Mapping[str, Any], prefix: str = "", sweeping: bool = False
+) -> Iterator[str]:
+    """Yield the overrides for a dict, whose keys may be dotted, nested or both.
+
+    With `sweeping`, a list holds the values to sweep. A key that takes a list, such as data.path,
+    is swept by a list of lists.
+    """
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
-            yield from from_mapping(value, f"{key}.")
-        elif (BUILT_IN / key).is_dir() and isinstance(value, str):  # an option of a group
-            yield f"{key}={value}"
+            yield from from_mapping(value, f"{key}.", sweeping)
+            continue
+        if hasattr(value, "tolist"):  # a NumPy number or array
+            value = value.tolist()
+        values = value if sweeping and _is_axis(key, value) else [value]
+        if not values:
+            raise InputError(f"{key} has no values to sweep. Give it at least one.")
+        if "." not in key and (BUILT_IN / key).is_dir():  # The values are options of a group.
+            yield f"{key}={','.join('null' if each is None else str(each) for each in values)}"
         else:
             adding = "++" if key.startswith("optim.groups.") else ""
-            yield f"{adding}{key}={_as_hydra_value(value)}"
+            yield f"{adding}{key}={','.join(map(_as_hydra_value, values))}"
+
+
+def _is_axis(key: str, value: Any) -> bool:
+    """Return whether this value of a sweep lists alternatives, and is not itself one setting."""
+    if not isinstance(value, list | tuple | range):
+        return False
+    if takes_a_list(key):
+        return all(isinstance(each, list | tuple) for each in value)
+    return True
 
 
 def _as_hydra_value(value: Any) -> str:

@@ -32,6 +32,14 @@ class Chat:
         self._system = [{"role": "system", "content": checked(system)}] if system else []
         self.messages: list[Message] = []
 
+    @classmethod
+    def after(cls, opened: LanguageModel, sampling: Sampling, turns: list[Message]) -> Chat:
+        """Return a chat in which these turns have been said. A system turn is never forgotten."""
+        has_system = bool(turns) and turns[0]["role"] == "system"
+        chat = cls(opened, sampling, turns[0]["content"] if has_system else None)
+        chat.messages = list(turns[1:] if has_system else turns)
+        return chat
+
     def reply(self, message: str, listener: Listener) -> Iterator[str]:
         """Yield the reply in parts. As much of it as the caller takes stays in the conversation."""
         model, tokenizer = self._model, self._tokenizer

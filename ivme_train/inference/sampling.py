@@ -10,7 +10,16 @@ import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from ivme_train.config.checks import Count, Index, NonNegative, Share, check, field_types
+from ivme_train.config.checks import (
+    Count,
+    Fraction,
+    Index,
+    NonNegative,
+    Positive,
+    Share,
+    check,
+    field_types,
+)
 from ivme_train.data.read.corpus import clean
 from ivme_train.data.tokenize.tokenizer import UNUSED_PREFIX, Tokenizer
 from ivme_train.errors import InputError, IvmeError
@@ -24,15 +33,26 @@ from ivme_train.model.transformer import Transformer
 class Sampling:
     """How to draw tokens. A temperature of 0 is greedy, and a top_k of 0 sets no limit."""
 
-    length: Count
+    length: Count = 200
     temperature: NonNegative = 0.8
     top_k: Index = 0
     top_p: Share = 0.95
     seed: Index | None = None
+    min_p: Fraction = 0.0
+    repetition_penalty: Positive = 1.0
 
     def __post_init__(self) -> None:
         for name, kind in field_types(Sampling).items():
             check(kind, getattr(self, name), f"--{name.replace('_', '-')}")
+
+
+def penalized(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """Return the logits with the repetition penalty of transformers (arXiv:1909.05858).
+
+    `seen` marks the tokens of the prompt and of the text so far. The penalty divides their positive
+    logits and multiplies their negative ones.
+    """
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
 def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
@@ -42,6 +62,7 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> in
     ranked, ids = logits.double().topk(min(sampling.top_k or len(logits), len(logits)))
     probabilities = ((ranked - ranked[0]) / sampling.temperature).softmax(-1)
     probabilities[probabilities.cumsum(-1) - probabilities >= sampling.top_p] = 0
+    probabilities[probabilities < sampling.min_p * probabilities[0]] = 0
     return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
@@ -75,6 +96,8 @@ def generate(
     context = model.config.context
     window = prompt[-context:]
     decoder = Decoder(model)
+    seen = torch.zeros_like(allowed)
+    seen[prompt] = True
     for _ in range(sampling.length):
         if len(window) > context:
             window = window[-max(1, context // 2) :]
@@ -82,7 +105,9 @@ def generate(
         logits = (decoder if cached else Decoder(model))(window).cpu()
         if not logits.isfinite().all():
             raise IvmeError("The model's output is not finite: its run has diverged.")
+        logits = penalized(logits.double(), seen, sampling.repetition_penalty)
         window.append(choose(logits.masked_fill(~allowed, -torch.inf), sampling, generator))
+        seen[window[-1]] = True
         yield window[-1]
 
 

@@ -100,7 +100,7 @@ def preview(config: Config, listener: RunListener, options: Options) -> Run:
 def _run_folder(config: Config) -> RunFolder:
     """Return the folder that out= names, which must hold a run or nothing."""
     folder = RunFolder(output_path(config.out))
-    if not folder.exists():
+    if not folder.saved_spec():  # Other programs have a config.yaml and checkpoints/ too.
         refuse_foreign(folder.path, "run")
     return folder
 

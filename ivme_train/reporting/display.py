@@ -1,4 +1,4 @@
-"""Shows a run as it trains: a live panel on a terminal, and a line for each record in a pipe."""
+"""Shows a run as it trains: a live panel on a terminal or in Jupyter, and lines in a pipe."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 
 from rich.console import Group, RenderableType
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -18,7 +17,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.model.size import flops_per_token
 from ivme_train.reporting.group_stats import COLUMNS, group_table
 from ivme_train.reporting.overview import show_overview
-from ivme_train.reporting.terminal import Terminal, duration, number
+from ivme_train.reporting.terminal import LiveOutput, Terminal, duration, number
 from ivme_train.reporting.trackers import Tracker, open_trackers
 from ivme_train.runs.checkpoint import Progress
 from ivme_train.runs.history import schedule_of
@@ -29,7 +28,6 @@ from ivme_train.text import printable
 
 CURVE_WIDTH = 40
 VALIDATION_WIDTH = 16
-REFRESHES_PER_SECOND = 2
 PHASE_STYLES = {"warmup": "yellow", "stable": "green", "decay": "cyan"}
 
 
@@ -66,7 +64,7 @@ class Display(Terminal):
         self.steps_after_this_run = 0  # a sweep's, for its time left
         self._brief = brief
         self._callback = callback
-        self._live: Live | None = None
+        self._live: LiveOutput | None = None
         self._trackers: list[Tracker] = []
         self._losses: list[float] = []
         self._losses_seen = 0
@@ -89,15 +87,8 @@ class Display(Terminal):
         self._trackers = open_trackers(run, self)
         for record in run.folder.log:
             self._remember(record)
-        if self.console.is_interactive:
-            self._live = Live(
-                console=self.console,
-                get_renderable=self._panel,
-                refresh_per_second=REFRESHES_PER_SECOND,
-                transient=self._brief,
-            )
-            self._live.start()
-        elif run.spec.uses_torch_compile and not self._brief:
+        self._live = self.live(self._panel, transient=self._brief)
+        if not self._live and run.spec.uses_torch_compile and not self._brief:
             self.notice("Compiling. The first time takes up to a minute.")
 
     def scored_parent(self, scores: Record) -> None:
@@ -108,6 +99,8 @@ class Display(Terminal):
         self._progress, self._loss = progress, loss
         if not self._first_stepped[0]:
             self._first_stepped = (progress.step, time.monotonic())
+        if self._live:
+            self._live.changed()
 
     def length_fixed(self, spec: RunSpec) -> None:
         self._schedule, self._is_open = schedule_of(spec), False

@@ -86,6 +86,14 @@ class JobLine(Display, JobListener):
         return Group(literal(self._title, "bold"), super()._panel())
 
 
+class QuietJob(JobLine):
+    """Prints nothing, and only passes the job's records on to the trackers."""
+
+    def __init__(self, job: JobInfo) -> None:
+        super().__init__(job)
+        self.silence()
+
+
 def job_display(line: type[JobLine], job: JobInfo) -> JobListener:
     """Return a full log for a job that has a file of its own, and else a `line`."""
     return JobLog(job) if job.has_own_log else line(job)
@@ -108,7 +116,7 @@ class SweepTerminal(Terminal, SweepListener):
         self._command = command
 
     def job_listener(self) -> ListenerFactory:
-        return functools.partial(job_display, JobLine)
+        return QuietJob if self.console.quiet else functools.partial(job_display, JobLine)
 
     def prepared(self, longest: Run) -> None:
         show_data(self, longest.data, longest.spec, longest.expected_steps)
@@ -220,6 +228,8 @@ class SearchTerminal(SweepTerminal, SearchListener):
     has_chosen = False  # whether the trials are over
 
     def job_listener(self) -> ListenerFactory:
+        if self.console.quiet:
+            return QuietJob
         return JobLog if self.has_chosen else functools.partial(job_display, TrialLine)
 
     def prepared(self, longest: Run) -> None:

@@ -1,4 +1,4 @@
-"""Prints messages and progress bars: live on a terminal, and as plain lines in a pipe."""
+"""Prints messages and progress bars: live on a terminal or in Jupyter, and as lines in a pipe."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from typing import IO, Any
 
 from rich import box, progress
 from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from ivme_train.reporting.notebook import NotebookLive, in_notebook
 from ivme_train.text import printable
 from ivme_train.training.listener import RunListener
 
 PLAIN_PROGRESS_SECONDS = 20  # between two lines of progress in a pipe
+UNWRAPPED_WIDTH = 10_000  # so that a table in a pipe never splits a word
+REFRESHES_PER_SECOND = 2
 
 
 class _SafeStream:
@@ -40,14 +44,25 @@ class _SafeStream:
         return getattr(self._stream, name)
 
 
-def _console(stderr: bool, interactive: bool | None = None) -> Console:
-    stream: Any = _SafeStream(sys.stderr if stderr else sys.stdout)
-    return Console(file=stream, highlight=False, force_interactive=interactive, force_jupyter=False)
+def _console(stream: Any, interactive: bool | None = None) -> Console:
+    """Return a console for a stream. Only on a terminal does it wrap lines or use escapes."""
+    # A Jupyter kernel sets FORCE_COLOR, which rich takes for a terminal.
+    is_terminal = False if in_notebook() else None
+    console = Console(
+        file=stream,
+        highlight=False,
+        force_terminal=is_terminal,
+        force_interactive=interactive,
+        force_jupyter=False,
+    )
+    if not console.is_terminal:
+        console.width = UNWRAPPED_WIDTH
+    return console
 
 
 def print_result(*parts: RenderableType) -> None:
     """Print what a command was asked for. Unlike a message, it is an error to lose this."""
-    Console(highlight=False).print(Group(*parts))
+    _console(sys.stdout).print(Group(*parts))
 
 
 def literal(value: object, style: str = "") -> Text:
@@ -76,6 +91,15 @@ def plain_table(left: list[str], right: list[str]) -> Table:
     return table
 
 
+class _TerminalLive(Live):
+    def changed(self) -> None:
+        """Do nothing, because rich redraws the output from a thread of its own."""
+
+
+# Its owner calls changed() whenever there is news, and stop() at the end.
+LiveOutput = _TerminalLive | NotebookLive
+
+
 class Terminal(RunListener):
     """A listener that prints notices, warnings and the progress of long tasks."""
 
@@ -86,8 +110,9 @@ class Terminal(RunListener):
         """
         self._once = once
         self._said: set[str] = set()
-        self.console = _console(stderr, interactive=False if prefix else None)
-        self._errors = _console(stderr=True)
+        stream = _SafeStream(sys.stderr if stderr else sys.stdout)
+        self.console = _console(stream, interactive=False if prefix else None)
+        self._errors = _console(_SafeStream(sys.stderr))
         self._prefix = prefix
 
     def silence(self) -> None:
@@ -95,6 +120,23 @@ class Terminal(RunListener):
         self.console = self._errors = Console(
             quiet=True, force_interactive=False, force_jupyter=False
         )
+
+    def live(self, render: Callable[[], RenderableType], transient: bool) -> LiveOutput | None:
+        """Start an output that shows `render()` in place, or return None in a pipe."""
+        output: LiveOutput
+        if self.console.is_interactive:
+            output = _TerminalLive(
+                console=self.console,
+                get_renderable=render,
+                refresh_per_second=REFRESHES_PER_SECOND,
+                transient=transient,
+            )
+        elif in_notebook() and not self.console.quiet:
+            output = NotebookLive(render, transient)
+        else:
+            return None
+        output.start()
+        return output
 
     def notice(self, message: str, style: str = "") -> None:
         self._say(self.console, message, style)
@@ -119,11 +161,9 @@ class Terminal(RunListener):
             progress.TextColumn("{task.fields[amount]}"),
             progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn(),
             console=self.console,
-            transient=True,
-            refresh_per_second=4,
         )
         task = bar.add_task(description, total=total, amount="")
-        live = self.console.is_interactive
+        live = self.live(bar.get_renderable, transient=True)
 
         def advance(amount: int) -> None:
             nonlocal done, shown_at
@@ -132,10 +172,15 @@ class Terminal(RunListener):
                 shown_at = time.monotonic()
                 text = f"{done / total:.0%}" if total else f"{done / 1e6:,.0f} MB"
                 bar.update(task, completed=done, amount=text)
-                if not live:
+                if live:
+                    live.changed()
+                else:
                     self.notice(f"{description}: {text}")
 
         if not live:
             self.notice(f"{description}...")
-        with bar if live else contextlib.nullcontext():
+        try:
             yield advance
+        finally:
+            if live:
+                live.stop()

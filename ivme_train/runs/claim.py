@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -15,6 +16,12 @@ from ivme_train.errors import InputError
 from ivme_train.files import PARTIAL, user_path
 
 LOCK = ".lock"
+_OWN_TEXT = re.compile(r"text-[0-9a-f]{16}\.jsonl")
+
+
+def own_text_name(sha256: str) -> str:
+    """Return the name of the file in which a folder keeps text that was passed in memory."""
+    return f"text-{sha256[:16]}.jsonl"
 
 
 def output_path(out: str | None) -> Path:
@@ -36,6 +43,7 @@ def refuse_foreign(path: Path, kind: str) -> None:
             unused = entry.name in ("checkpoints", "lost+found") and not any(entry.glob("*"))
         else:
             unused = entry.name == "sweep.json" and not entry.stat().st_size
+            unused = unused or bool(_OWN_TEXT.fullmatch(entry.name))
         if not (unused or entry.name in (LOCK, ".DS_Store") or entry.name.endswith(PARTIAL)):
             raise InputError(
                 f"{path} holds other files ({entry.name}) and is not a {kind}. "

@@ -13,11 +13,13 @@ from argparse import Namespace
 from statistics import median
 
 from rich.console import Console
+from rich.live import Live
 
 from benchmarks.common import COMMAND, Row, peak_megabytes, seconds, timed_config
 from ivme_train.config.run import RunSpec
 from ivme_train.launching.launch import Options, launch
-from ivme_train.reporting.display import REFRESHES_PER_SECOND, Display
+from ivme_train.reporting.display import Display
+from ivme_train.reporting.terminal import REFRESHES_PER_SECOND
 from ivme_train.runs.checkpoint import Progress
 
 SAVE_EVERY = 15  # so the step that follows a save is not a logged one
@@ -79,6 +81,7 @@ class _Watch(Display):
         self.times.append(time.perf_counter())
         self.peaks.append(peak_megabytes(self._device))
         if progress.step == self._steps and self._live:
+            assert isinstance(self._live, Live)
             self.refreshes = [seconds(self._live.refresh, "cpu") for _ in range(20)]
             self._rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
         if progress.step == self._steps + BUSY_STEPS:
