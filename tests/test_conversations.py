@@ -12,12 +12,15 @@ from test_chat import chats, turns
 
 from ivme_train import InputError
 from ivme_train.data.batch.mixture import Mixture
-from ivme_train.data.read.conversations import conversation_in
+from ivme_train.data.read.conversations import BadConversation, conversation_in
+from ivme_train.data.read.corpus import Corpus
+from ivme_train.data.read.listing import Listing, LocalFile
 from ivme_train.data.tokenize import sandbox
 from ivme_train.data.tokenize.loading import load_tokenizer, train_bpe
 from ivme_train.data.tokenize.template import (
     CHATML_MARKERS,
     CHATML_WITH_TOOLS,
+    UnusedFields,
     encode_chat,
     for_chat_training,
 )
@@ -41,6 +44,30 @@ BRACKETS = (
     "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
     "{% else %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
 )
+# Like Mistral's, it checks the order of the roles, has no generation prompt, and writes the system
+# prompt only into a last user's turn.
+STRICT = (
+    "{% for m in messages %}{% if m.role == 'user' %}[INST]"
+    "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "{% elif m.role == 'tool' %}{{ raise_exception('no call') if not loop.previtem.tool_calls }}"
+    "[RESULT]{{ m.content }}[/RESULT]{% elif m.tool_calls %}"
+    "[CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}{{ eos_token }}"
+    "{% elif m.role == 'assistant' %}{{ m.content }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+# Like DeepSeek's, it wants no content beside a call, and the arguments as text. Like gpt-oss's, it
+# ends a call with a token of its own, and repeats the function's name above the result.
+PARTICULAR = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is none %}"
+    "{{ m.tool_calls[0].function.name + m.tool_calls[0].function.arguments }}<|endoftext|>"
+    "{% else %}{{ loop.previtem.tool_calls[0].function.name if m.role == 'tool' }}"
+    "{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+) + PROMPT
+# This one reads the end of a message.
+SWITCHING = PLAIN.replace("\n{{ m.content }}", "\n{{ m.content.removesuffix(' /quick') }}") + PROMPT
+DATED = (
+    "{{ strftime_now('%Y') }}" + PLAIN.replace("{{ m.content }}", "final: {{ m.content }}") + PROMPT
+)
+PARTS_ONLY = PLAIN.replace("{{ m.content }}", "{{ m.content[0].text }}") + PROMPT
 TOOL = {"name": "area", "parameters": {"type": "object"}}
 CALL = {"name": "area", "arguments": {"r": 2}}
 AS_TEXT = CALL | {"arguments": '{"r": 2}'}
@@ -94,6 +121,23 @@ def scored_parts(template, record):
             ["<|im_end|>y<|im_end|>"],
         ),
         (PLAIN + PROMPT, USING_A_TOOL, ["12.6<|im_end|>"]),
+        (STRICT, USING_A_TOOL, [f"[CALLS]{json.dumps([CALL])}<|endoftext|>", "12.6<|endoftext|>"]),
+        (PARTICULAR, USING_A_TOOL, ['area{"r": 2}<|endoftext|>', "12.6<|im_end|>"]),
+        (SWITCHING, {"messages": turns("a /quick", "b", "", "d")}, ["b<|im_end|>", "d<|im_end|>"]),
+        (DATED, {"messages": turns("a", "b")}, ["final: b<|im_end|>"]),
+        (
+            PLAIN,
+            {"conversations": turns("a", "b", "c"), "chosen": {"from": "gpt", "value": "d"}},
+            ["d<|im_end|>"],
+        ),
+        (PLAIN, {"prompt": "a", "chosen": "b", "rejected": "c"}, ["b<|im_end|>"]),
+        (PLAIN, {"prompt": "a", "chosen": turns("a", "b")}, ["b<|im_end|>"]),
+        (PARTS_ONLY, {"messages": turns("a", "b")}, ["b<|im_end|>"]),
+        (
+            PLAIN + PROMPT,
+            {"messages": [*turns("a", "b"), *turns("", "c")[1:], *turns("d", "e")]},
+            ["b<|im_end|>", "c<|im_end|>", "e<|im_end|>"],
+        ),
         (PLAIN, {"messages": turns("a", "a", "a", "a")}, ["a<|im_end|>"] * 2),
         (BRACKETS, {"messages": turns("a", "b", "c", "d")}, ["b<|endoftext|>", "d<|endoftext|>"]),
         *(
@@ -109,6 +153,44 @@ def scored_parts(template, record):
 )
 def test_each_reply_is_scored_as_the_template_writes_it(template, record, expected):
     assert scored_parts(template, record) == expected
+
+
+@pytest.mark.parametrize("template", [STRICT, CHATML_WITH_TOOLS], ids=["strict", "blocks"])
+def test_more_turns_take_no_more_renderings(template, monkeypatch):
+    real, calls, counts = sandbox.render, [], []
+    monkeypatch.setattr(sandbox, "render", lambda *a, **k: calls.append(1) or real(*a, **k))
+    unscored = [*turns("a"), turns("", "b")[1] | {"weight": 0}]
+    for repeats in (1, 2, 40):  # The first also learns how the template frames a reply.
+        calls.clear()
+        parts = scored_parts(template, {"messages": unscored + USING_A_TOOL["messages"] * repeats})
+        assert len(parts) == 2 * repeats and parts == parts[:2] * repeats
+        counts.append(len(calls))
+    assert counts[1] == counts[2]
+
+
+@pytest.mark.parametrize(
+    ("template", "unused"),
+    [(STRICT, ["the system prompt", "tools"]), (CHATML_WITH_TOOLS, [])],
+    ids=["strict", "chatml"],
+)
+def test_what_a_template_leaves_out_is_found(template, unused):
+    fields = UnusedFields(BASE.with_settings(chat_template=template))
+    fields.see(conversation_in(USING_A_TOOL | {"system": "Be brief."}))
+    assert fields.names() == unused
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_a_bare_list_of_turns_is_a_conversation(name):
+    def read(path):
+        corpus = Corpus(Listing([LocalFile(path)]), config)
+        return [piece.text for piece in corpus.pieces(999, int)]
+
+    config = config_of().data
+    rows = [turns("a", "b"), [{"from": "human", "value": "c"}, {"from": "gpt", "value": "d"}]]
+    expected = read(chats("clean.jsonl", [{"messages": row} for row in rows]))
+    assert read(written(name, "\n".join(map(json.dumps, rows)))) == expected
+    assert read(written(name, json.dumps(rows[0], indent=1))) == expected[:1]
+    assert read(written(name, json.dumps([{"role": "a", "content": "b", "text": "c"}]))) == ["c"]
 
 
 @pytest.mark.parametrize("template", [THINKING, CHATML_WITH_TOOLS], ids=["thinking", "chatml"])
@@ -160,6 +242,15 @@ BRIEF = {"messages": [{"role": "system", "content": "s"}, *turns("a", "b", "c\n\
             BRIEF,
         ),
         ({"instruction": "c", "context": "d", "response": "e"}, {"messages": turns("c\n\nd", "e")}),
+        (
+            USING_A_TOOL
+            | {
+                "messages": with_call(
+                    {"content": [{"type": "tool_call", "value": json.dumps(CALL)}]}
+                )
+            },
+            USING_A_TOOL,
+        ),
         ({"prompt": "a", "completion": "b"}, {"messages": turns("a", "b")}),
     ],
 )
@@ -188,6 +279,18 @@ def test_parquet_adds_no_null_arguments_to_calls():
     options = ["tokenizer.name=bytes", "data.val_fraction=0.5"]
     table, lines = (data_of(config_of(f"data.path={path}", *options)) for path in paths)
     assert table.facts.fingerprint == lines.facts.fingerprint
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": turns("<image>", "b"), "images": ["a.jpg"]},
+        {"messages": turns([{"type": "image_url", "value": "a.jpg"}], "b")},
+    ],
+)
+def test_images_are_refused(record):
+    with pytest.raises(BadConversation, match="image"):
+        conversation_in(record)
 
 
 def parent(template):

@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import unicodedata
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -98,7 +97,7 @@ SAME_TEXT = {
     "a.parquet": (parquet([*DOCS, None]),),
     "a.parquet.gz": (gzip.compress(parquet()),),
     "a.txt": (STORIES, SEPARATED),
-    "old mac.txt": (unicodedata.normalize("NFD", STORIES).replace("\n", "\r"), SEPARATED),
+    "old mac.txt": (STORIES.replace("\n", "\r"), SEPARATED),
     "wide.txt.gz": (gzip.compress(STORIES.encode("utf-16")), SEPARATED, "data.encoding=utf-16"),
     "turkish.txt": (STORIES.encode("cp1254"), SEPARATED, "data.encoding=cp1254"),
 }
@@ -180,7 +179,7 @@ def test_an_ascii_locale(cli):
 def test_pieces_are_the_cleaned_document_however_it_arrives(text, size):
     pieces = list(cut([text], 40))
     assert list(cut((text[i : i + size] for i in range(0, len(text), size)), 40)) == pieces
-    assert "".join(p.text for p in pieces).strip() == unicodedata.normalize("NFC", text).strip()
+    assert "".join(p.text for p in pieces).strip() == text.strip()
     assert all(len(p.text) <= 104 for p in pieces) and sum(p.ends_document for p in pieces) == bool(
         pieces
     )

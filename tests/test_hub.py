@@ -1,5 +1,6 @@
 """Hugging Face datasets, through a local stand-in for the three endpoints that are used."""
 
+import contextlib
 import hashlib
 import json
 import sys
@@ -8,6 +9,7 @@ import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
+from unittest import mock
 from urllib.parse import unquote
 
 import pytest
@@ -15,6 +17,8 @@ from helpers import config_of, exit_code, spawn
 from test_data import DOCS, STORIES, parquet
 
 from ivme_train.data.estimate import estimate_sources
+from ivme_train.data.read.hub import HubFile
+from ivme_train.errors import IvmeError
 
 SPLITS = {"train": DOCS, "validation": DOCS[:2], "test": ["never"]}
 FILES = {
@@ -124,6 +128,25 @@ def test_a_download_survives_refusals_and_goes_on_from_a_cut(prepare):
     failing = {("GET", "main"): [429], ("GET", "TinyStoriesV2-GPT4-train.txt"): [503, 429, "cut"]}
     shown, asked = prepare("data=tinystories", failing=failing, prelude=impatient)
     assert "60 documents" in shown and "bytes=3000-" in asked
+
+
+def test_a_glob_lists_only_its_own_folder(prepare):
+    shown, asked = prepare("data.path=hf://datasets/a/wiki/v1/train*", "tokenizer.name=bytes")
+    assert "60 documents" in shown and not {"all of /", "list /v2", "all of /v2"} & asked
+    assert "No data file matches" in prepare("data.path=hf://datasets/a/wiki/*.parquet", code=2)[0]
+
+
+@pytest.mark.parametrize(
+    ("error", "tries"),
+    [(RuntimeError("CAS"), 2), (ConnectionError("CAS"), 2), (OSError(28, "No space left"), 1)],
+)
+def test_a_failed_xet_transfer_is_retried(error, tries, monkeypatch):
+    download = mock.Mock(side_effect=[error, "done"])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    with contextlib.nullcontext() if tries == 2 else pytest.raises(IvmeError, match="No space"):
+        assert HubFile("a/b", "c", "d", True, 1).fetch() == Path("done")
+    assert download.call_count == tries
 
 
 WEB = "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT"

@@ -34,6 +34,16 @@ def test_a_folder(version, expected):
     assert read("all", version) == expected
 
 
+def test_accents_were_composed():
+    assert read(written("a.txt", "cafe\u0301"), 3) == ["caf\u00e9"]
+
+
+def test_images_and_preferred_replies_were_passed_over():
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    written("a.jsonl", json.dumps({"messages": turns, "chosen": "b", "images": ["a.jpg"]}))
+    assert read("a.jsonl", 3) == [json.dumps(turns)]
+
+
 def test_version_2_knew_no_history_and_preferred_a_text_field():
     record = {"instruction": "c", "output": "d", "history": [["a", "b"]]}
     written("a.jsonl", json.dumps(record))

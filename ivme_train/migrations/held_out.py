@@ -246,7 +246,7 @@ def _chat_fingerprint(
 
 def _complemented(piece: Piece, tokenizer: Tokenizer, size: int) -> list[int]:
     """Return a conversation's first `size` tokens, with the complement of each unscored one."""
-    ids, scored = encode_piece(tokenizer, piece, size)
+    ids, scored = encode_piece(tokenizer, piece)
     targets = [index for index in range(1, min(size, len(ids))) if scored[index]]
     if not targets:
         return []

@@ -2,7 +2,7 @@
 
 Those runs stored `data.version`, and knew their held-out text only by its position.
 
-version 3  read secrets, ignored files, encoded data and a plain folder's every split, read
+version 3  composed accents, read secrets, ignored files, encoded data and every local split, read
            notebooks as JSON, knew archives by their content, and let a Hub glob's * cross folders
 version 2  also kept only the role and content of a turn, and knew fewer forms of conversation
 version 1  also read notes and every split, and skipped archives, bzip2, xz and Arrow
@@ -14,6 +14,7 @@ import dataclasses
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePath
@@ -108,6 +109,9 @@ class OldCorpus(Corpus):
     def _reader(self, file: StoredFile, is_alone: bool) -> formats.FileReader:
         return _READERS[self.version](file, self.config, is_alone)
 
+    def _clean(self, text: str) -> str:
+        return unicodedata.normalize("NFC", super()._clean(text))
+
     def _members_to_read(self, members: dict[str, StoredFile]) -> Iterator[StoredFile]:
         notes = set() if self.config.format == "text" else layout.notes_among(members)
         for path in in_order(members):
@@ -132,6 +136,12 @@ class _Version3Reader(formats.FileReader):
         if data_suffix(self.file.name) == ".ipynb":
             return self.config.format or "text"
         return super()._find_format()
+
+    def _documents_in(self, record: Any, field: str, line: int) -> list[str | Conversation]:
+        if isinstance(record, dict):
+            unread = {"chosen", *conversations.MEDIA} - {fields.first_key(record, field)}
+            record = {key: value for key, value in record.items() if key not in unread}
+        return super()._documents_in(record, field, line)
 
 
 class _Version2Reader(_Version3Reader):

@@ -13,6 +13,7 @@ PROMPT = ("instruction", "prompt", "question", "query")
 REPLY = ("output", "response", "completion", "answer")
 SYSTEM = ("system", "system_prompt")
 CONTEXT = ("input", "context")
+MEDIA = ("images", "image", "videos", "audios")
 FIELDS = {*TURNS, *PROMPT, *REPLY, *SYSTEM, *CONTEXT}
 FIELDS |= {"history", "tools", "functions", "documents", "chat_template_kwargs", "label", "kto_tag"}
 
@@ -57,7 +58,8 @@ class Conversation(list[Message]):
 
 def is_scored(message: Message) -> bool:
     """Return whether the model learns to write this message."""
-    return message["role"] == "assistant" and message.get("weight") != 0
+    weights = message.get("weight"), message.get("loss_weight")
+    return message["role"] == "assistant" and 0 not in weights
 
 
 def is_turns(value: Any) -> bool:
@@ -73,10 +75,15 @@ def conversation_in(record: dict[str, Any]) -> Conversation | None:
         turns = _parsed(_take(rest, TURNS))
         if not isinstance(turns, list):
             raise BadConversation("a conversation must be a list of turns")
-    elif rest.keys() & PROMPT and record.keys() & REPLY:
+        if "chosen" in rest and turns and from_turns(turns)[-1]["role"] != "assistant":
+            turns = _unscored(turns) + _as_reply(rest.pop("chosen"))
+    elif rest.keys() & PROMPT and (record.keys() & REPLY or "chosen" in rest):
         turns = _prompt_and_reply(rest)
     else:
         return None
+    for name in MEDIA:
+        if rest.get(name):
+            raise BadConversation(f"the conversation has '{name}', and only text can be trained on")
     conversation = from_turns(turns)
     if all(message["role"] != "system" for message in conversation):
         system = _take(rest, SYSTEM)
@@ -136,19 +143,35 @@ def _prompt_and_reply(fields: dict[str, Any]) -> list[Any]:
     """Remove a record's prompt, reply and history, and return them as turns."""
     prompt = _take(fields, PROMPT)
     reply = _take(fields, REPLY)
+    if reply is None and "chosen" in fields:  # Of two replies to compare, the better one is learnt.
+        reply = fields.pop("chosen")
+        if is_turns(reply) and from_turns(reply)[0]["role"] != "assistant":  # It has the prompt.
+            return list(reply)
     turns = []
     for pair in _take(fields, ["history"], list) or ():
         if not (isinstance(pair, list) and len(pair) == 2):
             raise BadConversation("'history' must be a list of [prompt, reply] pairs")
         turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-    if is_turns(prompt):  # TRL scores the completion alone, even if the prompt has replies in it
-        turns += [m | {"weight": 0} if is_scored(m) else m for m in from_turns(prompt)]
+    if is_turns(prompt):
+        turns += _unscored(prompt)
     elif isinstance(prompt, str):
         parts = [prompt, *(fields.pop(name, "") for name in CONTEXT)]
         turns.append({"role": "user", "content": "\n\n".join(str(p) for p in parts if p)})
     else:
         raise BadConversation("the prompt must be text or a list of turns")
-    return turns + (reply if is_turns(reply) else [{"role": "assistant", "content": reply}])
+    return turns + _as_reply(reply)
+
+
+def _unscored(prompt: list[Any]) -> list[Any]:
+    """Return a prompt's turns. As in TRL, only the completion is scored, not replies before it."""
+    return [turn | {"weight": 0} if is_scored(turn) else turn for turn in from_turns(prompt)]
+
+
+def _as_reply(reply: Any) -> list[Any]:
+    """Return text, a turn or a list of turns as a list of turns."""
+    if is_turns([reply]):
+        return [reply]
+    return list(reply) if is_turns(reply) else [{"role": "assistant", "content": reply}]
 
 
 def from_turns(turns: list[Any]) -> Conversation:
@@ -169,6 +192,11 @@ def _message(turn: Any, number: int) -> Message:
             f"turn {number} has the role {role!r}, not system, user, assistant or tool"
         )
     calls = _parsed(_take(rest, ("tool_calls", "function_call")))
+    if isinstance(content, list):
+        content, thoughts, calls_in_parts = _from_parts(content, number)
+        calls = calls or calls_in_parts
+        if thoughts:
+            rest["reasoning_content"] = thoughts
     if name in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own
         calls = _parsed(content) or [None]
         content = None
@@ -179,15 +207,31 @@ def _message(turn: Any, number: int) -> Message:
         rest["tool_calls"] = list(map(_as_function, calls))
     if content is None and (calls or "reasoning_content" in rest):
         content = ""
-    if isinstance(content, list):  # of parts, all of which must be text
-        parts: list[Any] = [p.get("text") if isinstance(p, dict) else p for p in content]
-        content = "".join(parts) if all(isinstance(part, str) for part in parts) else None
     if not isinstance(content, str):
         raise BadConversation(f"the content of turn {number} is missing, or is not text")
     flags = [rest.pop(flag, 1) for flag in SCORING_FLAGS]
     if 0 in flags and ROLES[name] == "assistant":
         rest["weight"] = 0
     return {"role": ROLES[name], "content": content} | rest
+
+
+def _from_parts(parts: list[Any], number: int) -> tuple[str, str, list[Any]]:
+    """Return the text, the thoughts and the tool calls of a content that is a list of parts."""
+    text = thoughts = ""
+    calls = []
+    for part in parts:
+        fields = part if isinstance(part, dict) else {"text": part}
+        kind = str(fields.get("type", "text"))
+        value = _take(dict(fields), ("text", "value", "content", kind))
+        if kind == "tool_call":
+            calls.append(_parsed(value))
+        elif not isinstance(value, str) or kind.startswith(("image", "audio", "video", "file")):
+            raise BadConversation(f"turn {number} has a part of type {kind!r} that is not text")
+        elif kind in ("reasoning", "thinking") and "text" not in fields:
+            thoughts += value
+        else:
+            text += value
+    return text, thoughts, calls
 
 
 def _as_function(item: Any) -> Any:

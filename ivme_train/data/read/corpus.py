@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
@@ -31,7 +30,15 @@ SCREENED_CHARS = 2**20  # A document is judged by this much of it.
 _WORD_ENDS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=[ \t\n])", re.DOTALL))
 _LEADING_BLANK_LINES = re.compile(r"\ufeff*(?:[ \t]*\n)*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SETTLED_MARGIN = 64  # Later text can still change how the last characters compose.
+_SETTLED_MARGIN = 64  # Later text can still change how the last characters are cleaned.
+
+
+def clean(text: str) -> str:
+    """Return the text with Unix line ends.
+
+    Accents stay as they were typed, because llama.cpp would not compose them for the export.
+    """
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 class Piece(NamedTuple):
@@ -92,6 +99,9 @@ class Corpus:
 
     def _reader(self, file: StoredFile, is_alone: bool) -> FileReader:
         return FileReader(file, self.config, is_alone)
+
+    def _clean(self, text: str) -> str:
+        return clean(text)
 
     def _read_file(self, file: StoredFile, is_named: bool, depth: int) -> Iterator[Document]:
         reader = self._reader(file, is_alone=is_named and len(self.listing.files) == 1)
@@ -173,7 +183,7 @@ class Corpus:
             pieces = self._conversation_pieces(document.content, document.place)
             kind_if_empty = UNANSWERED
         else:
-            pieces = cut(document.content, limit)
+            pieces = cut(document.content, limit, self._clean)
             kind_if_empty = "empty documents"
         is_empty = True
         for piece in pieces:
@@ -187,7 +197,7 @@ class Corpus:
         for name in conversation.unread[:20]:
             self._note(f"Conversations whose field '{name}' is not read", place)
         for message in conversation:
-            message["content"] = clean(message["content"])
+            message["content"] = self._clean(message["content"])
         if conversation.has_scored_reply():
             yield Piece(conversation.to_json(), True, place)
 
@@ -206,14 +216,9 @@ class Corpus:
         self.examples.setdefault(finding, place)
 
 
-def clean(text: str) -> str:
-    """Return the text with Unix line ends and composed accents, so equal words are equal tokens."""
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return unicodedata.normalize("NFC", text)
-
-
-def cut(document: Iterable[str], limit: int) -> Iterator[Piece]:
+def cut(
+    document: Iterable[str], limit: int, clean: Callable[[str], str] = clean
+) -> Iterator[Piece]:
     """Clean a document, trim its blank ends, and cut it into pieces of about `limit` characters.
 
     The cuts depend on the text alone, not on the chunks in which it arrives.

@@ -35,12 +35,18 @@ RETRIES = 5
 
 def _may_pass(error: BaseException) -> bool:
     """Return whether a request that failed with this error is worth another try."""
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
     response = getattr(error, "response", None)
-    return response is not None and (response.status_code == 429 or response.status_code >= 500)
+    if response is not None:
+        return bool(response.status_code == 429 or response.status_code >= 500)
+    # Xet, which serves most large files, reports a failed transfer without a response.
+    is_transfer_error = isinstance(error, RuntimeError | ConnectionError | TimeoutError)
+    return is_transfer_error and not isinstance(error, OfflineModeIsEnabled)
 
 
 # huggingface_hub resumes a cut download and waits out most rate limits, but it gives up at once
-# on a server error during a download or a repository's look-up.
+# on Xet's errors, and on a server error during a download or a repository's look-up.
 _retry = tenacity.retry(
     retry=tenacity.retry_if_exception(_may_pass),
     wait=tenacity.wait_exponential(),
@@ -97,7 +103,7 @@ def model_file(repo: str, file: str, problem: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repo, file))
+        return Path(_retry(hf_hub_download)(repo, file))
     except Exception as error:
         raise InputError(
             f"{problem}, and its {file} could not be fetched from Hugging Face: {error}"

@@ -63,7 +63,8 @@ def whole_lines(lines: Iterable[str]) -> Iterator[str]:
 def json_lines(lines: Lines, field: str) -> NumberedRecords:
     """Yield the value on each line."""
     first_line = next((line.strip() for line in lines() if line.strip()), "")
-    if first_line.startswith("[") or first_line == "{":  # It is plain JSON under the wrong name.
+    is_array = first_line.startswith("[") and not _is_list_of_turns(first_line, field)
+    if is_array or first_line == "{":  # It is plain JSON under the wrong name.
         yield from json_values(lines, field)
         return
     for number, line in enumerate(whole_lines(lines()), 1):
@@ -78,7 +79,9 @@ def json_values(lines: Lines, field: str) -> NumberedRecords:
     """Yield an array's elements, objects in a row, or the elements of a list on `field`'s path."""
     list_path = _path_of_record_list(lines, field)
     prefix = "" if list_path is None else f"{list_path}.item".lstrip(".")
-    for line, record in _parse_by_line(lines, functools.partial(_JSON.items_coro, prefix=prefix)):
+    if list_path == "" and _is_turn(next(_items(lines, prefix), (0, None))[1], field):
+        prefix = ""  # Each array is one conversation.
+    for line, record in _items(lines, prefix):
         yield line, {list_path: record} if list_path else record
 
 
@@ -97,6 +100,24 @@ def columnar_rows(file: StoredFile, is_parquet: bool, choose: ChooseColumns) -> 
                         yield number, row
         except arrow.ArrowException as error:
             raise OSError(str(error)) from error
+
+
+def _is_turn(value: Any, field: str) -> bool:
+    """Return whether an array's element is a turn of a conversation, and no record of its own."""
+    if not isinstance(value, dict) or field in value:
+        return False
+    return value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
+
+
+def _is_list_of_turns(line: str, field: str) -> bool:
+    try:
+        return _is_turn(json.loads(line)[0], field)
+    except (ValueError, IndexError, RecursionError):
+        return False
+
+
+def _items(lines: Lines, prefix: str) -> NumberedRecords:
+    return _parse_by_line(lines, functools.partial(_JSON.items_coro, prefix=prefix))
 
 
 def _path_of_record_list(lines: Lines, field: str) -> str | None:

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +19,9 @@ from ivme_train.data.dataset import PADDING_ID, Facts, MaskedTokens, Source, Spl
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import Piece
 from ivme_train.data.split.survey import END_OF_DOCUMENT
+from ivme_train.data.tokenize.replies import RefusedConversation
 from ivme_train.data.tokenize.round_trip import RoundTrip
-from ivme_train.data.tokenize.template import RefusedConversation, encode_chat, end_marker
+from ivme_train.data.tokenize.template import UnusedFields, encode_chat, end_marker
 from ivme_train.data.tokenize.token_files import token_dtype, write_checksums
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
@@ -29,12 +29,10 @@ from ivme_train.errors import InputError
 OPEN_WINDOWS = 16  # A conversation goes into the first of these that has room.
 
 
-def encode_piece(
-    tokenizer: Tokenizer, piece: Piece, max_tokens: int | None = None
-) -> tuple[list[int], list[bool]]:
+def encode_piece(tokenizer: Tokenizer, piece: Piece) -> tuple[list[int], list[bool]]:
     """Return a conversation's ids, and for each whether it is scored."""
     try:
-        return encode_chat(tokenizer, Conversation.from_json(piece.text), max_tokens=max_tokens)
+        return encode_chat(tokenizer, Conversation.from_json(piece.text))
     except RefusedConversation as error:
         raise InputError(f"{piece.place}: {error}. Fix or remove that record.") from error
 
@@ -85,15 +83,15 @@ class _Encoder:
     bytes: int = 0
     long: int = 0  # conversations with replies beyond the first window
     unscored: int = 0  # those whose replies the template leaves out
-    fields: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._round_trip = RoundTrip(self.tokenizer)
+        self._unused = UnusedFields(self.tokenizer)
 
     def encode(self, piece: Piece) -> MaskedTokens:
         ids, scored = encode_piece(self.tokenizer, piece)
         messages = Conversation.from_json(piece.text)
-        self.fields.update(messages.variables, *messages)
+        self._unused.see(messages)
         self._round_trip.see(["".join(message["content"] for message in messages)], [ids])
         loss_mask = np.array(scored, bool)
         loss_mask[:1] = False  # Nothing comes before the first token to predict it from.
@@ -106,12 +104,10 @@ class _Encoder:
     def warnings(self) -> Iterator[str]:
         if self.unscored:
             yield f"Left out {self.unscored:,} conversations: the chat template omits the reply."
-        words = re.findall(r"\w+", self.tokenizer.settings.chat_template or "")
-        if unused := sorted(self.fields - {*words, "role", "content", "weight"}):
-            yield (
-                f"The chat template does not use these fields, so the model never sees them: "
-                f"{', '.join(unused[:8])}."
-            )
+        unused = self._unused.names()
+        if unused:
+            names = ", ".join(unused[:8])
+            yield f"The chat template leaves out {names}. The model never sees that."
         if not end_marker(self.tokenizer):
             yield "The chat template ends a reply with no special token, so replies will not stop."
         yield from self._round_trip.lost()

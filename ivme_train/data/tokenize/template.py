@@ -5,11 +5,13 @@ from __future__ import annotations
 import bisect
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from ivme_train.data.read.conversations import Conversation, Message, is_scored
 from ivme_train.data.tokenize import sandbox
+from ivme_train.data.tokenize.replies import RefusedConversation, ReplyFinder, Span, stand_in
 from ivme_train.data.tokenize.sandbox import END_GENERATION, GENERATION
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
@@ -40,16 +42,9 @@ CHATML_WITH_TOOLS = (
 )
 # Unicode noncharacters serve as marks while a template runs, and are removed afterwards.
 MARKS = re.compile("[\ufdd0-\ufdd4]")
-_STAND_IN = "\ufdd0"  # for a reply, to see where the template puts it
 _TYPED = "\ufdd1"  # inside a special token that is part of a message, and so stays text
-_USER: Message = {"role": "user", "content": "a"}
-_REPLY: Message = {"role": "assistant", "content": _STAND_IN}
-
-Span = tuple[int, int]
-
-
-class RefusedConversation(InputError):
-    """The template raised an error, which may be the fault of one conversation."""
+_GENERATED = re.compile(f"{GENERATION}.*?{END_GENERATION}", re.DOTALL)
+_TRIES = 10  # A field that so many conversations do not show is taken to be unused.
 
 
 def with_chatml(tokenizer: Tokenizer) -> Tokenizer:
@@ -76,11 +71,148 @@ def for_chat_training(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer.with_settings(generation=generation)
 
 
-def run_template(tokenizer: Tokenizer, variables: dict[str, Any], is_training: bool) -> str:
-    """Run the tokenizer's chat template on these variables."""
+def end_marker(tokenizer: Tokenizer) -> str:
+    """Return the token that the template writes after a reply, or "" if it writes none."""
+    return _finder(tokenizer).end_marker
+
+
+def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False) -> str:
+    """Return the conversation as text. With `prompting`, it ends by opening the next reply."""
+    taken = _as_template_takes(tokenizer, messages)
+    return MARKS.sub("", _run_template(tokenizer, taken, prompting, **_variables(messages)))
+
+
+def encode_chat(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    prompting: bool = False,
+) -> tuple[list[int], list[bool]]:
+    """Return the ids, and for each whether it is scored. Special tokens in a message stay text."""
+    typed_tokens = _typed_tokens(tokenizer)
+    variables = _escaped(_variables(messages), typed_tokens)
+    messages = _as_template_takes(tokenizer, _escaped(list(messages), typed_tokens))
+
+    def render(some: Sequence[Message]) -> str:
+        return _run_template(tokenizer, some, prompting, **variables)
+
+    try:
+        marked = render(messages)
+    except RefusedConversation as error:
+        uses_tools = any(message["role"] == "tool" for message in messages)
+        if uses_tools and "tool_calls" not in (tokenizer.settings.chat_template or CHATML):
+            raise RefusedConversation(
+                f"This conversation uses tools, and the template writes no tool calls. {error}"
+            ) from error
+        raise
+    spans = [block.span() for block in _GENERATED.finditer(marked)]
+    if not spans:
+        spans = _finder(tokenizer).spans(messages, marked, render)
+    elif not all(is_scored(message) for message in messages if message["role"] == "assistant"):
+        spans = _overlapping(spans, _finder(tokenizer).spans(messages, marked, render))
+
+    marks = [found.start() for found in MARKS.finditer(marked)]
+
+    def unmarked(position: int) -> int:
+        return position - bisect.bisect_left(marks, position)
+
+    typed = [(unmarked(at), unmarked(at) + 1) for at in marks if marked[at] == _TYPED]
+    scored = [(unmarked(start), unmarked(stop)) for start, stop in spans]
+    return _tokens_and_mask(tokenizer, MARKS.sub("", marked), typed, scored)
+
+
+class UnusedFields:
+    """Finds what a template leaves out of conversations, by changing it and rendering again."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._used: set[str] = set()
+        self._tries: Counter[str] = Counter()
+
+    def see(self, conversation: Conversation) -> None:
+        """Try each part of a conversation that is not yet known to be used or unused."""
+        parts = set(conversation.variables)
+        for number, message in enumerate(conversation):
+            parts |= {_part(number, message, field) for field in message if field != "role"}
+        for part in parts - self._used - {"weight", "loss_weight", "assistant messages"}:
+            if self._tries[part] < _TRIES:
+                self._tries[part] += 1
+                if self._is_used(part, conversation):
+                    self._used.add(part)
+
+    def names(self) -> list[str]:
+        """Return the parts that no rendering showed, such as "the system prompt" or "tools"."""
+        unused = self._tries.keys() - self._used - {"id", "tool_call_id"}  # which teach nothing
+        return sorted(unused, key=lambda name: (name != "the system prompt", name))
+
+    def _is_used(self, part: str, conversation: Conversation) -> bool:
+        changed = Conversation.from_json(conversation.to_json())
+        if isinstance(changed.variables.get(part), bool):  # a switch, which may be at its default
+            changed.variables[part] = not changed.variables[part]
+        else:
+            changed.variables.pop(part, None)
+        for number, message in enumerate(changed):
+            for field in [field for field in message if _part(number, message, field) == part]:
+                if field == "content":
+                    message[field] += stand_in(number)
+                else:
+                    del message[field]
+        try:
+            return render_chat(self._tokenizer, changed) != render_chat(
+                self._tokenizer, conversation
+            )
+        except RefusedConversation:
+            return True
+
+
+def _part(number: int, message: Message, field: str) -> str:
+    """Return the name by which a message's field is reported."""
+    if field != "content":
+        return field
+    if message["role"] == "system":
+        return "later system messages" if number else "the system prompt"
+    return f"{message['role']} messages"
+
+
+def _variables(messages: Sequence[Message]) -> dict[str, Any]:
+    return messages.variables if isinstance(messages, Conversation) else {}
+
+
+def _run_template(
+    tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool, /, **variables: Any
+) -> str:
+    """Return the conversation as the template writes it, with the marks still in it."""
+    if _takes_only_parts(tokenizer):
+        messages = [_with_parts(message) for message in messages]
+    return _run_in_sandbox(tokenizer, messages, prompting, variables)
+
+
+@functools.lru_cache(maxsize=4)
+def _takes_only_parts(tokenizer: Tokenizer) -> bool:
+    """Return whether the template, as those of vision models do, wants content as a list."""
+
+    def shows(message: Message) -> bool:
+        try:
+            return stand_in(0) in _run_in_sandbox(tokenizer, [message], False, {})
+        except RefusedConversation:
+            return False
+
+    message = {"role": "user", "content": stand_in(0)}
+    return not shows(message) and shows(_with_parts(message))
+
+
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
+
+
+def _run_in_sandbox(
+    tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool, variables: dict[str, Any]
+) -> str:
+    defaults = {"tools": None, "documents": None}  # as transformers defines them
+    given = {"messages": messages, "add_generation_prompt": prompting}
+    everything = tokenizer.named_tokens | defaults | variables | given
     source = tokenizer.settings.chat_template or CHATML
     try:
-        return sandbox.render(source, tokenizer.named_tokens | variables, is_training)
+        return sandbox.render(source, everything, is_training=not prompting)
     except sandbox.TemplateFailure as error:
         raise RefusedConversation(f"The model's chat template fails: {error}") from error
     except sandbox.OverLimit as error:
@@ -90,72 +222,47 @@ def run_template(tokenizer: Tokenizer, variables: dict[str, Any], is_training: b
         ) from error
 
 
-def _rendered(
-    tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False, /, **variables: Any
-) -> str:
-    """Return the conversation as the template writes it, with the marks still in it."""
-    given = {"messages": messages, "add_generation_prompt": prompting}
-    defaults = {"tools": None, "documents": None}  # as transformers defines them
-    return run_template(tokenizer, defaults | variables | given, is_training=not prompting)
+@functools.lru_cache(maxsize=4)
+def _finder(tokenizer: Tokenizer) -> ReplyFinder:
+    def render(messages: Sequence[Message], prompting: bool, **variables: Any) -> str:
+        return MARKS.sub("", _run_template(tokenizer, messages, prompting, **variables))
+
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    return ReplyFinder(render, [token.content for token in added])
 
 
-def render_chat(tokenizer: Tokenizer, messages: Sequence[Message], prompting: bool = False) -> str:
-    """Return the conversation as text. With `prompting`, it ends by opening the next reply."""
-    variables = messages.variables if isinstance(messages, Conversation) else {}
-    return MARKS.sub("", _rendered(tokenizer, messages, prompting, **variables))
+def _as_template_takes(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
+    """Return the messages with their tool calls in the form that the template writes out."""
+
+    def with_calls(message: Message) -> Message:
+        style = _finder(tokenizer).call_style
+        if style:
+            return style.apply(message)
+        # Scoring a call that is not written would teach the model to give empty replies.
+        return message if message["content"] else message | {"weight": 0}
+
+    return [with_calls(message) if message.get("tool_calls") else message for message in messages]
 
 
-def encode_chat(
-    tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    prompting: bool = False,
-    max_tokens: int | None = None,
-) -> tuple[list[int], list[bool]]:
-    """Return the ids, and for each whether it is scored. Special tokens in a message stay text.
+def _overlapping(blocks: list[Span], replies: list[Span]) -> list[Span]:
+    """Return the blocks that overlap a reply. Both lists are in order."""
+    stops = [stop for _, stop in replies]
 
-    With `max_tokens`, the search for replies ends at the first that begins beyond so many tokens.
-    """
-    variables = messages.variables if isinstance(messages, Conversation) else {}
-    messages, variables = _escaped([list(messages), variables], _typed_tokens(tokenizer))
-    if "tool_calls" not in (tokenizer.settings.chat_template or ""):
-        for message in messages:  # scoring a call that is not written would teach empty replies
-            if "tool_calls" in message and not message["content"]:
-                message["weight"] = 0
-    marked = _rendered(tokenizer, messages, prompting, **variables)
-    marks = [found.start() for found in MARKS.finditer(marked)]
-    text = MARKS.sub("", marked)
-    encoding = tokenizer.prompt_backend.encode(text, add_special_tokens=False)
+    def overlaps(block: Span) -> bool:
+        index = bisect.bisect_right(stops, block[0])
+        return index < len(replies) and replies[index][0] < block[1]
 
-    spans = [block.span() for block in re.finditer(f"(?s){GENERATION}.*?{END_GENERATION}", marked)]
-    if not spans or any(message.get("weight") == 0 for message in messages):
-        replies = []
-        last = len(marked)
-        if max_tokens and max_tokens < len(encoding):
-            last = encoding.offsets[max_tokens][1] + len(marks)
-        for start, stop in _scored_replies(tokenizer, messages, prompting, variables, marked):
-            replies.append((start, stop))
-            if start > last:
-                break
-        blocks = [
-            (a, b) for a, b in spans if any(a < stop and start < b for start, stop in replies)
-        ]
-        spans = blocks if spans else replies
-
-    def unmarked(at: int) -> int:
-        return at - bisect.bisect_left(marks, at)
-
-    typed = [(unmarked(at), unmarked(at) + 1) for at in marks if marked[at] == _TYPED]
-    scored = [(unmarked(start), unmarked(stop)) for start, stop in spans]
-    return tokens_and_mask(tokenizer, text, encoding, typed, scored)
+    return list(filter(overlaps, blocks))
 
 
-def tokens_and_mask(
-    tokenizer: Tokenizer, text: str, encoding: Any, typed: list[Span], scored: list[Span]
+def _tokens_and_mask(
+    tokenizer: Tokenizer, text: str, typed: list[Span], scored: list[Span]
 ) -> tuple[list[int], list[bool]]:
     """Return the ids, and for each whether it overlaps a `scored` span of the text.
 
     A special token that overlaps a `typed` span was part of a message, so it is spelled out.
     """
+    encoding = tokenizer.prompt_backend.encode(text, add_special_tokens=False)
     in_typed = bytearray(len(text) + 1)
     in_scored = bytearray(len(text) + 1)
     for flags, spans in ((in_typed, typed), (in_scored, scored)):
@@ -170,68 +277,6 @@ def tokens_and_mask(
         ids += own
         mask += [1 in in_scored[start : max(stop, start + 1)]] * len(own)
     return ids, mask
-
-
-def _scored_replies(
-    tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    prompting: bool,
-    variables: dict[str, Any],
-    text: str,
-) -> Iterator[Span]:
-    """Yield the spans of `text` that the model must write, from generation prompt to end marker.
-
-    Templates move thoughts and add tool calls, so a reply cannot be found by its content. It is
-    the part that changes when the conversation is rendered with a stand-in for that reply.
-    """
-    opening = _generation_prompt(tokenizer)
-    marker = end_marker(tokenizer)
-    stop = 0
-    for index in (i for i, message in enumerate(messages) if is_scored(message)):
-        other = [*messages[:index], _REPLY, *messages[index + 1 :]]
-        rendered = _rendered(tokenizer, other, prompting, **variables)
-        before, found, after = rendered.partition(_STAND_IN)
-        if not found:
-            continue
-        start = _shared_start(before, text)
-        if opening and opening in before:
-            opened = len(text) - len(text.split(opening, before.count(opening))[-1])
-            start = opened if opened > stop else start
-        stop = max(start, len(text) - _shared_start(after[::-1], text[::-1]))
-        ending = _ending(tokenizer).match(text, stop)
-        if ending:
-            stop = ending.end()
-        if marker and marker in text[start:stop]:
-            stop = text.index(marker, start) + len(marker)
-        yield start, stop
-
-
-def _shared_start(part: str, text: str) -> int:
-    """Return how many characters both strings begin with."""
-    return bisect.bisect(range(len(part)), False, key=lambda n: not text.startswith(part[: n + 1]))
-
-
-@functools.lru_cache(maxsize=4)
-def _generation_prompt(tokenizer: Tokenizer) -> str:
-    """Return what the template adds to open a reply."""
-    plain, prompt = (render_chat(tokenizer, [_USER], prompting) for prompting in (False, True))
-    return prompt[_shared_start(plain, prompt) :]
-
-
-@functools.lru_cache(maxsize=4)
-def end_marker(tokenizer: Tokenizer) -> str:
-    """Return the token that the template writes after a reply, or "" if it writes none."""
-    after = _rendered(tokenizer, [_USER, _REPLY]).partition(_STAND_IN)[2]
-    ending = _ending(tokenizer).match(MARKS.sub("", after))
-    return ending[0].strip() if ending else ""
-
-
-@functools.lru_cache(maxsize=4)
-def _ending(tokenizer: Tokenizer) -> re.Pattern[str]:
-    """Return a pattern for what can end a reply: an added token, or else a line end."""
-    added = (token.content for token in tokenizer.backend.get_added_tokens_decoder().values())
-    longest_first = sorted(filter(str.strip, added), key=len, reverse=True)
-    return re.compile(rf"\s*?(?:{'|'.join(map(re.escape, longest_first))})|\n")
 
 
 @functools.lru_cache(maxsize=4)
