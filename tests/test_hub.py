@@ -189,7 +189,8 @@ def test_splits_and_configs_are_kept_apart(prepare):
     shown, asked = prepare(f"data.path={root}/v2", code=2, prelude=partial(hide_module, "pyarrow"))
     assert "'parquet' extra" in shown and not any(".parquet" in name for name in asked)
     shown, asked = prepare(f"data.path={root}/v2")
-    assert "60 documents" in shown and "2 of 2 validation documents" in shown
+    held_out = len("".join(SPLITS["validation"]).encode())
+    assert "60 documents" in shown and f"Held out: {held_out:,} bytes" in shown
     assert {name.partition("-")[0] for name in asked if ".parquet" in name} == {
         "train",
         "validation",
