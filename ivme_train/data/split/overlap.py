@@ -247,4 +247,6 @@ def _overlapping_parts(unit: _Unit, is_covered: NDArray[np.bool_]) -> list[Span]
         start = word_end(unit.content, int(offsets[first]), -1) if first else 0
         stop = int(offsets[done - 1]) + 1 if done < len(offsets) else len(unit.content)
         spans.append((start, word_end(unit.content, stop, 1)))
+        if done == len(offsets):
+            break
     return spans
