@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import records
+from rich.console import Console
 
 from ivme_train.reporting.findings import findings
+from ivme_train.reporting.group_stats import group_table, unhealthy
 from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import rank
 from ivme_train.runs.sweep_index import SavedJob
@@ -113,3 +115,20 @@ def test_a_report_on_two_sweeps_keeps_their_names_and_seeds(cli, small):
 
 def test_the_starved_embedding_hint_comes_before_a_sweep(cli, small):
     assert "adamw_lr=3e-3" in cli("-m", *small, "lr=0.01,0.02", "dry_run=true").err
+
+
+@pytest.mark.parametrize("choice", ["optim=muon_tuned", "optim=muon_hybrid", "optim=adamw"])
+def test_the_presets_stay_in_the_healthy_ranges(cli, small, choice):
+    cli(*small, choice, "steps=30", "decay_frac=0.1", "out=run")
+    assert not any(map(unhealthy, records("run")))
+
+
+def test_a_statistic_out_of_its_healthy_range_is_marked(cli, small):
+    scales = ["optim.groups.mlp.lr_scale=1e-6", "optim.groups.norms.optimizer=frozen"]
+    cli(*small, *scales, "steps=30", "out=run")
+    stable, decaying = records("run")[21], records("run")[-1]
+    assert unhealthy(stable) == {("mlp", "update_ratio"): "low"} and not unhealthy(decaying)
+    console = Console(width=80, record=True)
+    console.print(group_table(stable["groups"], unhealthy(stable)))
+    shown = console.export_text()
+    assert shown.count("!") == 2 and "mlp update_ratio is low" in shown

@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ivme_train.config.run import LENGTHS
 from ivme_train.reporting.setup import bigram_score
 from ivme_train.runs.ranking import Row
 from ivme_train.runs.sweep_index import TRIAL, UNTUNED, WINNER
-from ivme_train.sweeps.axes import is_number
+from ivme_train.sweeps.axes import is_length, is_number, is_size
 from ivme_train.sweeps.comparison import compare, is_tie
 
 TIES_NAMED = 3
@@ -135,8 +134,10 @@ def _edges(rows: list[Row], whose: str) -> Iterator[str]:
     for key, value in best.values.items() if best.scores else ():
         tried = [row.values[key] for row in rows]
         rival = next((r for r in rows if r.values[key] != value and (r.scores or r.diverged)), None)
-        # A longer run always wins, and some values cannot go further.
-        at_limit = key in LENGTHS or value == 0 or (key == "decay_frac" and value == 1)
+        # A longer run or a larger model buys more work, and some values cannot go further.
+        at_limit = (
+            is_length(key) or is_size(key) or value == 0 or (key == "decay_frac" and value == 1)
+        )
         if at_limit or not rival or not all(map(is_number, tried)):
             continue
         if saw_unequal_text([best, rival]) and not best.entries[0].summary.get("minutes"):

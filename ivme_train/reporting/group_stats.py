@@ -18,6 +18,7 @@ from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon
 from ivme_train.optim.statistics import UpdateMeter, describe, gradient_norms, one_by_one
 from ivme_train.reporting.terminal import literal, number, plain_table
+from ivme_train.runs.records import Record
 
 COLUMNS = {
     "lr": ("\nlr", ".2e"),
@@ -28,13 +29,46 @@ COLUMNS = {
     "orthogonality_error": ("orth.\nerror", ".2f"),
 }
 
+# Outside these ranges, a group hardly learns or is being overwritten. docs/method.md explains them.
+HEALTHY = {"update_ratio": (1e-5, 0.2), "orthogonality_error": (0, 0.95)}
+SETTLING_STEPS = 20  # The first updates are large beside the small initial weights.
 
-def group_table(groups: dict[str, dict[str, Any]]) -> Table:
-    """Return a table with a row of statistics for each parameter group."""
+
+def unhealthy(record: Record) -> dict[tuple[str, str], str]:
+    """Return "low" or "high" for each group's statistic that is out of its healthy range."""
+    if record.get("step", 0) < SETTLING_STEPS or record.get("skipped"):
+        return {}
+    found = {}
+    for name, group in record["groups"].items():
+        # Updates are meant to be small while the rate is below its peak, and in a frozen group.
+        may_be_low = record["phase"] != "stable" or not group["lr"]
+        for key, (lowest, highest) in HEALTHY.items():
+            value = group.get(key)
+            if value is not None and value > highest:
+                found[name, key] = "high"
+            elif value is not None and value < lowest and not may_be_low:
+                found[name, key] = "low"
+    return found
+
+
+def group_table(
+    groups: dict[str, dict[str, Any]], marks: dict[tuple[str, str], str] | None = None
+) -> Table:
+    """Return a table with a row of statistics for each group. `marks` come from `unhealthy`."""
+    marks = marks or {}
     table = plain_table(["\ngroup", "\noptimizer"], [heading for heading, _ in COLUMNS.values()])
     for name, group in groups.items():
-        cells = (number(group.get(key), form) for key, (_, form) in COLUMNS.items())
+        cells = []
+        for key, (_, form) in COLUMNS.items():
+            text = number(group.get(key), form)
+            cells.append(
+                literal(f"{text}!", "bold yellow") if (name, key) in marks else literal(text)
+            )
         table.add_row(literal(name), literal(group["optimizer"]), *cells)
+    if marks:
+        named = ", ".join(f"{name} {key} is {side}" for (name, key), side in marks.items())
+        table.caption = literal(f"! {named}", "yellow")
+        table.caption_justify = "left"
     return table
 
 

@@ -74,7 +74,8 @@ class Entry:
     @property
     def block_nats(self) -> list[float]:
         """The final loss of each block of the validation text. Empty if the run kept none."""
-        return list((self.summary.get("val_blocks") or {}).get("nats", ()))
+        nats = list((self.summary.get("val_blocks") or {}).get("nats", ()))
+        return nats if None not in nats and len(nats) == len(self.block_bytes) else []
 
     @property
     def block_bytes(self) -> list[float]:

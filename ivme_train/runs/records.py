@@ -95,6 +95,13 @@ class HardwareForm(Form):
     threads: int
 
 
+class BlocksForm(Form):
+    """A validation's loss and size for each block of the text."""
+
+    nats: list[float | None]
+    bytes: list[float]
+
+
 class SummaryForm(Form):
     """A run's summary.json."""
 
@@ -108,6 +115,7 @@ class SummaryForm(Form):
     wall_seconds: float = 0
     train_seconds: float = 0
     sources: dict[str, SourceForm] = {}
+    val_blocks: BlocksForm | None = None
     data: DataForm
     hardware: HardwareForm
 
