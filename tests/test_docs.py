@@ -45,6 +45,8 @@ def shortened(word):
         return {"tokens": "tokens=2560", "batch_size": "batch_size=4"}.get(
             key_of(word), "watch.every=10"
         )
+    if word.startswith(("lr=", "seed=")) and word.count(",") > 1:  # a large sweep keeps one value
+        return word.partition(",")[0]
     if word.startswith("model=ivme_v3"):  # whose tokenizer's setting is kept
         return "tokenizer.digits=true"
     if not word.startswith(("steps=", "warmup=")):
@@ -155,7 +157,12 @@ def assert_holds_the_weights(out, run):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if blocks(p, "bash") + blocks(p, "python")],
+    [
+        # The page on sweeps trains dozens of runs, one of them through joblib.
+        pytest.param(page, marks=[pytest.mark.integration] if page.name == "sweeps.md" else [])
+        for page in PAGES
+        if blocks(page, "bash") + blocks(page, "python")
+    ],
     ids=lambda page: page.name,
 )
 def test_the_examples_run(page, cli, small, trained, monkeypatch):
@@ -168,7 +175,7 @@ def test_the_examples_run(page, cli, small, trained, monkeypatch):
     code = blocks(page, "python")
     for block in blocks(page, "yaml") + [block for block in code if block.startswith("# ")]:
         written(re.search(r"^# (\S+)$", block, re.M)[1], block)
-    for line in "".join(blocks(page, "bash")).splitlines():
+    for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
         program, *words = shlex.split(line, comments=True) or [""]
         if program in ("ivme-train", "scripts/run"):
             words = [shortened(word) for word in words]
