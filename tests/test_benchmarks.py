@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 from benchmarks import race
 
+from ivme_train import IvmeError
 
+
+@pytest.mark.integration
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a peak down to a child")
 def test_a_sides_peak_memory_leaves_out_the_process_that_started_it():
     side = "from benchmarks.common import peak_megabytes; print(peak_megabytes('cpu'))"
@@ -18,21 +21,15 @@ def test_a_sides_peak_memory_leaves_out_the_process_that_started_it():
     assert 50 < int(subprocess.check_output([sys.executable, "-c", parent], cwd=scripts)) < 1000
 
 
-@pytest.mark.parametrize("first", [300, 700, 2000])
-def test_a_race_finds_the_steps_that_reach_a_score(first):
-    def score(settings):
-        return 3 - 0.2 * math.log(int(settings[-1].removeprefix("steps=")))
-
-    steps = race._steps_to_reach(score(["steps=640"]), score, ["recipe=quick"], first, 1.5)
-    assert steps == pytest.approx(640)
+def test_a_race_finds_the_step_that_reaches_a_score():
+    curve = {step: 3 - 0.2 * math.log(step) for step in (500, 600, 700)}
+    assert race.crossing(curve, 3 - 0.2 * math.log(640)) == pytest.approx(640)
+    with pytest.raises(IvmeError, match="does not reach"):
+        race.crossing(curve, 1)
 
 
 @pytest.mark.parametrize(("rates", "warns"), [("4,1,2", False), ("2,4", True), ("1,2", True)])
-def test_the_peer_races_at_its_best_rate_with_every_seed(monkeypatch, capsys, rates, warns):
-    def score(settings, _):
-        rate, seed = (float(setting.split("=")[1]) for setting in settings)
-        return abs(rate - 2) + seed
-
-    monkeypatch.setattr(race, "_peer_score", score)
-    assert race._tuned_score([], rates, ["seed=0", "seed=3"], Path()) == 1.5
+def test_the_peer_races_at_its_best_rate(monkeypatch, capsys, rates, warns):
+    monkeypatch.setattr(race, "peer_score", lambda settings: 1 + abs(float(settings[0][3:]) - 2))
+    assert race._tuned_score([], rates) == 1
     assert ("at an end" in capsys.readouterr().out) == warns

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,7 +43,10 @@ def new_llama(spec: RunSpec) -> Any:
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings, use_cache=False))
 
 
-def train_llama(spec: RunSpec, after_step: Pause) -> Any:
+def train_llama(
+    spec: RunSpec, after_step: Pause, inspect: Callable[[int, Any], None] | None = None
+) -> Any:
+    """Train the peer and return it. `inspect` gets each step's number and the model."""
     batches = mixture_of(spec, data_of(spec))
     schedule, defaults = schedule_of(spec), spec.optim.adamw
     with applied(spec) as device:
@@ -68,6 +72,8 @@ def train_llama(spec: RunSpec, after_step: Pause) -> Any:
             rates.step()
             model.zero_grad()
             after_step()
+            if inspect:
+                inspect(step, model)
     return model
 
 
