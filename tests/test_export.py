@@ -4,11 +4,24 @@ import re
 import shlex
 import shutil
 import subprocess
+import unicodedata
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
-from helpers import EVERY_LEVER, die_at_sync, exit_code, prose, snapshot, spawn, summary, written
+from helpers import (
+    EVERY_LEVER,
+    ROOT,
+    die_at_sync,
+    exit_code,
+    prose,
+    read_json,
+    snapshot,
+    spawn,
+    summary,
+    written,
+)
 
 import ivme_train
 from ivme_train.events import Listener
@@ -39,6 +52,12 @@ def needs_llama_cpp(test):
     return pytest.mark.integration(is_installed(test))
 
 
+def assert_is_a_valid_parent(export, model):
+    parent = open_pretrained(export, Listener())
+    torch.testing.assert_close(parent.weights(), model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(model_from_weights(parent.model, parent.weights())(IDS), model(IDS))
+
+
 @pytest.mark.parametrize("options", OPTIONS)
 def test_transformers_loads_the_same_model(cli, small, options, monkeypatch):
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -56,8 +75,7 @@ def test_transformers_loads_the_same_model(cli, small, options, monkeypatch):
     assert (
         f"{summary('run')['val_bpb']:.4f}" in card and "decay_frac" in card and "/tmp" not in card
     )
-    if stock != "Lfm2":
-        torch.testing.assert_close(open_pretrained("hf", Listener()).weights(), ours.state_dict())
+    assert_is_a_valid_parent("hf", ours)
 
     real = transformer.rotate  # The other RoPE layout must be far outside the tolerance.
     monkeypatch.setattr(
@@ -121,6 +139,8 @@ def test_other_options_leave_with_their_own_code(cli, small, options):
     theirs = AutoModelForCausalLM.from_pretrained("hf", trust_remote_code=True)
     torch.testing.assert_close(ours(IDS), theirs(IDS).logits, atol=1e-4, rtol=0)
 
+    assert_is_a_valid_parent("hf", ours)
+
     prompts = torch.tensor([[5, 6, 7, 8], [0, 0, 9, 3]])  # the second is padded on the left
     settings = {"max_new_tokens": 9, "min_new_tokens": 9, "attention_mask": prompts > 0}
     made = theirs.generate(prompts, **settings, output_logits=True, return_dict_in_generate=True)
@@ -130,6 +150,60 @@ def test_other_options_leave_with_their_own_code(cli, small, options):
         torch.testing.assert_close(torch.stack(made.logits)[:, row], expected, atol=1e-4, rtol=0)
     beams = [theirs.generate(prompts, **settings, num_beams=3, use_cache=c) for c in (True, False)]
     assert torch.equal(*beams)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "says"),
+    [
+        ("config.json", {"rope_theta": 2.0}, "logits"),
+        ("tokenizer.json", {"normalizer": {"type": "NFKD"}}, "other tokens"),
+    ],
+)
+def test_an_export_that_would_be_another_model_is_not_written(
+    cli, small, monkeypatch, file, change, says
+):
+    def write_wrongly(trained, folder, card):
+        export_hf.write_hf(trained, folder, card)
+        (folder / file).write_text(json.dumps(read_json(folder / file) | change))
+
+    cli(*small, *LOUD, "steps=4", "out=run")
+    monkeypatch.setattr("ivme_train.hf.export.write_hf", write_wrongly)
+    assert says in cli("export", "run", "--format", "hf", "--out", "hf", code=1).err
+    assert [path.name for path in Path().iterdir()] == ["run"]
+
+
+@needs_llama_cpp
+def test_a_gguf_that_llama_cpp_splits_otherwise_is_not_written(cli, trained, monkeypatch):
+    command = ["export", trained, "--format", "gguf", "--out"]
+    assert "Checked: llama.cpp" in cli(*command, "good.gguf").out
+    add_merges = gguf.GGUFWriter.add_token_merges
+    monkeypatch.setattr(gguf.GGUFWriter, "add_token_merges", lambda w, all: add_merges(w, all[:5]))
+    assert "other tokens" in cli(*command, "bad.gguf", code=1).err
+    assert not Path("bad.gguf").exists()
+
+
+# A Bengali letter that NFC takes apart, and accents that it puts together.
+AS_TYPED = "\u09ac\u09bf\u09b7\u09df vie\u0323\u0302t cafe\u0301"
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_text_as_it_is_typed_gets_the_same_ids_everywhere(cli, small, stored):
+    from transformers import AutoTokenizer
+
+    if stored:  # Its release trained on NFC alone.
+        shutil.copytree(ROOT / "tests/fixtures/52eb3b9/parent", "run")
+    else:
+        cli(*small, f"data.path={written('a.txt', f'{AS_TYPED} ' * 300)}", "steps=4", "out=run")
+    cli("export", "run", "--format", "hf", "--out", "hf")
+    tokenizer = ivme_train.load("run")[1]
+    ids = tokenizer.encode(AS_TYPED).ids
+    assert AutoTokenizer.from_pretrained("hf").encode(AS_TYPED) == ids
+    assert open_pretrained("run", Listener()).tokenizer.plain_ids(AS_TYPED) == ids
+    assert json.loads(cli("score", "run", written("b.txt", AS_TYPED)).out)["tokens"] == len(ids)
+    assert tokenizer.decode(ids) == (unicodedata.normalize("NFC", AS_TYPED) if stored else AS_TYPED)
+    assert stored or len(ids) == 3
+    shown = cli("export", "run", "--format", "gguf", "--out", "model.gguf").out
+    assert ("NFC" in shown) == ("NFC" in Path("README.md").read_text("utf-8")) == stored
 
 
 def test_an_export_overwrites_only_when_told_and_never_half(cli, trained, monkeypatch):
@@ -161,8 +235,6 @@ def test_force_never_replaces_a_users_file(cli, trained, name, exported):
 
 
 def test_a_gguf_replaces_only_itself_and_its_untouched_companions(cli, trained):
-    import gguf
-
     def export(name, *flags, code=0):
         return cli("export", trained, "--format", "gguf", "--out", name, *flags, code=code)
 
@@ -225,16 +297,49 @@ def test_a_run_on_prepared_data_is_compared_and_its_card_names_the_folder(cli, s
     cli(*small[:-1], "data.path=tokens", "steps=4", "out=run")
     cli("export", "run", "--format", "hf", "--out", "hf")
     ours, other = json.loads(cli("eval", "run", trained, "--json").out)
-    assert ours["bytes"] == other["bytes"] == summary("run")["val_bytes"]
+    assert ours["bytes"] == other["bytes"] == summary(trained)["val_bytes"]  # Neither saw these.
     (command,) = re.findall("^ivme-train .*", Path("hf/README.md").read_text("utf-8"), re.M)
     cli(*shlex.split(command)[1:], *MACHINE, "out=again")
     assert summary("again")["weights_sha256"] == summary("run")["weights_sha256"]
 
 
-def die_while_exporting():
-    from ivme_train.api import models
+def card_of(cli, run, *flags):
+    shown = cli("export", run, "--format", "hf", "--out", "hf", "--force", *flags).text
+    return Path("hf/README.md").read_text("utf-8"), shown
 
-    models.repeating_command = lambda spec: []  # A new process would compose every preset.
+
+def test_a_card_has_no_command_once_the_run_has_gained_text(cli, small):
+    cli(*small, "steps=6", "out=run")
+    cli("resume", "run", "steps=10")
+    assert re.search("^ivme-train .*steps=10", card_of(cli, "run")[0], re.M)
+    written("new.txt", prose(600, seed=5).upper())
+    cli("resume", "run", "+data.sources.new={path:new.txt,weight:0,decay_weight:1}")
+    card, _ = card_of(cli, "run", "--step", 10)
+    assert "repeats" not in card and "\nivme-train " not in card and "`new.txt`" in card
+
+
+def test_a_card_calls_only_unseen_text_held_out(cli, small, trained):
+    assert "held out" in card_of(cli, trained)[0]
+    cli(*small, small[-1].replace("data.path", "data.val_path"), "steps=4", "out=run")
+    card, _ = card_of(cli, "run")
+    assert "held out" not in card and "also in the training text" in card
+
+
+def test_a_fine_tune_that_is_worse_than_its_parent_says_so(cli, tiny_text, trained):
+    unlike = [f"data.path={written('a.txt', prose(600, 1).upper())}", "adamw_lr=0.03"]
+    usual = f"data.val_path={written('b.txt', prose(100, 2))}"
+    cli(*tiny_text, *unlike, usual, f"init_from={trained}", "steps=8", "out=worse")
+    for text in card_of(cli, "worse"):
+        assert "worse than its parent" in " ".join(text.split())
+        assert f"{summary('worse')['parent_val_bpb']:.4f}" in text
+    cli(*tiny_text, f"init_from={trained}", "steps=8", "out=better")
+    assert "worse than" not in "".join(card_of(cli, "better"))
+
+
+def die_while_exporting():
+    from ivme_train.hf import model_card
+
+    model_card.repeating_command = lambda spec: None  # A new process would compose every preset.
     die_at_sync(1)
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import loud_model, prose, read_json, summary
+from helpers import loud_model, prose, read_json, summary, written
 
 import ivme_train
 from ivme_train.data.tokenize.loading import load_tokenizer
@@ -100,7 +100,18 @@ def test_lm_eval_agrees_with_direct_log_probabilities(cli, small, monkeypatch, t
     }
     for name, task in tasks.items():
         Path(f"tasks/{name}.yaml").write_text(json.dumps({"task": name} | common | task))
+    few = common | tasks["pairs"] | {"task": "few", "doc_to_target": 1}
+    written("few.jsonl", "\n".join(map(json.dumps, pairs[:10])))
+    few["dataset_kwargs"] = {"data_files": {"test": "few.jsonl"}}
+    written("tasks/few.yaml", json.dumps(few))
+    for name, by_size in (("weighted", True), ("even", False)):  # The two groups share their tasks.
+        metrics = [{"metric": "acc", "weight_by_size": by_size}]
+        group = {"group": name, "task": ["pairs", "few"], "aggregate_metric_list": metrics}
+        written(f"tasks/_{name}.yaml", json.dumps(group))
     results = read_json(cli("eval", "run", "--tasks", "tasks", "--json").out)["tasks"]
+    on_forty, on_ten = results["pairs"]["acc"], results["few"]["acc"]
+    assert results["weighted"]["acc"] == pytest.approx((4 * on_forty + on_ten) / 5)
+    assert results["even"]["acc"] == pytest.approx((on_forty + on_ten) / 2)
 
     from lm_eval.utils import get_rolling_token_windows
 

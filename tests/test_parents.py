@@ -1,22 +1,28 @@
 """Models from transformers: as parents, and as models to score and sample."""
 
+import dataclasses
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import outcome, prose, read_json, summary, written
+from helpers import config_of, outcome, prose, read_json, summary, written
 from safetensors.torch import load_file, save_file
 
 import ivme_train
-from ivme_train.data.tokenize.loading import load_tokenizer
+from ivme_train.data.tokenize.loading import load_tokenizer, train_bpe
 from ivme_train.events import Listener
+from ivme_train.hf.export_hf import write_model
 from ivme_train.hf.pretrained import open_pretrained
 from ivme_train.inference.models import open_model
 from ivme_train.inference.sampling import Sampling, generate
 from ivme_train.model.build import model_from_weights
+from ivme_train.planning.resolve import choose_spec
+from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
+from ivme_train.runtime.machine import ANY_MACHINE
 
 IDS = torch.arange(1, 41)[None]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 257}
@@ -24,6 +30,7 @@ SIZES |= {"max_position_embeddings": 48, "initializer_range": 0.2, "intermediate
 SIZES |= {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
 GROUPED = {"num_key_value_heads": 1, "head_dim": 8}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 24}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
 KINDS = {
     "gpt2": {},
     "gpt_neox": {},
@@ -58,8 +65,8 @@ def loaded(folder):
     return AutoModelForCausalLM.from_pretrained(folder)
 
 
-def imported(listener=None):
-    parent = open_pretrained("parent", listener or Listener())
+def imported():
+    parent = open_pretrained("parent", Listener())
     return model_from_weights(parent.model, parent.weights())
 
 
@@ -140,15 +147,128 @@ def test_keys_that_a_config_leaves_out_or_names_the_old_way():
     assert_same_logits(imported(), loaded("parent"))
 
 
-def test_a_tensor_that_the_config_has_no_place_for_is_named():
-    class Heard(Listener):
-        def warning(self, message):
-            self.message = message
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_tensors_that_the_config_has_no_place_for_are_refused_by_name(cli, tiny_text, kind):
+    saved_parent(kind, num_key_value_heads=2)
+    change_tensors(**{"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
+    assert_same_logits(imported(), loaded("parent"))
+    change_config(num_hidden_layers=1, layer_types=...)
+    for command in ([*tiny_text, "init_from=parent", "out=run"], ["sample", "parent"]):
+        assert "model.layers.1.input_layernorm.weight" in cli(*command, code=2).err
+    assert not RunFolder(Path("run")).exists()
 
-    saved_parent("llama")
-    change_tensors(**{"model.layers.0.self_attn.q_proj.bias": torch.ones(32)})
-    assert_same_logits(imported(heard := Heard()), loaded("parent"))
-    assert "q_proj.bias" in heard.message
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+def test_weights_are_read_under_the_names_and_ties_that_people_save(kind):
+    theirs = saved_parent(kind, tie_word_embeddings=True, num_key_value_heads=2)
+    stored = load_file("parent/model.safetensors")
+    embedding = "model.embed_tokens.weight"
+    change_tensors(**{"lm_head.weight": stored[embedding], embedding: None})
+    assert_same_logits(imported(), theirs)
+    base_model_alone = {name.removeprefix("model."): weight for name, weight in stored.items()}
+    save_file(base_model_alone, "parent/model.safetensors", {"format": "pt"})
+    assert_same_logits(imported(), theirs)
+
+
+def test_an_lfm2_becomes_our_own_model():
+    layers = {"num_hidden_layers": 3, "full_attn_idxs": [1], "num_key_value_heads": 1}
+    theirs = saved_parent("lfm2", **layers, block_multiple_of=24, norm_eps=0.01)
+    assert not imported().config._target_ and imported().config.layer_kinds == "cac"
+    assert_same_logits(imported(), theirs)
+
+
+def added_token(number, content):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": number, "content": content, "special": True} | flags
+
+
+def change_json(file, **changes):
+    path = Path("parent", file)
+    path.write_text(json.dumps(read_json(path) | changes))
+
+
+def test_tokens_and_stop_tokens_count_in_whichever_file_they_stand():
+    saved_parent("llama", vocab_size=260)
+    listed = {str(257 + i): added_token(257 + i, t) for i, t in enumerate(["<a>", "<b>", "<c>"])}
+    for token in listed.values():
+        del token["id"]
+    change_json("tokenizer_config.json", added_tokens_decoder=listed, eos_token="<b>")
+    change_config(eos_token_id=[259, 70])  # The second is an ordinary letter.
+    for tokenizer in (open_pretrained("parent", Listener()).tokenizer, load_tokenizer("parent")):
+        assert tokenizer.new_backend(True).encode("<a><c>").ids == [257, 259]
+        assert tokenizer.end_id == 258 and set(tokenizer.stop_ids) == {0, 258, 259}
+
+
+def test_a_spare_token_beyond_the_embedding_changes_nothing(cli):
+    theirs = saved_parent("gemma3_text", **KINDS["gemma3_text"])
+    tokens = read_json(Path("parent/tokenizer.json"))["added_tokens"]
+    change_json("tokenizer.json", added_tokens=[*tokens, added_token(257, "<image>")])
+    assert_same_logits(imported(), theirs)
+    assert cli("sample", "parent", "a <image>", "--length", 2).out.startswith("a <image>")
+    change_json("tokenizer_config.json", eos_token="<image>")
+    assert "<image> has the id 257" in cli("sample", "parent", code=2).err
+
+
+@pytest.mark.parametrize(("kind", "precision"), [("gemma3_text", "fp32"), ("gemma", "fp16")])
+def test_gemma_3_is_not_trained_in_fp16_by_default(kind, precision):
+    saved_parent(kind, **KINDS[kind])
+    config = config_of("init_from=parent", f"data.path={written('a.txt', prose(500))}", "steps=4")
+    without_bf16 = dataclasses.replace(ANY_MACHINE, device="cuda", precision="fp16")
+    assert choose_spec(config, Sources(), Listener(), without_bf16)[0].precision == precision
+
+
+def test_a_lora_adapter_is_named_as_one(cli, tiny_text):
+    written("lora/adapter_config.json", json.dumps({"base_model_name_or_path": "some/base"}))
+    for command in ([*tiny_text, "init_from=lora"], ["sample", "lora"]):
+        assert "LoRA adapter for some/base" in cli(*command, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope", "earlier"),
+    [
+        ("mistral", {"rope_theta": 5e5}, {"rope_theta": 5e5}),
+        ("llama", LINEAR | {"rope_theta": 70.0}, {"rope_theta": 70.0, "rope_scaling": LINEAR}),
+        (
+            "gpt_neox",
+            {"rope_theta": 70.0, "partial_rotary_factor": 0.5},
+            {"rotary_emb_base": 70.0, "rotary_pct": 0.5},
+        ),
+        (
+            "gemma3_text",
+            {
+                "full_attention": LINEAR | {"rope_theta": 70.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+            },
+            {"rope_theta": 70.0, "rope_local_base_freq": 30.0},
+        ),
+    ],
+)
+def test_an_export_keeps_its_rope_under_the_keys_of_transformers_4(kind, rope, earlier):
+    layers = {"layer_types": ["sliding_attention", "full_attention"]} if "gemma" in kind else {}
+    theirs = saved_parent(kind, **KINDS[kind] | layers | {"rope_parameters": dict(rope)})
+    model = imported()
+    shutil.rmtree("parent")
+    Path("parent").mkdir()
+    write_model(model, Path("parent"), {})
+    assert earlier.items() <= read_json(Path("parent/config.json")).items()
+    assert_same_logits(model, loaded("parent"))
+    change_config(rope_parameters=...)  # transformers 4 does not know this key.
+    torch.testing.assert_close(loaded("parent")(IDS).logits, theirs(IDS).logits)
+
+
+def test_a_qwen2_keeps_a_tokenizer_of_its_own_everywhere(cli, tiny_text):
+    from transformers import AutoTokenizer
+
+    own, text = train_bpe(["1984 2024 " * 50], 265), "1984 cafe\u0301 2024"
+    saved_parent("qwen2", num_key_value_heads=2, vocab_size=265)
+    written("parent/tokenizer.json", own.json)
+    cli(*tiny_text, "init_from=parent", "steps=4", "out=run")
+    cli("export", "run", "--format", "hf", "--out", "hf")
+    for trust in (None, False, True):
+        exported = AutoTokenizer.from_pretrained("hf", trust_remote_code=trust)
+        assert exported.encode(text) == own.plain_ids(text)
+    for name in ("parent", "run", "hf"):
+        assert open_model(name, Listener(), "cpu").tokenizer.plain_ids(text) == own.plain_ids(text)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +277,7 @@ def test_a_tensor_that_the_config_has_no_place_for_is_named():
         ({"model_type": "mamba"}, {}, "mamba cannot be trained"),
         ({"is_causal": False}, {}, "is_causal"),
         ({"quantization_config": {"bits": 4}}, {}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, {}, "rope_scaling must be"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, {}, "factor"),
         ({"attention_bias": True}, {}, "proj.bias"),
         ({"hidden_size": 4096}, {}, "far larger"),
         ({}, {"lm_head.weight": None}, "lm_head.weight"),

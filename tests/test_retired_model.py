@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import ivme_train
+from ivme_train.events import Listener
+from ivme_train.hf.pretrained import open_pretrained
 from ivme_train.migrations.retired_optimizer import RowwiseAdagrad
+from ivme_train.model.build import model_from_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:These weights are from step 8")
 RELEASED = Path(__file__).parent / "fixtures" / "52eb3b9"
@@ -24,7 +27,9 @@ def test_the_model_and_its_export_compute_what_the_release_did(cli, name, loss):
     run = Path(shutil.copytree(RELEASED, "stored"), name)
     cli("export", run, "--format", "hf", "--out", "hf")
     exported = AutoModelForCausalLM.from_pretrained("hf", trust_remote_code=True)
-    for logits in (ivme_train.load(run)[0](IDS), exported(IDS).logits):
+    parent = open_pretrained("hf", Listener())
+    imported = model_from_weights(parent.model, parent.weights())
+    for logits in (ivme_train.load(run)[0](IDS), exported(IDS).logits, imported(IDS)):
         assert F.cross_entropy(logits[0, :-1], IDS[0, 1:]).item() == pytest.approx(loss, rel=1e-6)
 
 

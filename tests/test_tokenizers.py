@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from helpers import config_of, data_of, prose, written
+from hypothesis import given
+from hypothesis import strategies as st
 from test_export import TEXTS, llama_cpp_ids, needs_llama_cpp
 from tokenizers import (
     Tokenizer,
@@ -103,6 +105,21 @@ def test_companion_files_name_the_begin_and_end_tokens():
         2,
         1,
     )
+
+
+@given(st.sets(st.integers(0, 40), min_size=1, max_size=8), st.integers(0, 8))
+def test_every_token_keeps_an_id_of_its_own_despite_gaps(ids, added):
+    """The highest ids are those of added tokens, and the end token is missing."""
+    tokens = {f"t{number}": number for number in sorted(ids)}
+    vocab = dict(list(tokens.items())[: max(1, len(tokens) - added)])
+    saved = json.loads(Tokenizer(models.BPE(vocab, [])).to_str())
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    saved["added_tokens"] = [
+        flags | {"id": number, "content": t} for t, number in tokens.items() if t not in vocab
+    ]
+    tokenizer = load_tokenizer(written("gaps.json", json.dumps(saved)))
+    assert {token: tokenizer.backend.token_to_id(token) for token in tokens} == tokens
+    assert tokenizer.end_id == max(ids) + 1
 
 
 MARKED_WORDS = ["किताबें", "பள்ளிக்கூடம்", "ที่นี่", "مَدْرَسَة", "שָׁלוֹם", "ẹ́kọ́"]

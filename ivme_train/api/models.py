@@ -28,7 +28,6 @@ from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import absolute_pattern, user_path
 from ivme_train.hf.export import export as write_export
-from ivme_train.hf.repeat import repeating_command
 from ivme_train.inference.chat import Chat
 from ivme_train.inference.documents import holds_scores, score_documents
 from ivme_train.inference.evaluation import score_files, score_validation
@@ -322,8 +321,7 @@ def export(
         raise InputError("--dtype is for --format gguf. An hf export is always fp32.")
     terminal = Terminal()
     trained = open_trained(as_path(run), terminal, step=step, trust=trust)
-    command = repeating_command(trained.checkpoint.spec)
-    paths = list(write_export(trained, format, user_path(out), dtype or "f16", force, command))
+    paths = list(write_export(trained, format, user_path(out), dtype or "f16", force, terminal))
     for path in paths:
         terminal.notice(f"Wrote {path}")
     return paths

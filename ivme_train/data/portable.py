@@ -88,7 +88,8 @@ class Prepared:
         self._verify([TOKENIZER, SETTINGS], Listener())
         path = self.folder / SETTINGS
         settings = check(TokenizerSettings, migrate("tokenizer_settings", read_json(path), path))
-        return Tokenizer((self.folder / TOKENIZER).read_bytes().decode(), settings)
+        text = (self.folder / TOKENIZER).read_bytes().decode()
+        return Tokenizer(text, settings, self._manifest.get("nfc_text", False)).for_new_run()
 
     def entry(self, name: str) -> dict[str, Any]:
         """Return what the manifest says of a source: its weights, dtype, facts and origin."""
@@ -177,7 +178,8 @@ def _rules(tokenizer: Tokenizer, is_chat: bool) -> tuple[object, ...]:
     template = None
     if is_chat and tokenizer.settings.chat_template:
         template = for_chat_training(tokenizer).settings.chat_template
-    return tokenizer.backend.to_str(), tokenizer.end_id, template
+    definition = tokenizer.definition_apart_from_nfc() | {"post_processor": None}
+    return definition, tokenizer.begin_ids, tokenizer.end_id, template
 
 
 def _damaged(path: Path, problem: str) -> InputError:

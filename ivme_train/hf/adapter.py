@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import json
-import tempfile
-from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from ivme_train.config.model import ModelConfig
-from ivme_train.data.tokenize.loading import load_tokenizer
-from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError, import_extra
 from ivme_train.model.build import weights_of
 from ivme_train.model.protocol import Model
@@ -76,7 +71,8 @@ class TransformersModel(Model):
             owner = self.get_submodule(name.rpartition(".")[0])
             is_transposed = isinstance(owner, _FormerConv1D) and weight.ndim == 2
             weights[name.removeprefix("hf.")] = weight.T.contiguous() if is_transposed else weight
-        return self.hf.config.to_diff_dict() | {"architectures": [type(self.hf).__name__]}, weights
+        settings = _with_earlier_rope_keys(self.hf.config.to_diff_dict())
+        return settings | {"architectures": [type(self.hf).__name__]}, weights
 
 
 class AnyCausalModel(TransformersModel):
@@ -131,20 +127,46 @@ def architecture(config: ModelConfig) -> str | None:
 
 
 def plain_config(settings: dict[str, Any]) -> Any:
-    """Return transformers' config for these settings, with the architecture's own keys alone.
-
-    Other keys can name code for transformers to fetch and run.
-    """
+    """Return transformers' config for the settings of an architecture that this adapter trains."""
     kind = settings.get("model_type")
     if kind not in TRAINABLE:
         raise InputError(
             f"The architecture {kind} cannot be trained. Choose a parent of one of these: "
-            f"{', '.join(TRAINABLE)}."
+            f"{', '.join(TRAINABLE)}, or an lfm2 without biases."
         )
+    return config_with_own_keys(settings)
+
+
+def config_with_own_keys(settings: dict[str, Any]) -> Any:
+    """Return transformers' config for these settings, with the architecture's own keys alone.
+
+    Other keys can name code for transformers to fetch and run.
+    """
+    kind = settings["model_type"]
     make = _transformers().AutoConfig.for_model
     general = _transformers().PreTrainedConfig().to_dict().keys()
     known = {*make(kind).to_dict().keys() - general, *UNDECLARED_KEYS, "tie_word_embeddings"}
     return make(kind, **{key: settings[key] for key in settings if key in known and key[0] != "_"})
+
+
+def _with_earlier_rope_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """Repeat rope_parameters under the keys that transformers 4 and other tools read."""
+    rope = settings.get("rope_parameters")
+    if not rope:
+        return settings
+    earlier = {}
+    if "full_attention" in rope:  # Gemma 3 has one RoPE for each kind of layer.
+        earlier["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    earlier["rope_theta"] = rope["rope_theta"]
+    if rope.get("rope_type", "default") != "default":
+        earlier["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
+    if "partial_rotary_factor" in rope:
+        earlier["partial_rotary_factor"] = rope["partial_rotary_factor"]
+    if settings["model_type"] == "gpt_neox":
+        earlier["rotary_emb_base"] = rope["rope_theta"]
+        earlier["rotary_pct"] = rope.get("partial_rotary_factor", 1.0)
+    return settings | earlier
 
 
 def shape_of(theirs: Any, **arguments: str) -> ModelConfig:
@@ -176,96 +198,18 @@ def shape_of(theirs: Any, **arguments: str) -> ModelConfig:
     )
 
 
-def trainable_shape(name: str, settings: dict[str, Any]) -> ModelConfig:
-    """Return our config for a parent that has this config.json."""
-    plain_config({"model_type": settings.get("model_type")})
-    with _loading(name):
-        # This moves the keys of older versions, such as rope_theta, to their present places.
-        current = _transformers().AutoConfig.for_model(**settings).to_dict()
-        theirs = plain_config(current)
+def trainable_shape(theirs: Any) -> ModelConfig:
+    """Return our config for a parent that trains as transformers' own module."""
     stored = json.dumps(theirs.to_diff_dict() | {"transformers_version": None}, sort_keys=True)
     return shape_of(theirs, settings=stored)
 
 
-def trainable_weights(name: str, config: ModelConfig) -> Model:
-    """Load the parent, with its weights laid out for training."""
-    theirs = plain_config(json.loads(config.arguments["settings"]))
-    module = _from_pretrained(name, config=theirs, use_safetensors=True, trust_remote_code=False)
+def trainable_model(module: Any, config: ModelConfig) -> Model:
+    """Return a loaded module as our Model, with its weights laid out for training."""
     _replace_conv1d(module)
     return TransformersModel(config, module=module)
 
 
-def open_causal_model(name: str, trust: bool) -> tuple[Model, Tokenizer]:
-    """Load any causal language model, by its Hub name or folder. `trust` lets its own code run."""
-    transformers = _transformers()
-    with _loading(name):
-        settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
-        is_stock = settings.get("model_type") in transformers.CONFIG_MAPPING
-        # A key such as attn_implementation can name a kernel, which is code from the Hub.
-        kernels = [
-            key for key in settings if "_implementation" in key and "/" in str(settings[key])
-        ]
-        if (kernels or (settings.get("auto_map") and not is_stock)) and not trust:
-            raise InputError(f"{name} brings code of its own. If you trust it, add --trust.")
-        module = _from_pretrained(name, trust_remote_code=trust)
-        theirs = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
-        with tempfile.TemporaryDirectory() as folder:
-            theirs.save_pretrained(folder)
-            module.generation_config.to_json_file(f"{folder}/generation_config.json")
-            tokenizer = load_tokenizer(folder)
-        is_plain = type(module).__module__.startswith("transformers.models.")
-        kind = (
-            TransformersModel
-            if is_plain and settings["model_type"] in TRAINABLE
-            else AnyCausalModel
-        )
-        model = kind(shape_of(module.config), module=module)
-    if tokenizer.size > model.config.vocab_size:
-        raise InputError(f"The tokenizer of {name} has more tokens than its model has embeddings.")
-    _refuse_unless_causal(name, model)
-    return model, tokenizer
-
-
-@torch.no_grad()
-def _refuse_unless_causal(name: str, model: Model) -> None:
-    """Refuse a model that reads ahead, as BERT does, since its score would mean nothing."""
-    with _loading(name):
-        first, second = model(torch.tensor([[5, 6], [5, 7]]))[:, 0]
-    if not torch.allclose(first, second, atol=1e-3, equal_nan=True):
-        raise InputError(f"{name} sees later tokens, so it is not a causal language model.")
-
-
-def _from_pretrained(name: str, **options: Any) -> Any:
-    """Load a module in fp32, and refuse it if transformers had to invent any weight."""
-    with _loading(name):
-        module, report = _transformers().AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # They are refused below, by name.
-            **options,
-        )
-    unset = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    if unset:
-        raise InputError(f"{name} has no {min(unset)} of the shape that its config gives.")
-    return module
-
-
-@contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Silence transformers' logging, and turn its failures into errors that name the model."""
-    logging = _transformers().logging
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # The library raises many kinds for a bad folder.
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"transformers cannot load {name}: {cause}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if has_bars:
-            logging.enable_progress_bar()
+def overflows_fp16(config: ModelConfig) -> bool:
+    """Return whether this architecture's activations are known to exceed the range of fp16."""
+    return architecture(config) == "gemma3_text"

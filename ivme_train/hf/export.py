@@ -1,13 +1,13 @@
-"""Writes an export whole or not at all, and replaces only what an earlier export wrote."""
+"""Writes an export and checks it, whole or not at all. It replaces only an earlier export."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
 from pathlib import Path
 
 from ivme_train.errors import InputError, IvmeError
+from ivme_train.events import Listener
 from ivme_train.files import (
     atomic,
     file_sha256,
@@ -18,9 +18,10 @@ from ivme_train.files import (
     sync,
     write_json,
 )
+from ivme_train.hf.export_check import check_gguf, check_hf
 from ivme_train.hf.export_gguf import companion_hashes, gguf_refusal, write_gguf
 from ivme_train.hf.export_hf import hf_refusal, write_hf
-from ivme_train.hf.model_card import model_card
+from ivme_train.hf.model_card import NFC_LIMIT, model_card, worse_than_parent
 from ivme_train.hf.modelfile import modelfile
 from ivme_train.outputs import check_replaceable
 from ivme_train.runs.trained import Trained, stopping_after_replies
@@ -30,11 +31,11 @@ MANIFEST = ".ivme-export.json"
 
 
 def export(
-    trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool, command: Sequence[str]
+    trained: Trained, kind: str, target: Path, gguf_dtype: str, force: bool, listener: Listener
 ) -> list[Path]:
     """Export a model as "hf" or "gguf", and return the paths that were written.
 
-    `force` allows an earlier export to be replaced. `command` repeats the run, for the model card.
+    `force` allows an earlier export to be replaced.
     """
     _check_format(trained, kind)
     target = target.resolve()  # A link stays, and what it points at is written.
@@ -43,17 +44,23 @@ def export(
         raise InputError(f"{target} exists. Add --force to replace it.")
     if trained.checkpoint.inputs.has_chats:
         trained = dataclasses.replace(trained, tokenizer=stopping_after_replies(trained.tokenizer))
-    card = model_card(trained, command, gguf_name=target.name if kind == "gguf" else None)
+    card = model_card(trained, gguf_name=target.name if kind == "gguf" else None)
+    regression = worse_than_parent(trained)
+    if regression:
+        listener.warning(f"{regression} Its card says so. Keep the parent, or try a lower lr.")
+    if kind == "gguf" and trained.tokenizer.normalizes_to_nfc:
+        listener.notice(NFC_LIMIT)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_partials(target.parent, target.name)
         if kind == "gguf":
-            return _write_gguf_and_companions(trained, target, gguf_dtype, card, earlier)
+            return _write_gguf_and_companions(trained, target, gguf_dtype, card, earlier, listener)
         if target.is_dir():
-            _write_into(trained, target, card, earlier)
+            _write_into(trained, target, card, earlier, listener)
         else:
             with atomic(target) as partial:
                 write_hf(trained, partial, card)
+                check_hf(trained, partial, listener)
                 write_json(partial / MANIFEST, _hashes(partial))
     except OSError as error:
         raise IvmeError(
@@ -89,12 +96,15 @@ def _earlier_folder(folder: Path) -> list[Path]:
     return present
 
 
-def _write_into(trained: Trained, folder: Path, card: str, earlier: list[Path]) -> None:
+def _write_into(
+    trained: Trained, folder: Path, card: str, earlier: list[Path], listener: Listener
+) -> None:
     """Fill a folder that exists. It may be a mount point or a working folder, so it must stay."""
     remove_partials(folder)
     staged = partial_name(folder / "export")
     try:
         write_hf(trained, staged, card)
+        check_hf(trained, staged, listener)
         old, new = _hashes(folder), _hashes(staged)
         # Until all files are in place, each may be the old one or the new one.
         either = {name: old.get(name, []) + new.get(name, []) for name in old | new}
@@ -136,13 +146,14 @@ def _places(gguf: Path, name: str) -> list[Path]:
 
 
 def _write_gguf_and_companions(
-    trained: Trained, target: Path, dtype: str, card: str, earlier: list[Path]
+    trained: Trained, target: Path, dtype: str, card: str, earlier: list[Path], listener: Listener
 ) -> list[Path]:
     """Write the GGUF, and beside it the Modelfile and the card. Return the paths written."""
     contents = {"Modelfile": modelfile(trained, target.name).encode(), "README.md": card.encode()}
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     with atomic(target) as partial:
         write_gguf(trained, partial, dtype, list(hashes.values()))
+        check_gguf(trained, partial, listener)
         for path in earlier[1:]:
             path.unlink()
     written = [target]

@@ -12,10 +12,19 @@ from ivme_train.config.model import ModelConfig
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.files import write_json, write_text
 from ivme_train.hf.adapter import TransformersModel, architecture
+from ivme_train.hf.gguf_tokenizer import is_qwens
 from ivme_train.hf.remote_code import CODE_FILE, remote_code, remote_settings, remote_weights
 from ivme_train.hf.stock import stock_class, stock_settings, stock_weights
 from ivme_train.model.protocol import Model
 from ivme_train.runs.trained import Trained
+
+OWN_TOKENIZER = """\
+from transformers import PreTrainedTokenizerFast
+
+
+class OwnTokenizer(PreTrainedTokenizerFast):
+    \"""Encodes exactly as tokenizer.json says.\"""
+"""
 
 
 def transformers_class(config: ModelConfig) -> str | None:
@@ -40,7 +49,7 @@ def write_hf(trained: Trained, folder: Path, card: str) -> None:
     }
     write_model(trained.model, folder, token_ids)
     _write_generation_config(trained.tokenizer, folder, token_ids)
-    _write_tokenizer(trained.tokenizer, folder, trained.model.config.context)
+    _write_tokenizer(trained.tokenizer, folder, trained.model.config)
     write_text(folder / "README.md", card)
 
 
@@ -78,16 +87,21 @@ def _write_generation_config(tokenizer: Tokenizer, folder: Path, token_ids: dict
     write_json(folder / "generation_config.json", generation)
 
 
-def _write_tokenizer(tokenizer: Tokenizer, folder: Path, context: int) -> None:
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path, config: ModelConfig) -> None:
     write_text(folder / "tokenizer.json", tokenizer.backend.to_str())
     if tokenizer.settings.chat_template:
         write_text(folder / "chat_template.jinja", tokenizer.settings.chat_template)
-    settings = {
+    settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": context,
+        "model_max_length": config.context,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
         "split_special_tokens": not tokenizer.prompts_have_markers,
         **tokenizer.named_tokens,
     }
+    if architecture(config) == "qwen2" and not is_qwens(tokenizer):
+        # transformers 5 gives a Qwen2 Qwen's rules for splitting text, unless the config has an
+        # auto_map. It then takes the class above, and runs this file only if it is trusted to.
+        settings["auto_map"] = {"AutoTokenizer": [None, "tokenization_own.OwnTokenizer"]}
+        write_text(folder / "tokenization_own.py", OWN_TOKENIZER)
     write_json(folder / "tokenizer_config.json", settings)

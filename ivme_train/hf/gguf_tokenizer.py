@@ -68,6 +68,11 @@ def _chain_name(saved: dict[str, Any]) -> str | None:
     return name if model["type"] == "BPE" and has_bytes and not has_affixes else None
 
 
+def is_qwens(tokenizer: Tokenizer) -> bool:
+    """Return whether the tokenizer normalizes and splits text as Qwen's does."""
+    return tokenizer.normalizes_to_nfc and _chain_name(json.loads(tokenizer.json)) == "qwen2"
+
+
 def tokenizer_refusal(tokenizer: Tokenizer) -> str | None:
     """Return why llama.cpp could not reproduce this tokenizer, or None if it could."""
     if not _chain_name(json.loads(tokenizer.json)) or len(tokenizer.begin_ids) > 1:

@@ -1,7 +1,8 @@
 """Writes the README.md of an export: what the model is, its data, and how to repeat the run.
 
-A card gets published, so it names no folder of the author's disk. All text that a user chose
-stands in code spans or blocks, where Markdown and HTML have no effect.
+A card gets published, so it says only what the run's files establish, and leaves out the rest. It
+names no folder of the author's disk. All text that a user chose stands in code spans or blocks,
+where Markdown and HTML have no effect.
 """
 
 from __future__ import annotations
@@ -9,11 +10,10 @@ from __future__ import annotations
 import contextlib
 import re
 import shlex
-from collections.abc import Sequence
-from pathlib import PureWindowsPath
 from typing import Any
 
 import yaml
+from huggingface_hub import EvalResult, ModelCardData
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data import portable
@@ -21,44 +21,25 @@ from ivme_train.data.read import hub
 from ivme_train.errors import InputError
 from ivme_train.hf.export_hf import transformers_class
 from ivme_train.hf.remote_code import CODE_FILE
+from ivme_train.hf.repeat import public_settings, repeating_command
 from ivme_train.runs.records import Record
 from ivme_train.runs.trained import Trained
 from ivme_train.text import printable
 
+TITLE = "A language model trained with ivme-train"
+NFC_LIMIT = (
+    "This model learned from text in Unicode's normal form NFC, and llama.cpp does not normalize. "
+    "Bring prompts to NFC first if they may have combining marks or Indic scripts."
+)
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 RECIPE_KEYS = (
     *("lr", "adamw_lr", "lr_scale", "steps", "warmup", "decay_frac", "batch_size", "seq_len"),
     *("grad_clip", "softmax_samples", "seed", "precision", "model", "optim", "schedule"),
-    "counts",
+    *("counts", "weight_average"),
 )
-TEXT_KEYS = ("separator", "text_field")  # Their values may look like paths, and are not.
 
 
-def public_settings(spec: RunSpec) -> dict[str, Any]:
-    """Return a run's settings, with each local path cut to the last parts that tell it apart."""
-    paths = {p for part in spec.data.parts().values() for p in part.path or ()}
-    paths |= {p for part in spec.data.parts().values() for p in part.val_path or ()}
-
-    def public(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: v if key in TEXT_KEYS else public(v) for key, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [public(item) for item in value]
-        # This flavour of path reads both kinds of separator, wherever the run was made.
-        if not (isinstance(value, str) and PureWindowsPath(value).root):
-            return value
-        parts = PureWindowsPath(value).parts[1:]
-        others = [PureWindowsPath(path).parts for path in paths - {value}]
-        length = 2 if value.endswith(portable.SUFFIX) else 1  # Prepared tokens need their folder.
-        while length < len(parts) and any(o[-length:] == parts[-length:] for o in others):
-            length += 1
-        return "/".join(parts[-length:])
-
-    settings: dict[str, Any] = public(spec.to_dict())
-    return settings
-
-
-def model_card(trained: Trained, command: Sequence[str], gguf_name: str | None = None) -> str:
+def model_card(trained: Trained, gguf_name: str | None = None) -> str:
     """Return the card's text. `gguf_name` is the name of the file, if the export is a GGUF."""
     spec, step = trained.checkpoint.spec, trained.checkpoint.step
     settings = public_settings(spec)
@@ -67,121 +48,194 @@ def model_card(trained: Trained, command: Sequence[str], gguf_name: str | None =
         with contextlib.suppress(InputError):  # A prepared folder may be damaged by now.
             paths = [*(sources[name]["path"] or ()), *portable.hub_paths(part)]
             sources[name]["path"] = list(dict.fromkeys(paths))
-    scores = next(
-        (r for r in trained.folder.log.validations() if r["step"] == step and r["val_bpb"]), {}
-    )
-    recipe = {key: settings[key] for key in RECIPE_KEYS}
+    scores = _scores(trained)
     sections = [
-        f"---\n{_yaml(_metadata(spec, sources, scores, bool(gguf_name)))}\n---",
-        "# An İvme language model",
+        f"---\n{_metadata(spec, sources, scores, bool(gguf_name)).to_yaml()}\n---",
+        f"# {TITLE}",
         _origin(trained, settings["init_from"]),
+        worse_than_parent(trained),
         "## Use",
         _use(trained, gguf_name),
         "## Results",
         _results(trained, scores),
+        _method(trained, bool(gguf_name)) if scores else "These weights have no validation score.",
         "## Training data",
         _sources(sources, scores, step * spec.step_tokens),
+        "The tokens of conversations include prompts and padding." if _has_chats(trained) else "",
         "## Recipe",
-        "This command repeats the run. Local files appear by their names alone.",
-        _block(shlex.join(command), "bash"),
-        _block(_yaml(recipe), "yaml"),
+        _command(trained),
+        "The run had these settings when it saved these weights.",
+        _block(_yaml({key: settings[key] for key in RECIPE_KEYS if key in settings}), "yaml"),
     ]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def worse_than_parent(trained: Trained) -> str | None:
+    """Return a sentence that says so if these weights score worse than the run's parent did."""
+    score, parent_score = _scores(trained).get("val_bpb"), _parent_score(trained)
+    if not (score and parent_score and score > parent_score):
+        return None
+    return (
+        f"This model is worse than its parent on the validation text: {score:.4f} bits per byte "
+        f"against {parent_score:.4f}."
+    )
+
+
+def _scores(trained: Trained) -> Record:
+    """Return the validation of exactly these weights, which is empty if they have none."""
+    validations = trained.folder.log.validations()
+    return next(
+        (r for r in validations if r["step"] == trained.checkpoint.step and r["val_bpb"]), {}
+    )
+
+
+def _parent_score(trained: Trained) -> float | None:
+    """Return the parent's bits per byte, unless the validation text may have changed since."""
+    progress = trained.checkpoint.progress
+    may_have_gained_sources = trained.folder.spec().data.sources and not _is_repeatable(trained)
+    return None if may_have_gained_sources else progress.parent_val_bpb
+
+
+def _is_repeatable(trained: Trained) -> bool:
+    """Return whether the run has kept the text and the settings that it began with."""
+    checkpoint = trained.checkpoint
+    same_sources = checkpoint.spec.data.sources.keys() == trained.folder.spec().data.sources.keys()
+    return checkpoint.progress.repeatable and same_sources
+
+
+def _has_chats(trained: Trained) -> bool:
+    return bool(trained.checkpoint.inputs.has_chats)
 
 
 def _metadata(
     spec: RunSpec, sources: dict[str, Any], scores: Record, is_gguf: bool
-) -> dict[str, Any]:
-    """Return the card's metadata, as in https://huggingface.co/docs/hub/model-cards."""
-    metadata: dict[str, Any] = {
-        "library_name": "gguf" if is_gguf else "transformers",
-        "pipeline_tag": "text-generation",
-        "tags": ["ivme-train"],
-    }
+) -> ModelCardData:
+    """Return what the Hub shows and searches by."""
     addresses = (hub.ADDRESS.fullmatch(p) for s in sources.values() for p in s["path"] or ())
     datasets = sorted({a[1] for a in addresses if a and HUB_NAME.fullmatch(a[1])})
-    if datasets:
-        metadata["datasets"] = datasets
-    if spec.init_from and HUB_NAME.fullmatch(spec.init_from):  # A local parent's path is absolute.
-        metadata["base_model"] = spec.init_from
+    is_on_hub = spec.init_from and HUB_NAME.fullmatch(spec.init_from)  # A local path is absolute.
+    results = None
     if scores:
-        result = {
-            "task": {"type": "text-generation"},
-            "dataset": {"name": "The run's validation text", "type": "custom"},
-            "metrics": [{"type": "bits_per_byte", "value": round(scores["val_bpb"], 4)}],
-        }
-        metadata["model-index"] = [{"name": "An İvme language model", "results": [result]}]
-    return metadata
+        result = EvalResult(
+            task_type="text-generation",
+            dataset_type="custom",
+            dataset_name="The run's validation text",
+            metric_type="bits_per_byte",
+            metric_value=round(scores["val_bpb"], 4),
+        )
+        results = [result]
+    return ModelCardData(
+        library_name="gguf" if is_gguf else "transformers",
+        pipeline_tag="text-generation",
+        tags=["ivme-train"],
+        datasets=datasets or None,
+        base_model=spec.init_from if is_on_hub else None,
+        model_name=TITLE,
+        eval_results=results,
+    )
 
 
 def _origin(trained: Trained, parent: str | None) -> str:
     """Return the opening sentences, which say what kind of model this is."""
-    if trained.checkpoint.inputs.has_chats:
-        start = f"fine-tuned from {_code(parent)}" if parent else "trained from scratch"
+    start = f"fine-tuned from {_code(parent)}" if parent else "trained from scratch"
+    if _has_chats(trained):
         return (
-            f"A chat model, {start} with ivme-train, on conversations in which only the "
-            "assistant's turns were scored. That is no safety tuning."
+            f"This is a chat model. It was {start}, on data with conversations in which it learned "
+            "to give the assistant's replies. Nothing else was done to make it safe."
         )
-    if not parent:
-        return (
-            "A base model trained with ivme-train. It continues text, and has had no instruction "
-            "or safety tuning."
-        )
-    text = (
-        f"{_code(parent)}, trained further on plain text with ivme-train. No instruction or "
-        "safety tuning was added."
-    )
+    text = f"It was {start} to predict the next token of the data below, and continues text."
     if trained.tokenizer.settings.chat_template:
-        text += " It keeps that model's chat template, but may chat less well now."
+        text += " It has a chat template, but this run did not use it."
     return text
 
 
 def _use(trained: Trained, gguf_name: str | None) -> str:
     """Return the section on loading the model."""
     if gguf_name:
-        return _block(shlex.join(["llama-server", "-m", gguf_name, "--jinja"]), "bash")
+        command = _block(shlex.join(["llama-server", "-m", gguf_name, "--jinja"]), "bash")
+        return f"{command}\n\n{NFC_LIMIT}" if trained.tokenizer.normalizes_to_nfc else command
     stock = transformers_class(trained.model.config)
     if stock:
         text, trust = f"It needs no remote code, and loads as a stock {stock}.", ""
     else:
         text, trust = f"Loading it runs {CODE_FILE}.", ", trust_remote_code=True"
+    prompt = (
+        '[{"role": "user", "content": "Hello"}]' if _has_chats(trained) else '"Once upon a time"'
+    )
     code = (
         "from transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", "FOLDER_OR_HUB_NAME"{trust})\n'
-        'print(generate("Once upon a time")[0]["generated_text"])'
+        f'print(generate({prompt})[0]["generated_text"])'
     )
     return f"{text}\n\n{_block(code, 'python')}"
 
 
 def _results(trained: Trained, scores: Record) -> str:
-    """Return the table of sizes and scores, and how the scores were measured."""
-    spec, step, summary = trained.checkpoint.spec, trained.checkpoint.step, trained.folder.summary()
+    """Return the table of sizes and scores."""
+    step = trained.checkpoint.step
     rows = [
         ["Parameters", f"{sum(p.numel() for p in trained.model.parameters()):,}"],
         ["Context", f"{trained.model.config.context:,} tokens"],
         ["Steps", f"{step:,}"],
-        ["Tokens seen", f"{step * spec.step_tokens:,}"],
+        ["Tokens in their batches", f"{step * trained.checkpoint.spec.step_tokens:,}"],
     ]
-    if not scores:
-        return _table(["", ""], rows) + "\n\nThese weights were not validated."
-    rows.append(["Validation loss (nats per token)", f"{scores['val_loss']:.4f}"])
-    rows.append(["Validation bits per byte", f"{scores['val_bpb']:.4f}"])
-    for name, value in (
-        ("Its standard error", scores.get("val_bpb_stderr")),
-        ("The parent's bits per byte", summary.get("parent_val_bpb")),
-    ):
-        if isinstance(value, float):
-            rows.append([name, f"{value:.4f}"])
-    size = summary.get("data", {}).get("val_bytes")
-    amount = f"{size:,} bytes of text" if size else "text"
-    method = (
-        f"The scores are the cross-entropy on {amount} held out for validation, in windows of "
-        f"{spec.seq_len:,} tokens that do not overlap. Bits per byte divide its sum by the text's "
-        "size in UTF-8, so they compare across tokenizers."
+    figures = {
+        "Validation loss (nats per token)": scores.get("val_loss"),
+        "Validation bits per byte": scores.get("val_bpb"),
+        "Its standard error": scores.get("val_bpb_stderr"),
+        "Bits per byte on the part that is not in the training text": scores.get("clean_val_bpb"),
+        "The parent's bits per byte": _parent_score(trained) if scores else None,
+    }
+    rows += [[name, f"{value:.4f}"] for name, value in figures.items() if value is not None]
+    return _table(["", ""], rows)
+
+
+def _method(trained: Trained, is_gguf: bool) -> str:
+    """Return the paragraph that says how the scores were measured, and on what."""
+    spec = trained.checkpoint.spec
+    facts = trained.folder.summary().get("data", {})
+    amount = f"{facts['val_bytes']:,} bytes of " if facts.get("val_bytes") else ""
+    sentences = [
+        f"The scores are the cross-entropy on {amount}validation text, of which the model read at "
+        f"most {spec.seq_len:,} tokens at once."
+    ]
+    # We take overlap out of the text that we hold out ourselves. A val_path is scored as it is.
+    parts = spec.data.parts().values()
+    was_given = any(part.val_path for part in parts)
+    if was_given and facts.get("overlap_bytes"):
+        sentences.append(
+            "Validation text is also in the training text, which can flatter the model."
+        )
+    elif _is_repeatable(trained) and facts.get("held_out_bytes"):
+        sentences.append("That text was held out of this run's training.")
+    sentences.append(
+        "Bits per byte divide the total by the text's size in UTF-8, so they compare across "
+        "tokenizers."
     )
-    if trained.checkpoint.inputs.has_chats:
-        method += " In a conversation, only the assistant's turns count."
-    return f"{_table(['', ''], rows)}\n\n{method}"
+    if _has_chats(trained):
+        sentences.append("In a conversation, only the assistant's replies count.")
+    if is_gguf:
+        sentences.append("The scores were measured before the weights were rounded for this file.")
+    return " ".join(sentences)
+
+
+def _command(trained: Trained) -> str | None:
+    """Return the command that repeats the run, if a fresh run would take the same steps."""
+    spec, step = trained.checkpoint.spec, trained.checkpoint.step
+    if spec.minutes:  # The run may have fixed its steps since.
+        spec = trained.folder.spec()
+    words = repeating_command(spec) if _is_repeatable(trained) and spec.steps else None
+    if not words:
+        return None
+    version = trained.folder.summary().get("versions", {}).get("ivme-train")
+    program = f"ivme-train {_code(version)}" if version else "the same ivme-train"
+    text = (
+        f"Given the same files and {program}, this command repeats the run up to rounding. Local "
+        "files appear without their folders."
+    )
+    if step != spec.steps:
+        text += f" These weights are from its step {step:,}."
+    return f"{text}\n\n{_block(shlex.join(words), 'bash')}"
 
 
 def _sources(sources: dict[str, Any], scores: Record, tokens: int) -> str:

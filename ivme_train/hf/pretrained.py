@@ -1,7 +1,7 @@
 """Opens the parent that init_from names: a run, or a Hugging Face model by name or folder.
 
-A Llama or Qwen3 that our own model can express becomes that, which is faster and exports to GGUF.
-Any other parent trains as a module of transformers.
+A Llama, Qwen3 or LFM2 that our own model can express becomes that, which is faster and exports to
+GGUF. Any other parent trains as a module of transformers.
 """
 
 from __future__ import annotations
@@ -19,14 +19,26 @@ from torch import Tensor
 
 from ivme_train.config.model import ModelConfig
 from ivme_train.data.read.hub import model_file
-from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.data.tokenize.tokenizer import Tokenizer
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.files import checksum, file_sha256, read_json, user_path
-from ivme_train.hf.adapter import trainable_shape, trainable_weights
-from ivme_train.hf.stock import from_llama_config, llama_name
-from ivme_train.model.build import empty_model, weights_of
+from ivme_train.hf.adapter import (
+    config_with_own_keys,
+    plain_config,
+    trainable_model,
+    trainable_shape,
+)
+from ivme_train.hf.loading import (
+    asking_transformers,
+    import_transformers,
+    load_models_tokenizer,
+    load_module,
+    refuse_adapter,
+)
+from ivme_train.hf.remote_code import config_from_remote
+from ivme_train.hf.stock import config_from_stock, weights_from_stock
+from ivme_train.model.build import empty_model, model_from_weights, weights_of
 from ivme_train.runs.checkpoint import WEIGHTS, Checkpoint
 from ivme_train.runs.folder import RunFolder, split_checkpoint
 from ivme_train.runs.sweep_index import is_sweep, read_jobs
@@ -38,6 +50,7 @@ from ivme_train.runs.trained import (
 )
 
 EMBEDDING_NAMES = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
+FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 HEAD_NAMES = ("lm_head.weight", "embed_out.weight")
 # With these keys a model is not a causal one in plain weights. The values are the harmless ones.
 PLAIN_MODEL = {
@@ -71,6 +84,7 @@ class FromTransformers:
     name: str
     model: ModelConfig
     tokenizer: Tokenizer
+    their_config: Any  # It is None for one of our own exports that brings its modelling code.
 
     @property
     def context(self) -> int:
@@ -86,11 +100,19 @@ class FromTransformers:
         """Read the weights, unless they have changed since the parent was opened."""
         if self._hash_now() != self.sha256:
             raise _changed(self.name)
-        if self.model._target_:
-            path = user_path(self.name)
-            location = str(path) if path.is_dir() else self.name
-            return weights_of(trainable_weights(location, self.model))
-        return _llama_weights(self.model, _stored_tensors(self.name), self.name)
+        if self.their_config is None:  # Our own code is the model's, so the export's never runs.
+            stored = _stored_tensors(self.name).items()
+            weights = {key.removeprefix("model."): part[:].float().clone() for key, part in stored}
+            return weights_of(model_from_weights(self.model, weights))
+        module = load_module(
+            _location(self.name),
+            config=self.their_config,
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
+        if self.model.is_ivme:
+            return weights_from_stock(self.model, module.state_dict())
+        return weights_of(trainable_model(module, self.model))
 
     def _hash_now(self) -> str:
         return checksum([file_sha256(file) for file in _weight_files(self.name)])
@@ -107,52 +129,77 @@ def open_pretrained(name: str, listener: Listener, sha256: str | None = None) ->
         refuse_changed_model(run, checkpoint)
         spec, tokenizer = checkpoint.spec, own_tokenizer(run, checkpoint)
         context = spec.seq_len if spec.inherit_seq_len else trained_context(spec)
-        return FromRun(name, spec.model, tokenizer, checkpoint.sha256[WEIGHTS], context)
-    settings = read_json(_fetch(name, "config.json"))
-    if not settings:
-        raise InputError(f"init_from={name} is not a run and has no readable config.json.")
-    config = _shape(name, settings, listener)
-    tokenizer = load_tokenizer(str(path) if path.is_dir() else name)
-    if tokenizer.size > config.vocab_size:
-        raise InputError(f"The tokenizer of {name} has more tokens than its model has embeddings.")
-    parent = FromTransformers(name, config, tokenizer)
+        return FromRun(
+            name, spec.model, tokenizer.for_new_run(), checkpoint.sha256[WEIGHTS], context
+        )
+    config, their_config = _configs(name, _settings(name))
+    tokenizer = load_models_tokenizer(_location(name), config.vocab_size)
+    parent = FromTransformers(name, config, tokenizer, their_config)
     if sha256 and parent.sha256 != sha256:
         raise _changed(name)
     return parent
 
 
-def _shape(name: str, settings: dict[str, Any], listener: Listener) -> ModelConfig:
-    """Return our config for a parent's config.json, after checking it against the weights."""
+def _settings(name: str) -> dict[str, Any]:
+    """Return the parent's config.json, if it describes a plain causal model."""
+    try:
+        settings = read_json(_fetch(name, "config.json"))
+        if not settings:
+            raise InputError(f"init_from={name} is not a run and has no readable config.json.")
+    except InputError:
+        if not Path(name).is_absolute() or user_path(name).is_dir():
+            refuse_adapter(_location(name))
+        raise
     for key, plain in PLAIN_MODEL.items():
         if settings.get(key) not in (None, plain):
             raise InputError(
                 f"{name} has {key} in its config. init_from needs a causal model with unquantised "
                 "weights in model.safetensors."
             )
+    return settings
+
+
+def _configs(name: str, settings: dict[str, Any]) -> tuple[ModelConfig, Any]:
+    """Return our config and that of transformers, after checking them against the weights."""
     stored = _stored_tensors(name)
-    embedding, head = (
-        next((stored[key] for key in stored if key.endswith(names)), None)
-        for names in (EMBEDDING_NAMES, HEAD_NAMES)
-    )
-    # transformers does not tie two stored matrices that differ, whatever the config says.
-    if embedding and head and not torch.equal(embedding[:].float(), head[:].float()):
-        settings = settings | {"tie_word_embeddings": False}
-    config = from_llama_config(settings, name) or trainable_shape(name, settings)
-    needed = dict(empty_model(config).named_parameters())
-    if sum(map(Tensor.numel, needed.values())) > 2 * sum(
-        math.prod(tensor.get_shape()) for tensor in stored.values()
-    ):
+    for key, tensor in stored.items():
+        if key.endswith(".weight") and tensor.get_dtype() not in FLOAT_TYPES:
+            raise InputError(
+                f"{name} stores {key} as {tensor.get_dtype()}. Use its unquantised weights."
+            )
+    if settings.get("model_type") == "ivme":
+        return config_from_remote(settings, name), None
+    if settings.get("model_type") != "lfm2":
+        plain_config({"model_type": settings.get("model_type")})
+    if _has_own_head(stored):
+        settings = settings | {"tie_word_embeddings": False, "tie_embedding": False}
+    with asking_transformers(name):
+        # This fills in the defaults, and moves keys such as rope_theta to their present places.
+        current = import_transformers().AutoConfig.for_model(**settings).to_dict()
+        theirs = config_with_own_keys(current)
+    config = config_from_stock(theirs.to_dict(), name) or trainable_shape(plain_config(current))
+    needed = sum(parameter.numel() for parameter in empty_model(config).parameters())
+    if needed > 2 * sum(math.prod(tensor.get_shape()) for tensor in stored.values()):
         raise InputError(
             f"The config of {name} describes a far larger model than its weights hold."
         )
-    expected = {*map(llama_name, needed), *HEAD_NAMES}
-    unused = [key for key in stored if key not in expected and not key.endswith("inv_freq")]
-    if unused and not config._target_:
-        listener.warning(
-            f"{name} holds tensors that its config has no place for, such as {min(unused)}. They "
-            "are left out, as transformers leaves them out."
-        )
-    return config
+    return config, theirs
+
+
+def _has_own_head(stored: dict[str, Any]) -> bool:
+    """Return whether a head is stored that differs from the embedding.
+
+    transformers does not tie two such matrices, whatever the config says.
+    """
+    embedding = next((stored[key] for key in stored if key.endswith(EMBEDDING_NAMES)), None)
+    head = next((stored[key] for key in stored if key.endswith(HEAD_NAMES)), None)
+    return bool(embedding and head and not torch.equal(embedding[:].float(), head[:].float()))
+
+
+def _location(name: str) -> str:
+    """Return the parent's folder, or else its name on the Hub, as transformers takes it."""
+    path = user_path(name)
+    return str(path) if path.is_dir() else name
 
 
 def _with_hash(name: str, sha256: str) -> tuple[RunFolder, Checkpoint]:
@@ -211,17 +258,3 @@ def _stored_tensors(name: str) -> dict[str, Any]:
             ) from error
         stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
     return stored
-
-
-def _llama_weights(config: ModelConfig, stored: dict[str, Any], name: str) -> dict[str, Tensor]:
-    """Read a Llama's or a Qwen3's tensors as the weights of our own model."""
-    weights = {}
-    for ours, parameter in empty_model(config).named_parameters():
-        theirs = llama_name(ours)
-        if theirs not in stored or stored[theirs].get_shape() != list(parameter.shape):
-            raise InputError(f"{name} has no {theirs} of the shape that its config gives.")
-        dtype = stored[theirs].get_dtype()
-        if dtype not in ("F16", "BF16", "F32", "F64"):
-            raise InputError(f"{name} stores {theirs} as {dtype}. Use its unquantised weights.")
-        weights[ours] = stored[theirs][:].to(parameter.dtype, copy=True)
-    return weights

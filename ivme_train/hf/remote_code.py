@@ -12,8 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ivme_train.config.checks import check, field_types
 from ivme_train.config.model import ModelConfig
 from ivme_train.hf.stock import common_settings
+from ivme_train.migrations.retired_options import without_retired_options
 from ivme_train.model.build import model_class
 
 CODE_FILE = "modeling_ivme.py"
@@ -34,9 +36,18 @@ def remote_settings(config: ModelConfig) -> dict[str, Any]:
             "AutoModelForCausalLM": "modeling_ivme.IvmeForCausalLM",
         },
         **sizes,
-        "ivme": ours | {"_target_": None},
+        "ivme": ours,
         "ivme_class": model_class(config).__name__,
     }
+
+
+def config_from_remote(settings: dict[str, Any], origin: str) -> ModelConfig:
+    """Return the config that `remote_settings` stored, in this release or an earlier one."""
+    stored = without_retired_options({"model": settings.get("ivme"), "optim": {}})["model"]
+    if isinstance(stored, dict):
+        stored = {key: value for key, value in stored.items() if key in field_types(ModelConfig)}
+    config: ModelConfig = check(ModelConfig, stored, f"{origin}: ivme")
+    return config
 
 
 def remote_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ Without options it is a Llama. With QK-norm it is a Qwen3, and with convolutions
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ivme_train.config.checks import check
 from ivme_train.config.model import ModelConfig
+from ivme_train.model.build import empty_model
 from ivme_train.model.transformer import KERNEL_SIZE
 
 # Our settings that all three classes have, with their names there.
@@ -31,18 +33,6 @@ _CONFIG_KEYS = {
 }
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _ONLY_SUPPORTED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-_LLAMA_DEFAULTS = {
-    "max_position_embeddings": 2048,
-    "rope_theta": 10000.0,
-    "rms_norm_eps": 1e-6,
-    "tie_word_embeddings": False,
-    "initializer_range": 0.02,
-}
-_QWEN3_DEFAULTS = _LLAMA_DEFAULTS | {
-    "max_position_embeddings": 32768,
-    "num_key_value_heads": 32,
-    "head_dim": 128,
-}
 
 # The parts of our weights' dotted names, with their names there.
 _NAME_PARTS = {
@@ -152,30 +142,74 @@ def stock_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str, 
     return converted
 
 
-def from_llama_config(settings: dict[str, Any], origin: str) -> ModelConfig | None:
-    """Return our config for a config.json, or None if our model would give other logits."""
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if settings.get("model_type") not in ("llama", "qwen3") or not isinstance(rope, dict):
-        return None
-    kind = rope.get("rope_type", rope.get("type", "default"))
+def weights_from_stock(config: ModelConfig, stock: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a Llama's, a Qwen3's or an LFM2's weights under our names and in our layout."""
+    parts = _LFM2_NAME_PARTS if "c" in config.layer_kinds else _NAME_PARTS
+    weights = {}
+    for name, _ in empty_model(config).named_parameters():
+        layer = name.split(".")[-2]
+        if layer in _FUSED_IN_LFM2:
+            fused = stock[llama_name(name.replace(layer, "in_gate"), parts)]
+            weight = fused.chunk(len(_FUSED_IN_LFM2))[_FUSED_IN_LFM2.index(layer)]
+        else:
+            weight = stock[llama_name(name, parts)]
+        if layer == "taps":
+            weight = weight.permute(2, 1, 0)
+        weights[name] = weight.clone(memory_format=torch.contiguous_format)
+    return weights
+
+
+def config_from_stock(settings: dict[str, Any], origin: str) -> ModelConfig | None:
+    """Return our config for a stock model, or None if ours would give other logits.
+
+    `settings` is its config as transformers has read it, with every default filled in.
+    """
+    kind, rope = settings["model_type"], settings.get("rope_parameters") or {}
+    letters = {"full_attention": "a", "conv": "c"}
+    layer_types = settings.get("layer_types") or ["full_attention"]
+    required = _ONLY_SUPPORTED | {
+        "use_sliding_window": False,
+        "partial_rotary_factor": 1,
+        "conv_bias": False,
+        "conv_L_cache": KERNEL_SIZE,
+    }
+    settings = settings | rope
     is_plain = (
-        kind in ("default", "llama3")
-        and all(layer == "full_attention" for layer in settings.get("layer_types") or ())
-        # At the top level, this key overrides that of the RoPE scaling.
-        and "original_max_position_embeddings" not in settings
+        kind in ("llama", "qwen3", "lfm2")
+        and rope.get("rope_type") in ("default", "llama3")
+        and set(layer_types) <= letters.keys()
+        and ("conv" in layer_types) == (kind == "lfm2")
+        and all(settings.get(key, value) == value for key, value in required.items())
     )
-    defaults = _QWEN3_DEFAULTS if settings["model_type"] == "qwen3" else _LLAMA_DEFAULTS
-    settings = defaults | settings | rope
-    required = _ONLY_SUPPORTED | {"use_sliding_window": False, "partial_rotary_factor": 1}
-    if not is_plain or any(settings.get(key, value) != value for key, value in required.items()):
+    if not is_plain:
         return None
-    values = {ours: settings.get(theirs) for ours, theirs in _CONFIG_KEYS.items()}
-    options = {
-        "qk_norm": settings["model_type"] == "qwen3",
+    values = {ours: settings.get(theirs) for ours, theirs in _CONFIG_KEYS.items()} | {
+        "pattern": _shortest_pattern("".join(letters[layer] for layer in layer_types)),
+        "qk_norm": kind != "llama",
         "xsa": False,
         "head_size": settings.get("head_dim"),
-        "rope_scaling": [rope.get(key) for key in _LLAMA3_ROPE] if kind == "llama3" else None,
     }
-    config: ModelConfig = check(ModelConfig, values | options, f"{origin}: model")
+    if rope["rope_type"] == "llama3":
+        values["rope_scaling"] = [rope.get(key) for key in _LLAMA3_ROPE]
+    if kind == "lfm2":
+        values |= {"norm_eps": settings["norm_eps"], "ffn": _lfm2_ffn(settings)}
+    config: ModelConfig = check(ModelConfig, values, f"{origin}: model")
     is_usual = config.head_dim * config.heads == config.width
     return dataclasses.replace(config, head_size=None) if is_usual else config
+
+
+def _shortest_pattern(kinds: str) -> str:
+    """Return the shortest model.pattern that gives these layers."""
+    endings = (kinds[-length:] for length in range(1, len(kinds) + 1))
+    return next(pattern for pattern in endings if (pattern * len(kinds)).endswith(kinds))
+
+
+def _lfm2_ffn(settings: dict[str, Any]) -> int:
+    """Return the hidden width of an LFM2's MLP, which its config may ask to have adjusted."""
+    size = int(settings["intermediate_size"])
+    if not settings["block_auto_adjust_ff_dim"]:
+        return size
+    size, multiple = int(2 * size / 3), int(settings["block_multiple_of"])
+    if settings["block_ffn_dim_multiplier"] is None:
+        return size
+    return multiple * math.ceil(int(settings["block_ffn_dim_multiplier"] * size) / multiple)

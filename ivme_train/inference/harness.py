@@ -102,31 +102,39 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
 
 class Tasks:
-    """Tasks whose names have been checked. A folder stands for all the tasks that it defines."""
+    """Tasks whose names have been checked. A folder stands for all its tasks and groups."""
 
     def __init__(self, wanted: Sequence[str], include_path: str | None = None) -> None:
         if include_path and not Path(include_path).is_dir():
             raise InputError(f"--include-path {include_path} is not a folder. Check the path.")
         folders = [item for item in wanted if Path(item).is_dir()]
         names = [item.strip() for item in wanted if item not in folders]
+        defined = [_defined_in(folder) for folder in folders]
         self._manager = import_extra("lm_eval.tasks", "eval").TaskManager(
-            include_path=[*folders, *filter(None, [include_path])], include_defaults=bool(names)
+            include_path=[*folders, *filter(None, [include_path])],
+            include_defaults=bool(names) or any(needs_others for _, needs_others in defined),
         )
         for name in names:
             if name not in self._manager.all_tasks:
                 advice = suggest(name, self._manager.all_tasks, otherwise="Try blimp.")
                 raise InputError(f"lm-eval has no task {name}. {advice}")
-        self._names = names + [name for folder in folders for name in _defined_in(Path(folder))]
+        self._names = names + [name for in_folder, _ in defined for name in in_folder]
 
     @functools.cached_property
     def _loaded(self) -> Any:
         """The tasks with their data, which is read once however often they are scored."""
-        return self._manager.load(self._names)
+        loaded: dict[str, Any] = {"tasks": {}, "groups": {}, "group_map": {}}
+        # One by one, because the harness refuses a list in which two groups share a task.
+        for name in self._names:
+            if name not in loaded["tasks"] and name not in loaded["groups"]:
+                for kind, found in self._manager.load([name]).items():
+                    loaded[kind] = found | loaded[kind]
+        return loaded
 
     def run(
         self, opened: LanguageModel, limit: int | None, with_errors: bool = True
     ) -> dict[str, dict[str, float]]:
-        """Return each task's metrics. `with_errors` adds standard errors, which can be slow."""
+        """Return each task's and group's metrics. `with_errors` adds slow standard errors."""
         # The seeds and defaults are simple_evaluate's, which also spends seconds listing packages.
         random.seed(0)
         np.random.seed(1234)
@@ -158,20 +166,18 @@ class Tasks:
         }
 
 
-def _defined_in(folder: Path) -> list[str]:
-    """Return the names of the tasks that a folder's YAML files define."""
-    try:
-        # BaseLoader leaves the harness's own tags, such as !function, as plain text.
-        files = [
-            yaml.load(path.read_bytes(), yaml.BaseLoader) for path in sorted(folder.rglob("*.yaml"))
-        ]
-    except yaml.YAMLError as error:
-        raise InputError(f"A task definition in {folder} is not valid YAML: {error}") from error
-    names = [
-        file["task"]
-        for file in files
-        if isinstance(file, dict) and isinstance(file.get("task"), str)
-    ]
+def _defined_in(folder: str) -> tuple[list[str], bool]:
+    """Return the groups and then the tasks of a folder, and whether a group names other tasks."""
+    for path in sorted(Path(folder).rglob("*.yaml")):
+        try:  # The harness would pass over such a file, and its task would be missing.
+            yaml.load(path.read_bytes(), yaml.BaseLoader)
+        except yaml.YAMLError as error:
+            raise InputError(f"A task definition in {folder} is not valid YAML: {error}") from error
+    own = import_extra("lm_eval.tasks", "eval").TaskManager(
+        include_path=folder, include_defaults=False
+    )
+    names = [*own.all_groups, *own.all_subtasks]
     if not names:
         raise InputError(f"{folder} defines no task. It needs .yaml files with a 'task' key.")
-    return names
+    members = [member for name in own.all_groups for member in own.task_index[name].cfg["task"]]
+    return names, any(member not in own.all_tasks for member in members)

@@ -9,7 +9,7 @@ import re
 from ivme_train.errors import InputError, IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import user_path
-from ivme_train.hf.adapter import open_causal_model
+from ivme_train.hf.loading import open_causal_model
 from ivme_train.runs.trained import LanguageModel, Step, open_trained
 from ivme_train.runtime.devices import choose_device
 
@@ -22,7 +22,7 @@ def open_model(
 ) -> LanguageModel:
     """Open a model. `step` chooses among a run's weights, and `trust` lets its own code run."""
     path = user_path(name)
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or (path / "adapter_config.json").is_file():
         location = str(path)
     elif _is_hub_name(name):
         location = name

@@ -185,8 +185,27 @@ def _first_state(run: Run, listener: Listener, options: Options) -> State:
     else:
         state = State(first_weights(run.spec, run.data), {}, Progress())
     state.progress.minutes = spec.minutes or state.progress.minutes
+    state.progress.repeatable = _is_repeatable(run)
+    state.progress.nfc_text |= bool(run.data.held_out.reading_rules)
     state.progress.wall_seconds = run.folder.wall_seconds()
     return state
+
+
+def _is_repeatable(run: Run) -> bool:
+    """Return whether a fresh run of this spec would be in the state that this one starts from.
+
+    It would not be once a run has gained text, since its tokenizer and its split then stay.
+    """
+    checkpoint = run.start.checkpoint
+    if not checkpoint:
+        followed = run.data.followed  # That of another job of a sweep, or of an earlier start.
+        if followed and (followed.reading_rules or followed.sources != run.data.held_out.sources):
+            return False
+        return not run.folder.checkpoint_steps()
+    is_changed = checkpoint.inputs != run.inputs or differences(
+        checkpoint.spec, run.spec, Role.DEFINES
+    )
+    return checkpoint.progress.repeatable and not is_changed
 
 
 def first_weights(spec: RunSpec, data: Dataset) -> dict[str, Tensor]:

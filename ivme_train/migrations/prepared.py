@@ -12,6 +12,7 @@ def migrate_prepared(manifest: dict[str, Any], version: int) -> dict[str, Any]:
     """
     if version < 2:
         del manifest["data_version"]
+        manifest["nfc_text"] = True  # The reader normalized the text, and the tokenizer does not.
         for source in manifest["sources"].values():
             source["is_complemented"] = "val_stored" in source["facts"]
     for source in manifest["sources"].values():

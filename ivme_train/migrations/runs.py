@@ -23,6 +23,8 @@ def migrate_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
             state.setdefault(name, None)
         progress = state.get("progress", {})
         progress.setdefault("wall_seconds", progress.get("timed_seconds", 0.0))
+        # These releases normalized all that they tokenized, and their tokenizers did not.
+        progress["nfc_text"] = state.get("config", {}).get("data", {}).get("format") != "tokens"
     return state
 
 

@@ -133,7 +133,7 @@ def own_tokenizer(folder: RunFolder, checkpoint: Checkpoint) -> Tokenizer:
             f"{folder.path / TOKENIZER} is missing, or is not the one that the model was trained "
             f"with. Restore it, or make it again with: {folder.resume_command}"
         )
-    return tokenizer
+    return dataclasses.replace(tokenizer, composes=checkpoint.progress.nfc_text)
 
 
 def stopping_after_replies(tokenizer: Tokenizer) -> Tokenizer:

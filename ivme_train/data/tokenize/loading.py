@@ -18,6 +18,7 @@ from ivme_train.config.checks import check
 from ivme_train.data.read.hub import model_file
 from ivme_train.data.tokenize.tokenizer import (
     END_OF_TEXT,
+    END_TOKENS,
     UNUSED_PREFIX,
     Tokenizer,
     TokenizerSettings,
@@ -119,6 +120,7 @@ def _from_files(path: Path, beside: Callable[[str], Path]) -> Tokenizer:
             stored = migrate("tokenizer_settings", read_json(ours), ours)
             settings = check(TokenizerSettings, stored, ours.name)
         else:
+            text = _with_all_tokens(text, companion)
             settings = _makers_settings(parse_backend(text), companion)
         tokenizer = Tokenizer(text, settings)
         return Tokenizer(tokenizer.backend.to_str(), replace(settings, is_checked=True))
@@ -126,6 +128,80 @@ def _from_files(path: Path, beside: Callable[[str], Path]) -> Tokenizer:
         raise InputError(f"Cannot read the tokenizer {path}: {error}. Check the path.") from error
     except InputError as error:
         raise InputError(f"Cannot use {path}: {error}") from error
+
+
+def _with_all_tokens(text: str, companion: Callable[[str], Path]) -> str:
+    """Return the tokenizer.json with the tokens that only its companion files list.
+
+    The library gives a new token the vocabulary's length as its id, whatever ids are in use. So
+    each gap in the ids is filled here, and every token then keeps an id of its own.
+    """
+    backend = parse_backend(text)
+    saved = json.loads(backend.to_str())
+    ids = backend.get_vocab(with_added_tokens=False)
+    added = {token["content"]: token for token in json.loads(text).get("added_tokens", [])}
+    for token in _listed_tokens(companion):
+        added.setdefault(token["content"], token)
+    tokens = {number: token for token, number in ids.items()}
+    for content, token in added.items():
+        token["id"] = ids.get(content, token["id"])
+        owner = tokens.setdefault(token["id"], content)
+        if owner != content:
+            raise InputError(
+                f"{content} and {owner} both have the id {token['id']}. Give each token its own."
+            )
+    vocab = saved["model"]["vocab"]
+    last_gap = max(set(range(max(tokens, default=0))) - tokens.keys(), default=-1)
+    if isinstance(vocab, dict):
+        for number in range(max([last_gap, *vocab.values()]) + 1):
+            vocab.setdefault(tokens.get(number, f"{UNUSED_PREFIX}{number}|>"), number)
+    saved["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
+    return json.dumps(saved)
+
+
+def _listed_tokens(companion: Callable[[str], Path]) -> list[dict[str, Any]]:
+    """Return the added tokens of added_tokens.json and tokenizer_config.json."""
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    try:
+        listed = {
+            int(number): flags | {"content": content}
+            for content, number in read_json(companion("added_tokens.json")).items()
+        }
+        config = read_json(companion("tokenizer_config.json"))
+        for number, token in (config.get("added_tokens_decoder") or {}).items():
+            own_flags = {key: bool(token.get(key)) for key in flags}
+            listed[int(number)] = own_flags | {"content": token["content"]}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"its list of added tokens is not valid ({error!r}).") from error
+    return [token | {"id": number} for number, token in listed.items()]
+
+
+def without_spare_tokens(tokenizer: Tokenizer, rows: int) -> Tokenizer:
+    """Drop added tokens that have no row in a model's embedding, if nothing uses them.
+
+    Gemma 3's text models have such a token, which stands for an image.
+    """
+    saved, settings = json.loads(tokenizer.json), tokenizer.settings
+    used = [*settings.begin, settings.end]
+    spare = {
+        token["content"]
+        for token in saved["added_tokens"]
+        if token["id"] >= rows
+        and token["content"] not in used
+        and token["content"] not in (settings.chat_template or "")
+    }
+    if not spare:
+        return tokenizer
+    saved["added_tokens"] = [t for t in saved["added_tokens"] if t["content"] not in spare]
+    vocab = saved["model"]["vocab"]
+    if isinstance(vocab, dict):
+        saved["model"]["vocab"] = {
+            token: number
+            for token, number in vocab.items()
+            if number < rows or not (token in spare or token.startswith(UNUSED_PREFIX))
+        }
+    named = {key: token for key, token in settings.named.items() if token not in spare}
+    return Tokenizer(parse_backend(json.dumps(saved)).to_str(), replace(settings, named=named))
 
 
 def _makers_settings(
@@ -138,20 +214,41 @@ def _makers_settings(
             config[key] = value
     spelled = {key: _content(config.get(key)) for key in NAMED_TOKENS}
     named = {k: token for k, token in spelled.items() if backend.token_to_id(token) is not None}
-    generation = read_json(companion("generation_config.json"))
+    generation = {
+        key: value
+        for key, value in read_json(companion("generation_config.json")).items()
+        if not key.startswith("_") and "version" not in key
+    }
+
+    # A model's config may name further stop tokens. It often has a default id that means nothing
+    # for this tokenizer, so only added tokens count.
+    added = backend.get_added_tokens_decoder()
+    stops = _eos_ids(generation)
+    more = [
+        i for i in _eos_ids(read_json(companion("config.json"))) if i in added and i not in stops
+    ]
+    if more:
+        stops += more
+        generation["eos_token_id"] = stops
+    end = named.get("eos_token")
+    if not end and all(backend.token_to_id(token) is None for token in END_TOKENS):
+        end = next((added[number].content for number in stops if number in added), None)
+
     found = {
         "begin": _begin_tokens(backend, config, named),
-        "end": named.get("eos_token"),
+        "end": end,
         "chat_template": _chat_template(config, companion("chat_template.jinja")),
         "named": named,
-        "generation": {
-            key: value
-            for key, value in generation.items()
-            if not key.startswith("_") and "version" not in key
-        },
+        "generation": generation,
     }
     checked: TokenizerSettings = check(TokenizerSettings, found, "its settings")
     return checked
+
+
+def _eos_ids(config: dict[str, Any]) -> list[int]:
+    """Return a config's eos_token_id, which may be one id or several, as a list."""
+    ids = config.get("eos_token_id")
+    return [i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int)]
 
 
 def _begin_tokens(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import re
+import unicodedata
 from collections import Counter
 
 from tokenizers import pre_tokenizers
@@ -35,6 +35,8 @@ class RoundTrip:
         if self._may_lose:
             decoded = self._tokenizer.backend.decode_batch(ids, skip_special_tokens=False)
             for text, back in zip(texts, decoded, strict=True):
+                if self._tokenizer.normalizes_to_nfc:  # That spells the same text another way.
+                    text = unicodedata.normalize("NFC", text)
                 if text != back:
                     self._lost += Counter(text.strip()) - Counter(back)
 
@@ -67,7 +69,7 @@ class RoundTrip:
 
 def _is_byte_level(tokenizer: Tokenizer) -> bool:
     """Return whether the tokenizer is a plain byte-level BPE, which can lose nothing."""
-    saved = json.loads(tokenizer.json)
+    saved = tokenizer.definition_apart_from_nfc()
     pre_tokenizer = saved["pre_tokenizer"] or {}
     *splits, last = pre_tokenizer.get("pretokenizers") or [pre_tokenizer]
     return (

@@ -17,6 +17,7 @@ from ivme_train.files import checksum
 END_OF_TEXT = "<|endoftext|>"
 END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 UNUSED_PREFIX = "<|unused_"  # Such tokens fill a vocabulary up to its size, and never occur.
+NFC = {"type": "NFC"}
 ANCHOR = "\0"  # No tokenizer merges this character with its neighbours.
 
 
@@ -41,10 +42,27 @@ class Tokenizer:
 
     json: str
     settings: TokenizerSettings = field(default_factory=TokenizerSettings)
+    # Whether text is brought to NFC first, for a model that was trained only on such text. It is no
+    # part of the hash, because it changes none of the tokens of that text.
+    composes: bool = False
 
     def with_settings(self, **changes: Any) -> Tokenizer:
         """Return a copy in which these settings are changed."""
-        return Tokenizer(self.json, replace(self.settings, **changes))
+        return replace(self, settings=replace(self.settings, **changes))
+
+    def for_new_run(self) -> Tokenizer:
+        """Return the tokenizer with `composes` written into the JSON that a run stores."""
+        return Tokenizer(self.backend.to_str(), self.settings) if self.composes else self
+
+    @functools.cached_property
+    def normalizes_to_nfc(self) -> bool:
+        """Whether the first thing that happens to a text is Unicode's NFC."""
+        return _normalizers(json.loads(self.backend.to_str()))[:1] == [NFC]
+
+    def definition_apart_from_nfc(self) -> dict[str, Any]:
+        """Return the tokenizer.json in a form that is equal for all that encode NFC text alike."""
+        saved = json.loads(self.backend.to_str())
+        return dict(saved, normalizer=[step for step in _normalizers(saved) if step != NFC])
 
     @property
     def backend(self) -> tokenizers.Tokenizer:
@@ -124,7 +142,7 @@ class Tokenizer:
 
     def new_backend(self, reads_special: bool) -> tokenizers.Tokenizer:
         """Return a new tokenizer of the library, which encodes text exactly as training does."""
-        backend = parse_backend(self.json)
+        backend = parse_backend(_with_nfc(self.json) if self.composes else self.json)
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
@@ -154,6 +172,20 @@ def parse_backend(text: str) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"not a valid tokenizer.json: {error}") from error
+
+
+def _normalizers(saved: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the steps of a tokenizer.json's normalizer."""
+    normalizer = saved.get("normalizer")
+    return list(normalizer.get("normalizers", [normalizer])) if normalizer else []
+
+
+def _with_nfc(text: str) -> str:
+    """Return a tokenizer.json whose normalizer begins with NFC."""
+    saved = json.loads(text)
+    steps = [NFC, *(step for step in _normalizers(saved) if step != NFC)]
+    saved["normalizer"] = NFC if len(steps) == 1 else {"type": "Sequence", "normalizers": steps}
+    return json.dumps(saved)
 
 
 def _end_token(backend: tokenizers.Tokenizer, settings: TokenizerSettings) -> str:
