@@ -70,6 +70,11 @@ counts: # of the training text's n-grams, which recipe=quick starts from
   fade_tokens: 1_200_000 # of training, or a quarter of an epoch if less, after which that share has halved
   sample_tokens: 8_388_608 # most training tokens that are counted
 
+repeats: # regularisation that starts after the first epoch; these values hold after 8, and double by 64
+  dropout: 0.0 # on top of model.dropout
+  body_decay: 0.0 # weight decay of the body's matrices, summed over an epoch's steps
+  table_decay: 0.0 # the same for the embedding and the head
+
 hydra:
   output_subdir: null # a run's folder holds its own config.yaml
   job:

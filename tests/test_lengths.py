@@ -29,7 +29,7 @@ import ivme_train
 from ivme_train.config.run import RunSpec
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
-from ivme_train.training.clock import fixed_if_due
+from ivme_train.training.clock import CLOSING_SECONDS, fixed_if_due
 from ivme_train.training.trainer import Trainer
 
 
@@ -77,7 +77,8 @@ def test_two_lengths_are_refused(cli, endless, run, two):
 def test_minutes_end_on_time_as_the_run_of_those_steps(cli, endless, a_second_a_step, shape):
     command = [*endless, shape, "minutes=0.8", "out=run"]
     shown, steps = cli(*command).out, summary("run")["steps"]
-    assert 0.9 * 48 <= a_second_a_step[0] <= 48 and f"steps={steps} " in shown
+    assert 0.9 * 48 <= a_second_a_step[0] <= 48
+    assert (f"steps={steps} " in shown) == (shape != "decay_frac=0")
     assert (saved("run")["steps"], saved("run")["minutes"]) == (steps, None)
     assert "done already" in cli(*command).out
     cli(*endless, shape, f"steps={steps}", "out=plain")
@@ -109,6 +110,36 @@ def test_minutes_leave_time_to_validate(cli, endless, a_second_a_step, monkeypat
     Path("val.txt").write_text(prose(6000, seed=1), encoding="utf-8")
     cli(*endless, *recipe, *sizes, "data.val_path=val.txt", "minutes=1", "out=run")
     assert 0.9 * 60 <= a_second_a_step[0] <= 60
+
+
+@pytest.mark.parametrize("minutes", [0.7, 0.85, 1])
+def test_at_a_constant_rate_minutes_end_within_3_percent(
+    cli, endless, a_second_a_step, monkeypatch, minutes
+):
+    """The machine slows down, and a validation takes a tenth of the time."""
+    step, score = Trainer.train_step, Trainer.score
+
+    def slowing(self, number):
+        a_second_a_step[0] -= 0.7 if number < 20 else 0.3
+        return step(self, number)
+
+    def slow_score(self):
+        a_second_a_step[0] += 6
+        return score(self)
+
+    monkeypatch.setattr(Trainer, "train_step", slowing)
+    monkeypatch.setattr(Trainer, "score", slow_score)
+    cli(*endless, "decay_frac=0", "eval_every=20", f"minutes={minutes}", "out=run")
+    assert a_second_a_step[0] + CLOSING_SECONDS == pytest.approx(60 * minutes, rel=0.03)
+
+
+def test_finish_ends_an_averaged_run_at_once(cli, endless, steps_taken, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "train_step", Trainer.train_step)
+        signal_during_step(9, signal.SIGINT)
+        cli(*endless, "decay_frac=0", "weight_average=true", "minutes=600", "out=run", code=130)
+    cli("resume", "run", "--finish")
+    assert (summary("run")["status"], len(steps_taken)) == ("done", 10)
 
 
 def test_minutes_count_over_all_resumes(cli, endless, a_second_a_step, monkeypatch):

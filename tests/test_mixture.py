@@ -77,7 +77,7 @@ def test_a_finished_run_anneals_again_on_a_new_source(cli, textless, steps_taken
     options = [*(o for o in textless if "vocab" not in o), "tokenizer.name=bytes"]
     cli(*options, "data.path=prose.txt", "out=run")
     added = "code:{path:code.py,weight:0,decay_weight:1}"
-    assert "weight:0" in cli("resume", "run", "data.sources={code:{path:code.py}}", code=2).err
+    assert "Add steps=" in cli("resume", "run", "data.sources={code:{path:code.py}}", code=2).err
     for change in (f"data.sources={{{added}}}", "data.sources.code.decay_weight=3"):
         steps_taken.clear()
         cli("resume", "run", change)

@@ -1,6 +1,7 @@
 """ivme-train plan, and the memory that planning counts."""
 
 import dataclasses
+import itertools
 import json
 import random
 from pathlib import Path
@@ -18,8 +19,11 @@ from ivme_train.model.size import forward_pass
 from ivme_train.planning import memory, this_machine
 from ivme_train.planning.resolve import choose_spec, resolve
 from ivme_train.planning.sources import Sources
+from ivme_train.runtime.cores import using_threads
 from ivme_train.runtime.machine import ANY_MACHINE, described_machine, peak_flops
+from ivme_train.training import scoring
 from ivme_train.training.replicas import divide_batch
+from ivme_train.training.scoring import Row, score_rows
 
 
 @pytest.fixture
@@ -161,6 +165,24 @@ def test_the_micro_batch_is_the_largest_halving_that_fits(small):
     rows = memory.largest_micro_batch(spec, machine)
     sizes = (dataclasses.replace(spec, micro_batch_size=n) for n in (rows, 2 * rows))
     assert [memory.peak_bytes(size, 1) <= 0.9 * 24e9 for size in sizes] == [True, False]
+
+
+def test_validation_needs_the_memory_that_the_plan_gives_it(small):
+    spec = spec_for(ANY_MACHINE, small, "model.context=128")
+    spec = dataclasses.replace(spec, model=dataclasses.replace(spec.model, vocab_size=8192))
+    model, rows = new_model(spec.model, 0), [(n, Row.of(range(129), True)) for n in range(4)]
+    with using_threads(1), torch.profiler.profile(profile_memory=True) as profile:
+        assert len(list(score_rows(model, rows))) == 4
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+    assert memory.validation_bytes(spec, 512) == pytest.approx(peak, rel=0.1)
+
+
+def test_a_cuda_graph_and_validation_share_no_memory(plan):
+    run = ["model=ivme_v3", "data.path=a.txt", "micro_batch_size=16", "machine=rtx4090"]
+    graph, eager = (plan(*run, f"cuda_graph={on}")["peak_memory_bytes"] for on in ("true", "false"))
+    logits = scoring.GPU_CHUNK_LOGITS * (2 + 4 + 4)
+    assert logits < graph - eager < 3 * logits
 
 
 def test_on_mps_no_product_sums_over_32767_tokens(small):

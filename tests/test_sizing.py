@@ -8,6 +8,8 @@ import torch
 import yaml
 from helpers import config_of, outcome, prose, summary
 
+from ivme_train.config.identity import differences
+from ivme_train.config.roles import Role
 from ivme_train.data.estimate import TextSize
 from ivme_train.events import Listener
 from ivme_train.model.build import new_model
@@ -17,6 +19,7 @@ from ivme_train.planning.cost import EAGER_OVERHEAD, LOGIT_BYTES, step_seconds
 from ivme_train.planning.sizing import sized
 from ivme_train.planning.sources import Sources
 from ivme_train.planning.this_machine import this_machine
+from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.machine import ANY_MACHINE, Machine, described_machine
 
 RUNTIME = ["device=cpu", "precision=fp32", "compile=false", "threads=1"]
@@ -45,20 +48,30 @@ def choose(monkeypatch):
 
 def test_the_model_grows_with_the_time_the_pace_and_the_text(choose):
     for chosen in (
-        [choose(f"minutes={minutes}") for minutes in (0.5, 10, 60)],
-        [choose("minutes=10", pace=pace) for pace in (1e10, 1e11, 6e11)],
+        [choose(f"minutes={minutes}") for minutes in (0.5, 20, 120)],
+        [choose("minutes=10", pace=pace) for pace in (1e10, 2e11, 1e12)],
         [choose("minutes=60", megabytes=size) for size in (0.04, 0.4, 100)],
-        [choose(f"tokens={tokens}") for tokens in (1e5, 2e6, 1e7)],
+        [choose(f"tokens={tokens}") for tokens in (1e5, 4e6, 2e7)],
     ):
         small, middle, large = (body_matrices(config.model) for config in chosen)
         assert small < middle < large
 
 
-def test_a_repeated_text_gets_regularisation_and_a_fresh_one_none(choose):
-    fresh, repeated = (choose("minutes=10", megabytes=size) for size in (1000, 0.4))
-    assert fresh.model.dropout == 0 < repeated.model.dropout and repeated.data.shift_windows
-    assert repeated.optim.muon.weight_decay > fresh.optim.muon.weight_decay
-    assert repeated.model.vocab_size < fresh.model.vocab_size
+def test_a_short_run_gets_the_settings_of_a_long_one_so_that_it_resumes_well(choose):
+    short, long = (choose(f"steps={steps}", megabytes=1.6) for steps in (75, 600))
+    assert differences(short, long, Role.DEFINES) == {} and short.repeats.dropout > 0
+
+
+def test_little_text_gets_a_small_vocabulary_and_all_of_its_time(choose):
+    plenty, little = (choose("minutes=10", megabytes=size) for size in (1000, 0.4))
+    assert little.model.vocab_size < plenty.model.vocab_size and little.most_epochs is None
+
+
+def test_a_model_that_its_run_has_outgrown_is_named(cli, small):
+    advice = "larger model would do clearly better"
+    assert advice not in cli(*small, "steps=6", "out=run").text
+    narrow = ["model.layers=1", "model.width=8", "model.ffn=8", "batch_size=16"]
+    assert advice in " ".join(cli(*small, *narrow, "steps=12", "out=narrow").text.split())
 
 
 def test_a_mixture_is_sized_for_the_text_that_its_weights_draw(choose, monkeypatch):
@@ -74,11 +87,9 @@ def test_a_mixture_is_sized_for_the_text_that_its_weights_draw(choose, monkeypat
     alone = choose("tokens=2e7", megabytes=1)
     sizes = {"a": TextSize(10**6, 1000), "b": TextSize(10**9, 1000)}
     monkeypatch.setattr(Sources, "measure", lambda *_: sizes)
-    assert mixed("weight:1", "weight:0").model == alone.model and alone.model.dropout > 0
-    assert mixed("weight:99", "weight:1").model.dropout > 0
-    assert mixed("weight:0,decay_weight:1", "weight:1,decay_weight:0").data.shift_windows
-    by_size = mixed("weight:null", "weight:null")
-    assert by_size.model.dropout == 0 and not by_size.data.shift_windows
+    assert mixed("weight:1", "weight:0").model == alone.model
+    mostly_small, by_size = mixed("weight:999", "weight:1"), mixed("weight:null", "weight:null")
+    assert mostly_small.model.width < by_size.model.width
 
 
 def test_a_gpu_gets_a_batch_that_fills_it_and_rates_to_match(choose):
@@ -101,17 +112,6 @@ def test_quick_keeps_its_soft_targets_for_as_long_as_they_teach(choose):
     assert choose("recipe=quick", "tokens=2e8", "device=cuda", "counts.neighbors=4").softmax_samples
 
 
-@pytest.mark.parametrize("megabytes", [2, 5, 20])
-def test_quick_regularises_from_the_first_epoch_and_its_rows_forget_within_one(choose, megabytes):
-    once, twice, often = (
-        choose("recipe=quick", f"epochs={epochs}", megabytes=megabytes) for epochs in (0.9, 2, 9)
-    )
-    assert once.model.dropout == 0 < twice.model.dropout < often.model.dropout
-    epoch_steps = 1e6 * megabytes / 4.3 / often.step_tokens
-    kept = (1 - often.adamw_lr * often.optim.adamw.weight_decay) ** epoch_steps
-    assert 1e-5 < kept < 0.02 and often.model.vocab_size >= 8192
-
-
 @pytest.mark.parametrize(
     ("overrides", "compiles"),
     [
@@ -126,16 +126,19 @@ def test_a_cpu_uses_its_kernels_however_short_the_run(monkeypatch, overrides, co
 
 
 def test_what_the_user_set_stays(choose):
-    given = {"model.width": 96, "batch_size": 16, "lr": 0.014, "model.dropout": 0}
+    given = {"model.width": 96, "batch_size": 16, "lr": 0.014, "optim.muon.weight_decay": 0.3}
     chosen = choose("minutes=600", *(f"{key}={value}" for key, value in given.items()), megabytes=1)
     assert {key: chosen.flat[key] for key in given} == given and chosen.model.ffn == 192
     assert choose("minutes=10", "model.heads=32").model.width % 64 == 0
 
 
-def test_auto_ends_as_plain_values_and_finishes_early_on_little_text(cli):
+def test_auto_says_its_choice_in_one_line_and_ends_as_plain_values(cli):
     Path("a.txt").write_text(prose(200), encoding="utf-8")
-    command = ["model=auto", "data.path=a.txt", "minutes=60", *RUNTIME, "out=run"]
-    assert "finish early" in cli(*command).out and "done already" in cli(*command).out
+    command = ["model=auto", "data.path=a.txt", "minutes=60", "most_epochs=9", *RUNTIME, "out=run"]
+    (line,) = (line for line in cli(*command).out.splitlines() if "model=auto chose" in line)
+    model = RunFolder(Path("run")).spec().model
+    assert f"width {model.width}," in line and line.endswith("parameters.") and len(line) < 100
+    assert "done already" in cli(*command).out
     text = Path("run/config.yaml").read_text()
     assert "auto" not in text.replace(str(Path.cwd()), "") and summary("run")["status"] == "done"
     assert yaml.safe_load(text)["steps"] == summary("run")["steps"]

@@ -17,6 +17,14 @@ counts:
   induction_head: true
   neighbors: 16
 
+data:
+  shift_windows: true
+
+repeats:
+  dropout: 0.13
+  body_decay: 0.3
+  table_decay: 2.5
+
 model:
   rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs
   pattern: ca

@@ -64,7 +64,10 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
         "decay_frac": (not wsd, "schedule=cosine decays over the whole run"),
         "schedule.decay_shape": (not wsd, "schedule=cosine has its own shape"),
         **{
-            f"data.sources.{name}.decay_weight": (not wsd, "schedule=cosine has no decay phase")
+            f"data.sources.{name}.decay_weight": (
+                not (wsd and config.decay_frac),
+                "this schedule has no decay phase, as wsd with decay_frac=0.2 would",
+            )
             for name in config.data.sources
         },
         "model.vocab_size": (config.tokenizer.name, "the given tokenizer decides it"),
@@ -83,6 +86,7 @@ def ignored_overrides(config: Config, overrides: Iterable[str]) -> list[str]:
             not config.counts.neighbors,
             "counts.neighbors=0 has no soft targets",
         ),
+        "repeats.dropout": (not config.model.is_ivme, "a model._target_ has its own dropout"),
         "most_epochs": (not config.minutes, "it limits only a length in minutes"),
         "eval_from": (not config.eval_every, "eval_every=null validates only at the end"),
         "data.val_fraction": (config.data.val_path, "data.val_path is the validation text"),

@@ -24,6 +24,7 @@ from ivme_train.config.counts import CountsConfig
 from ivme_train.config.data import DataConfig, TokenizerConfig
 from ivme_train.config.model import ModelConfig
 from ivme_train.config.optim import GroupRule, OptimConfig, ScheduleConfig
+from ivme_train.config.repeats import RepeatsConfig
 from ivme_train.config.roles import Role
 from ivme_train.config.watch import WatchConfig
 from ivme_train.errors import InputError
@@ -82,6 +83,7 @@ class Config(Section):
     tokenizer: TokenizerConfig
     watch: Annotated[WatchConfig, Role.FREE] = field(default_factory=WatchConfig)
     counts: CountsConfig = field(default_factory=CountsConfig)
+    repeats: RepeatsConfig = field(default_factory=RepeatsConfig)
 
     def __post_init__(self) -> None:
         lengths = [key for key in LENGTHS if getattr(self, key) is not None]

@@ -126,9 +126,10 @@ def _asks_for_nothing_more(config: Config, folder: RunFolder, earlier: Earlier) 
     final = folder.newest_whole(Listener())
     if not final or not is_done(folder, final):
         return False
-    has_same_sources = config.data.sources.keys() == earlier.spec.data.sources.keys()
-    is_changed = any(differences(spec, config, *THE_RUN) for spec in (earlier.spec, final.spec))
-    return has_same_sources and not is_changed
+    roles = (*THE_RUN, Role.LOCATION)
+    return not differences(earlier.spec, config, *roles) and not differences(
+        final.spec, config, *THE_RUN
+    )
 
 
 def _resolve_and_decide(
@@ -144,7 +145,7 @@ def _resolve_and_decide(
         raise InputError(
             f"batch_size={spec.batch_size} leaves a process idle. Use {processes} or more."
         )
-    start = decide(folder, spec, run.inputs, listener, options.trunks)
+    start = decide(folder, spec, run.inputs, listener, options.trunks, options.resuming)
     if start.kind == "fresh" and spec.init_from:  # the parent must still be there
         options.sources.parent(spec.init_from, listener, run.inputs.parent_sha256)
     set_up_seconds = time.monotonic() - options.started
@@ -244,6 +245,11 @@ def _announce_start(run: Run, world: World, listener: Listener) -> None:
     saved = run.folder.saved_spec()
     if start.trunk:
         listener.notice(f"Branching from {start.trunk.folder.path.name} at step {start.step:,}.")
+    elif start.has_more_text:
+        listener.notice(
+            f"The text has grown to {run.data.facts.train_tokens:,} tokens, and what was held out "
+            f"stays so: going on from step {start.step:,}.{_repeated_steps(run)}"
+        )
     elif saved and differences(saved, spec, Role.RATES):
         what = "schedule or the mixture" if spec.data.sources else "schedule"
         repeated = _repeated_steps(run)

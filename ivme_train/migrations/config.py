@@ -33,6 +33,9 @@ ADDED: dict[str, Any] = {
     "counts.init": False,
     "counts.induction_head": False,
     "counts.neighbors": 0,
+    "repeats.dropout": 0.0,
+    "repeats.body_decay": 0.0,
+    "repeats.table_decay": 0.0,
 }
 
 # Keys that are gone. If a value of one changed what a run learned, translate it in

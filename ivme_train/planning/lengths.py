@@ -160,16 +160,21 @@ def _first_validation(config: Config, tokens: TokenCounts) -> int:
 
 
 def finishing(saved: RunSpec, listener: Listener) -> Config:
-    """Return the config of `resume --finish`, whose decay starts at the newest checkpoint."""
+    """Return the config of `resume --finish`, which ends soon after the newest checkpoint."""
     config = saved.reopened()
     newest = RunFolder.of(saved).newest_whole(Listener())
     if not newest:
         raise InputError(
-            f"{saved.out} has no checkpoint to decay from. Resume it without --finish."
+            f"{saved.out} has no checkpoint to finish from. Resume it without --finish."
         )
     if saved.schedule.custom:
         raise InputError("--finish cannot reshape schedule.custom. Give a smaller steps= instead.")
     start = max(newest.step, saved.warmup)
+    if saved.weight_average and not schedule_of(saved).decay_frac:
+        # The average is a finished model at any step. One more step gives the run its ending.
+        steps = min(start + 1, saved.steps or start + 1)
+        listener.notice(f"Ending at step {steps:,}.")
+        return Config.of(config, steps=steps, minutes=None)
     if saved.schedule.name != "wsd" or schedule_of(saved).decay_start < start:
         listener.notice("The decay has begun already, and goes on as planned.")
         return config

@@ -13,6 +13,7 @@ from ivme_train.model.size import forward_pass, parameters
 from ivme_train.optim.muon import CPU_STACK_ELEMENTS, GPU_STACK_ELEMENTS
 from ivme_train.runtime.devices import DTYPES, LARGEST_KEPT_BYTES
 from ivme_train.runtime.machine import Machine
+from ivme_train.training import scoring
 from ivme_train.training.losses.cross_entropy import CPU_CHUNK_TOKENS, chunk_tokens
 from ivme_train.training.losses.sampled_softmax import span_tokens
 from ivme_train.training.replicas import divide_batch
@@ -79,11 +80,15 @@ def peak_bytes(spec: RunSpec, processes: int) -> int:
     activations = replicas * _activation_bytes(spec, rows * spec.seq_len)
     loss = replicas * _loss_bytes(spec, rows * spec.seq_len)
     copies = _update_bytes(spec)
+    validation = validation_bytes(spec, rows * spec.seq_len)
     if spec.device != "cpu":
-        return round(lasting + copies + activations + loss)
+        step = copies + activations + loss
+        # A CUDA graph keeps the step's memory in a pool of its own, which validation cannot use.
+        has_graph = spec.device == "cuda" and spec.cuda_graph and processes == 1
+        return round(lasting + (step + validation if has_graph else max(step, validation)))
 
-    # The host's memory also holds a checkpoint while it is written.
-    copies = max(copies, 2 * checkpoint_bytes(spec))
+    # Between steps, each thread validates a batch, or a checkpoint is written.
+    copies = max(copies, 2 * checkpoint_bytes(spec), spec.threads * validation)
     if replicas == 1:  # one thread reuses the memory that it has freed
         return round(lasting + max(copies, activations + loss))
     if FP32_BYTES * CPU_CHUNK_TOKENS * spec.model.vocab_size > LARGEST_KEPT_BYTES:
@@ -98,6 +103,21 @@ def checkpoint_bytes(spec: RunSpec) -> int:
     moments = 2 * count.total - (count.body if spec.optim.uses("muon") else 0)
     average = count.total if spec.weight_average else 0
     return FP32_BYTES * (count.total + average + moments)
+
+
+def validation_bytes(spec: RunSpec, micro_batch_tokens: int) -> int:
+    """Return what validating one batch needs: a chunk of logits, and one layer's activations."""
+    dtype, vocab_size = DTYPES[spec.precision], spec.model.vocab_size
+    forward = forward_pass(spec.model, dtype)
+    usual = scoring.BATCH_TOKENS.get(spec.device, scoring.GPU_BATCH_TOKENS)
+    tokens = max(spec.seq_len, min(micro_batch_tokens, usual))
+    most = scoring.CPU_CHUNK_LOGITS if spec.device == "cpu" else scoring.GPU_CHUNK_LOGITS
+    chunk = min(tokens, max(scoring.FEWEST_CHUNK_TOKENS, most // vocab_size))
+    # The logits and their log-softmax are in fp32. Mixed precision adds the product and the head.
+    logits = 2 * FP32_BYTES * chunk * vocab_size
+    if dtype != torch.float32:
+        logits += dtype.itemsize * vocab_size * (chunk + forward.width)
+    return logits + tokens * forward.saved_bytes // spec.model.layers
 
 
 def _update_bytes(spec: RunSpec) -> int:

@@ -1,4 +1,4 @@
-"""model=auto: the shape, batch and regularisation that suit a length, a text and a machine.
+"""model=auto: the shape, batch and rates that suit a length, a text and a machine.
 
 The width sets the whole shape. Each width gives a candidate, and the winner is the one whose
 tokens per parameter are nearest to the best number. docs/method.md states the rules.
@@ -15,7 +15,7 @@ from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.estimate import TextSize
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
-from ivme_train.planning.lengths import MANY_EPOCHS, exact_steps, steps_in_minutes
+from ivme_train.planning.lengths import exact_steps, steps_in_minutes
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.history import mean_shares
 from ivme_train.runtime.machine import Machine
@@ -32,6 +32,10 @@ REFERENCE_BATCH_TOKENS = 2048
 REFERENCE_TOKENS_PER_PARAMETER = 4.0
 TOKENS_PER_PARAMETER_EXPONENT = 0.25
 MOST_TOKENS_PER_PARAMETER = 12.0
+# A shorter run is sized for this many tokens. In the same time a narrower model does no better,
+# and it would hold the run back if that is resumed.
+FEWEST_TOKENS_TO_SIZE_FOR = 1.2e6
+CLEARLY_LARGER = 3  # times the parameters; nearer to the best size, scores hardly differ
 
 BATCH_EXPONENT = 0.383  # the best batch grows with this power of the tokens, as in nanochat
 GPU_BATCH_TOKENS = 65536  # for each device, which keep a large GPU busy
@@ -39,9 +43,7 @@ FEWEST_GPU_STEPS = 500  # a shorter run gets a smaller batch instead
 MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 
 MOST_FADES = 100  # a run of this many times counts.fade_tokens does without soft targets
-MOST_EPOCHS = 20
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
-SHORTEST_TIMESCALE = 50  # steps, in which weight decay makes the embedding and the head forget
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Candidate:
     tokens: float
     texts: list[Text]
 
+    def fresh_tokens(self, at_least: float = 0) -> float:
+        """Return how many new tokens would teach as much as the run's, or as `at_least` so many."""
+        tokens = max(self.tokens, at_least)
+        return sum(_fresh_tokens(tokens * text.share, text.tokens) for text in self.texts)
+
 
 def sized(config: Config, sources: Sources, listener: Listener, machine: Machine) -> Config:
     """Return the config with a value for each key that the user has left to model=auto."""
@@ -75,11 +82,27 @@ def sized(config: Config, sources: Sources, listener: Listener, machine: Machine
     if not shapes:
         raise InputError("model=auto finds no width that suits these heads. Set model.width too.")
     best = _best_candidate(shapes, lambda shape: _candidate(shape, drawn, machine))
-    chosen = _fill_open_keys(best.config, _rates_and_regularisation(best) | _objective(best))
-    listener.notice(
-        "model=auto chose " + " ".join(f"{key}={chosen.flat[key]}" for key in config.auto or ())
-    )
+    chosen = _fill_open_keys(best.config, _rates(best) | _objective(best))
+    listener.notice(_describe_choice(chosen))
     return Config.of(chosen, auto=None)
+
+
+def _describe_choice(config: Config) -> str:
+    from ivme_train.model.size import parameter_count  # which imports torch
+
+    model = config.model
+    return (
+        f"model=auto chose {model.layers} layers of width {model.width}, a vocabulary of "
+        f"{model.vocab_size:,} and {parameter_count(model) / 1e6:,.2f}M parameters."
+    )
+
+
+def is_clearly_too_small(spec: RunSpec, steps: int, train_tokens: dict[str, int]) -> bool:
+    """Return whether model=auto would give this many steps on this text a much larger model."""
+    shares = mean_shares(spec, train_tokens)
+    texts = [Text(train_tokens[name], share) for name, share in shares.items()]
+    fresh_tokens = Candidate(spec, steps * spec.step_tokens, texts).fresh_tokens()
+    return _log_shortfall(spec, fresh_tokens) > math.log(CLEARLY_LARGER)
 
 
 def sized_as_before(config: Config, saved: RunSpec) -> Config:
@@ -122,10 +145,8 @@ def _shapes(config: Config, text_bytes: float, vocab_size: int | None) -> Iterat
 def _candidate(config: Config, drawn: list[tuple[TextSize, float]], machine: Machine) -> Candidate:
     """Choose the batch for a shape, and work out how many tokens it would train on."""
     texts = [Text(size.tokens(config.model.vocab_size), share) for size, share in drawn]
-    # The cap on epochs ends a run in minutes at the source that is repeated most.
-    limiting = min if config.minutes else max
-    epoch_tokens = limiting(text.tokens / text.share for text in texts)
-    most_tokens = (config.most_epochs or MOST_EPOCHS) * epoch_tokens
+    # most_epochs ends a run in minutes at the source that is repeated most.
+    most_tokens = (config.most_epochs or math.inf) * min(t.tokens / t.share for t in texts)
     for _ in range(2):  # the batch follows from the tokens, and may change them
         if config.minutes:
             steps = steps_in_minutes(config, machine)
@@ -133,7 +154,9 @@ def _candidate(config: Config, drawn: list[tuple[TextSize, float]], machine: Mac
             steps = exact_steps(config, lambda: sum(text.tokens for text in texts))
         tokens = min(steps * config.step_tokens, most_tokens)
         if not config.steps:
-            batch_size = _batch_tokens(config, tokens, machine) // config.sequence_length
+            batch_size = (
+                _batch_tokens(Candidate(config, tokens, texts), machine) // config.sequence_length
+            )
             config = _fill_open_keys(config, {"batch_size": max(1, batch_size)})
     return Candidate(config, tokens, texts)
 
@@ -150,8 +173,10 @@ def _best_candidate(shapes: list[Config], candidate_of: Callable[[Config], Candi
     while low <= high:
         index = min(range(low, high + 1), key=lambda i: abs(shapes[i].model.width - width))
         candidate = candidate_of(shapes[index])
-        tried.append(candidate)
-        log_ratio = _log_tokens_per_parameter_over_best(candidate)
+        log_ratio = _log_shortfall(
+            candidate.config, candidate.fresh_tokens(FEWEST_TOKENS_TO_SIZE_FOR)
+        )
+        tried.append((abs(log_ratio), candidate))
         if log_ratio > 0:
             low = index + 1
         else:
@@ -159,20 +184,16 @@ def _best_candidate(shapes: list[Config], candidate_of: Callable[[Config], Candi
         # Parameters grow as the width cubed, and in a given time the tokens fall as fast.
         power = 6 if candidate.config.minutes else 3
         width = shapes[index].model.width * math.exp(log_ratio / power)
-    return min(tried, key=lambda candidate: abs(_log_tokens_per_parameter_over_best(candidate)))
+    return min(tried, key=lambda pair: pair[0])[1]
 
 
-def _log_tokens_per_parameter_over_best(candidate: Candidate) -> float:
-    """Return a number that is above 0 if the model is too small, and below 0 if it is too large."""
+def _log_shortfall(config: Config, fresh_tokens: float) -> float:
+    """Return the logarithm of the best number of parameters over the model's own."""
     from ivme_train.model.size import body_matrices  # which imports torch
 
-    tokens = sum(
-        _fresh_tokens(candidate.tokens * text.share, text.tokens) for text in candidate.texts
-    )
-    growth = (tokens / REFERENCE_TOKENS) ** TOKENS_PER_PARAMETER_EXPONENT
-    best = min(REFERENCE_TOKENS_PER_PARAMETER * growth, MOST_TOKENS_PER_PARAMETER)
-    tokens_per_parameter = tokens / body_matrices(candidate.config.model)
-    return math.log(tokens_per_parameter / best)
+    growth = (fresh_tokens / REFERENCE_TOKENS) ** TOKENS_PER_PARAMETER_EXPONENT
+    tokens_per_parameter = min(REFERENCE_TOKENS_PER_PARAMETER * growth, MOST_TOKENS_PER_PARAMETER)
+    return math.log(fresh_tokens / tokens_per_parameter / body_matrices(config.model))
 
 
 def _fresh_tokens(tokens: float, text_tokens: float) -> float:
@@ -183,61 +204,40 @@ def _fresh_tokens(tokens: float, text_tokens: float) -> float:
     return text_tokens * (1 + REPEATS_WORTH * (1 - math.exp(-repeats / REPEATS_WORTH)))
 
 
-def _batch_tokens(config: Config, tokens: float, machine: Machine) -> int:
+def _batch_tokens(candidate: Candidate, machine: Machine) -> int:
     """Return the tokens in a batch. On a GPU a small one takes as long as one that fills it."""
-    best = _best_batch_tokens(tokens)
-    if config.device == "cpu":
+    best = _best_batch_tokens(candidate)
+    if candidate.config.device == "cpu":
         return best
-    filling = min(machine.devices * GPU_BATCH_TOKENS, tokens / FEWEST_GPU_STEPS)
-    return max(best, _nearest_power_of_two(filling))
+    # A small text must still make several batches.
+    most = min(candidate.tokens, 2 * candidate.fresh_tokens()) / FEWEST_GPU_STEPS
+    return max(best, _nearest_power_of_two(min(machine.devices * GPU_BATCH_TOKENS, most)))
 
 
-def _best_batch_tokens(tokens: float) -> int:
-    """Return the batch that learns most from so many tokens."""
-    growth = max(1, tokens / REFERENCE_TOKENS) ** BATCH_EXPONENT
+def _best_batch_tokens(candidate: Candidate) -> int:
+    """Return the batch that learns most from the run's tokens."""
+    growth = max(1, candidate.fresh_tokens() / REFERENCE_TOKENS) ** BATCH_EXPONENT
     return _nearest_power_of_two(REFERENCE_BATCH_TOKENS * growth)
 
 
-def _rates_and_regularisation(candidate: Candidate) -> dict[str, Any]:
+def _rates(candidate: Candidate) -> dict[str, Any]:
     """Scale the recipe's rates and weight decay from the reference run to this one."""
-    config, tokens, optim = candidate.config, candidate.tokens, candidate.config.optim
+    config, optim = candidate.config, candidate.config.optim
 
     # AdamW's rates fall with the width. A batch that is larger only to fill a GPU raises all rates
     # by its root (arXiv:2205.10287).
     narrowness = REFERENCE_WIDTH / max(config.model.width, REFERENCE_WIDTH)
-    filling = 1 if config.device == "cpu" else config.step_tokens / _best_batch_tokens(tokens)
+    filling = 1 if config.device == "cpu" else config.step_tokens / _best_batch_tokens(candidate)
     growth = min(MOST_RATE_GROWTH, max(1, filling) ** 0.5)
-    lr = config.lr * growth * (narrowness if optim.main == "adamw" else 1)
-    adamw_lr = config.adamw_lr and config.adamw_lr * growth * narrowness**0.5
-
-    # `epochs` is how often a typical token is seen, so that one small source does not decide all.
-    source_epochs = [tokens * text.share / text.tokens for text in candidate.texts]
-    shares = [text.share for text in candidate.texts]
-    epochs = math.prod(own**share for own, share in zip(source_epochs, shares, strict=True))
-    epoch_steps = tokens / epochs / config.step_tokens
-    repetition = math.log(min(max(1, epochs), MOST_EPOCHS), 8)  # 0 at one epoch, and 1 at eight
-
-    # The weight decay that suits a short run would hold a long one back. On repeated text it should
-    # make the body forget within about an epoch, and the rows of rare words sooner, since they
-    # memorise the text first.
-    shrinking = max(0.1, min(1, (REFERENCE_TOKENS / tokens) ** 0.5))
-    body_decay = repetition * min(1, 1 / (lr * epoch_steps))
-    table_decay = 0.4 * body_decay
-    if adamw_lr:
-        timescale = max(SHORTEST_TIMESCALE, epoch_steps / max(MANY_EPOCHS, epochs))
-        table_decay = 1 / (adamw_lr * timescale)
+    # The weight decay that suits a short run would hold a long one back.
+    shrinking = max(0.1, min(1, (REFERENCE_TOKENS / candidate.fresh_tokens()) ** 0.5))
     values = {
-        "lr": lr,
-        "adamw_lr": adamw_lr,
-        "optim.muon.weight_decay": max(optim.muon.weight_decay * shrinking, body_decay),
-        "optim.adamw.weight_decay": max(optim.adamw.weight_decay * shrinking, table_decay),
-        "model.dropout": 0.13 * repetition,
+        "lr": config.lr * growth * (narrowness if optim.main == "adamw" else 1),
+        "adamw_lr": config.adamw_lr and config.adamw_lr * growth * narrowness**0.5,
+        "optim.muon.weight_decay": optim.muon.weight_decay * shrinking,
+        "optim.adamw.weight_decay": optim.adamw.weight_decay * shrinking,
     }
-    return {
-        **{key: value and float(f"{value:.2g}") for key, value in values.items()},
-        "data.shift_windows": max(source_epochs) > 1,
-        "most_epochs": MOST_EPOCHS if config.minutes else None,
-    }
+    return {key: value and float(f"{value:.2g}") for key, value in values.items()}
 
 
 def _objective(candidate: Candidate) -> dict[str, Any]:
@@ -245,7 +245,7 @@ def _objective(candidate: Candidate) -> dict[str, Any]:
     config = candidate.config
     counts, vocab_size = config.counts, config.model.vocab_size
     is_users_choice = not {"counts.neighbors", "softmax_samples"} <= set(config.auto or ())
-    is_short = candidate.tokens < MOST_FADES * counts.fade_tokens
+    is_short = candidate.fresh_tokens() < MOST_FADES * counts.fade_tokens
     if counts.neighbors and (is_users_choice or is_short):
         return {"softmax_samples": max(config.softmax_samples or 0, vocab_size // 16)}
     sampling_pays = vocab_size > 1024 and config.device == "cpu"

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from ivme_train.config.run import RunSpec
 from ivme_train.planning.lengths import MANY_EPOCHS
+from ivme_train.planning.sizing import is_clearly_too_small
 from ivme_train.reporting.display import Display, validation_text
 from ivme_train.reporting.setup import bigram_score, overlap_words
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import schedule_of
 from ivme_train.runs.records import Summary
+from ivme_train.runs.run import Run
 from ivme_train.sweeps.comparison import NOISE
 from ivme_train.targets import is_built_in
 from ivme_train.text import command_line
@@ -41,6 +43,8 @@ def show_closing(display: Display, summary: Summary, sample: str | None) -> None
             display.notice("".join(f"  {line}\n" for line in lines), "italic")
         if summary["val_bpb"] is not None:
             _show_verdict(display, summary, folder)
+            if summary["best_step"] == summary["steps"]:
+                _show_if_too_small(display, display.run, summary["steps"])
     display.notice(f"Run folder: {folder.path}")
 
 
@@ -108,19 +112,36 @@ def _show_verdict(display: Display, summary: Summary, folder: RunFolder) -> None
         display.notice("Add text, or shorten the run." if epochs > 1 else "Try a lower lr.")
     elif not _has_learned(summary, folder) or summary["val_bpb"] >= min(earlier, default=math.inf):
         display.notice("The score has stopped improving. ivme-train tune looks for better rates.")
-    elif epochs > MANY_EPOCHS:
-        display.notice(
-            f"Still improving, but after {epochs:,.0f} epochs more text will help more than more "
-            "steps. Try the model:"
-        )
-        display.notice(sample, "bold")
     else:
-        steps = summary["steps"]
-        schedule = schedule_of(spec)
-        shared = schedule.shared_steps(schedule_of(RunSpec.of(spec, steps=2 * steps)))
-        repeated = steps - min(shared, schedule.decay_start)
-        display.notice(f"Still improving. To train on, which repeats the last {repeated:,} steps:")
-        display.notice(f"  {folder.resume_command}{_trust(folder)} steps={2 * steps}", "bold")
+        _show_how_to_go_on(display, summary["steps"], epochs, folder)
+
+
+def _show_how_to_go_on(display: Display, steps: int, epochs: float, folder: RunFolder) -> None:
+    """Give the command that trains on, and say if more text would do better."""
+    spec = folder.spec()
+    schedule = schedule_of(spec)
+    shared = schedule.shared_steps(schedule_of(RunSpec.of(spec, steps=2 * steps)))
+    repeated = steps - min(shared, schedule.decay_start)
+    cost = f", which repeats the last {repeated:,} steps" if repeated else ""
+    display.notice(f"Still improving. To train on{cost}:")
+    display.notice(f"  {folder.resume_command}{_trust(folder)} steps={2 * steps}", "bold")
+    if epochs > MANY_EPOCHS:
+        display.notice(
+            f"After {epochs:,.0f} epochs, more text will help more than more steps. Add it to "
+            "that command as data.path=[OLD,NEW]."
+        )
+
+
+def _show_if_too_small(display: Display, run: Run, steps: int) -> None:
+    """Say so if the run has outgrown its model."""
+    spec = run.spec
+    if spec.init_from or not spec.model.is_ivme:
+        return
+    if is_clearly_too_small(spec, steps, run.data.train_tokens):
+        display.notice(
+            "At this length a larger model would do clearly better. A new run with model=auto "
+            f"tokens={steps * spec.step_tokens} chooses one."
+        )
 
 
 def _has_learned(summary: Summary, folder: RunFolder) -> bool:

@@ -41,7 +41,7 @@ def show_data(terminal: Terminal, data: Dataset, spec: RunSpec, steps: int) -> N
             for line in lines:
                 show(f"{name}: {with_own_keys(line, name)}" if name else line)
     for name, repeats in mixture.epochs(steps).items():
-        if repeats > MANY_EPOCHS and (name or not spec.model.dropout):
+        if repeats > MANY_EPOCHS and (name or not (spec.model.dropout or spec.repeats.dropout)):
             what, fix = "the data", "Add text, shorten the run, or try model=auto"
             if name:
                 what, fix = f"the source {name}", "Add text, shorten the run, or lower its weight"

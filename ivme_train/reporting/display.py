@@ -104,12 +104,10 @@ class Display(Terminal):
 
     def length_fixed(self, spec: RunSpec) -> None:
         self._schedule, self._is_open = schedule_of(spec), False
-        self.notice(f"Chose steps={spec.steps} warmup={spec.warmup}. The decay begins.")
+        if self._schedule.decay_frac:
+            self.notice(f"Chose steps={spec.steps} warmup={spec.warmup}. The decay begins.")
         if self.run and self._schedule.end >= (self.run.most_steps or math.inf):
-            self.notice(
-                f"The run will finish early, after most_epochs={spec.most_epochs:g}: more time "
-                "would only overfit this text."
-            )
+            self.notice(f"The run will finish early, after most_epochs={spec.most_epochs:g}.")
         elif self._progress.step < max(3, spec.warmup):
             fix = (
                 "Raise minutes, or add compile=false."

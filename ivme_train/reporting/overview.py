@@ -114,7 +114,7 @@ def show_schedule(terminal: Terminal, run: Run) -> None:
     if spec.minutes:
         terminal.notice(
             f"Steps of {spec.batch_size} x {spec.seq_len} tokens: about {run.expected_steps:,} in "
-            f"minutes={spec.minutes:g}, with warmup={spec.warmup}. The run fixes steps as it goes."
+            f"minutes={spec.minutes:g}, with warmup={spec.warmup}."
         )
         return
     if custom := spec.schedule.custom:

@@ -69,6 +69,15 @@ class Inputs:
     # For each source of ready-made tokens, the name and the hash of each file. The fingerprint
     # covers only a sample of their tokens.
     shard_sha256: dict[str, list[list[str]]] = field(default_factory=dict)
+    val_digests: list[str] = field(default_factory=list)  # of each source's validation text
+    train_tokens: int | None = None
+
+    def grew_into(self, now: Inputs) -> bool:
+        """Return whether `now` has more training text, and still all of this validation text."""
+        if not (self.train_tokens and now.train_tokens and self.changed_text(now)):
+            return False
+        is_kept = set(self.val_digests) <= set(now.val_digests)
+        return is_kept and now.train_tokens > self.train_tokens
 
     def changed_text(self, other: Inputs) -> tuple[str, str] | None:
         """Return the first pair of fingerprints that should be equal and are not, or None."""
@@ -113,6 +122,8 @@ class Inputs:
             shard_sha256={
                 name: shard_hashes(source) for name, source in data.sources.items() if source.shards
             },
+            val_digests=sorted(source.facts.val_digest for source in data.sources.values()),
+            train_tokens=data.facts.train_tokens,
         )
 
     def parent_differs(self, other: Inputs) -> bool:

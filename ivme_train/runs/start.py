@@ -38,6 +38,7 @@ class Start:
     kind: Literal["done", "fresh", "resumed", "branched"]
     own: Origin | None = None  # The last of the folder's own checkpoints that still serves.
     trunk: Origin | None = None  # A later checkpoint of another run, which a branch starts from.
+    has_more_text: bool = False  # than the checkpoint was trained on
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -57,24 +58,37 @@ def decide(
     inputs: Inputs,
     listener: Listener,
     trunks: Sequence[RunFolder] = (),
+    resuming: bool = False,
 ) -> Start:
     """Find the latest checkpoint that serves `spec`, or refuse to mix two runs. Nothing is written.
 
     `spec` has been compared with config.yaml already. `trunks` are other runs, which may have taken
-    the same first steps.
+    the same first steps. A resume that names other files or another length may bring more text.
     """
     saved = folder.saved_spec()
     resumable = folder.newest_whole(listener)
     trained = folder.newest_with_weights(Listener())
+    has_more_text = False
     if saved and trained:  # config.yaml may have been edited since the checkpoint was saved.
         refuse_other_settings(folder, trained.spec, spec, (Role.DEFINES,))
-        refuse_other_inputs(trained, spec, inputs)
+        asks_for_more = resuming and bool(
+            differences(trained.spec, spec, Role.LOCATION, Role.RATES)
+        )
+        has_more_text = asks_for_more and trained.inputs.grew_into(inputs)
+        refuse_other_inputs(trained, spec, inputs, has_more_text)
         if latest_usable_step(trained.spec, saved) < trained.step:
             saved = trained.spec
+        if has_more_text:  # The steps so far stand, although their batches were others.
+            saved = RunSpec.of(saved, data=spec.data)
 
     own = None
     if saved and resumable:
         if is_done(folder, resumable) and not differences(saved, spec, Role.RATES):
+            if has_more_text:
+                raise InputError(
+                    "The run is done, so it needs a greater length to train on the new text. "
+                    f"Add steps={2 * resumable.step}."
+                )
             return Start("done", Origin(resumable, folder))
         limit = latest_usable_step(saved, spec)
         usable = resumable if resumable.step <= limit else folder.newest_whole(listener, limit)
@@ -83,7 +97,7 @@ def decide(
     trunk = _best_trunk(trunks, spec, inputs, own.checkpoint.step if own else 0, listener)
     if trunk:
         return Start("branched", own, trunk)
-    return Start("resumed", own) if own else Start("fresh")
+    return Start("resumed", own, has_more_text=has_more_text) if own else Start("fresh")
 
 
 def begin(start: Start, spec: RunSpec, inputs: Inputs, data: Dataset, listener: Listener) -> None:
@@ -116,7 +130,9 @@ def begin(start: Start, spec: RunSpec, inputs: Inputs, data: Dataset, listener: 
             folder.adopt_checkpoint(checkpoint, spec, inputs)
 
 
-def refuse_other_inputs(checkpoint: Checkpoint, spec: RunSpec, now: Inputs) -> None:
+def refuse_other_inputs(
+    checkpoint: Checkpoint, spec: RunSpec, now: Inputs, has_more_text: bool = False
+) -> None:
     """Raise InputError if the text or the parent's weights differ from the checkpoint's."""
     shard = checkpoint.inputs.changed_shard(now)
     if shard:
@@ -125,14 +141,15 @@ def refuse_other_inputs(checkpoint: Checkpoint, spec: RunSpec, now: Inputs) -> N
             "point data.path at the original, or choose another out=."
         )
     changed = checkpoint.inputs.changed_text(now)
-    if changed:
+    if changed and not has_more_text:
         before, after = changed
         moved = listed(differences(checkpoint.spec, spec, Role.LOCATION))
         raise InputError(
             f"The data has changed since this run began: its fingerprint was "
             f"{before[:12]} and is now {after[:12]}.{moved}\n"
             "Restore the text, point data.path at the original, or choose another out=."
-            + (" A source that joins for the decay needs weight:0." if spec.data.sources else "")
+            f" To add text, keep all of the old, and give {RunFolder.of(spec).resume_command} "
+            "a greater length."
         )
     if checkpoint.inputs.parent_differs(now):
         raise InputError(

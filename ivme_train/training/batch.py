@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.data.dataset import Dataset
+from ivme_train.model.dropout import draw_keys
 from ivme_train.model.protocol import Model
 from ivme_train.runs.history import mixture_of
 from ivme_train.runtime.devices import pinned
 from ivme_train.runtime.world import World
+from ivme_train.training.regularisation import regularisation_at
 
 IGNORE_INDEX = -1  # a target that is not scored
 
@@ -63,8 +65,7 @@ class Loader:
         self.mixture = mixture_of(spec, data)
         self._model = model
         self._prepare = prepare
-        self._seed = spec.seed
-        self._step_tokens = spec.step_tokens
+        self._spec = spec
         self._own_rows = world.share(spec.batch_size)
         # In conversations, the number of scored tokens depends on the other ranks' rows too.
         self._rows_to_read = range(spec.batch_size) if data.has_chats else self._own_rows
@@ -85,10 +86,27 @@ class Loader:
         inputs = {"ids": torch.from_numpy(ids)}
         if positions is not None:
             inputs["positions"] = torch.from_numpy(positions)
-        scored_tokens = self._step_tokens - int((targets == IGNORE_INDEX).sum())
+        scored_tokens = self._spec.step_tokens - int((targets == IGNORE_INDEX).sum())
         shared = {"scored_tokens": torch.tensor(scored_tokens, dtype=torch.float32)}
         batch = Batch(inputs, {"ids": torch.from_numpy(targets)}, shared)
         batch = batch.rows(slice(own.start - read.start, own.stop - read.start))
         batch = self._prepare(batch, step)
-        batch.inputs.update(self._model.step_inputs(self._seed, step, own, ids.shape[1]))
+        batch.inputs.update(self._model.step_inputs(self._spec.seed, step, own, ids.shape[1]))
+        self._add_regularisation(batch, step)
         return batch.map(lambda tensor: pinned(tensor.contiguous(), self._model.head.device))
+
+    def _add_regularisation(self, batch: Batch, step: int) -> None:
+        """Give the batch the dropout and the weight decay that the repeats so far call for."""
+        spec = self._spec
+        added = regularisation_at(step, spec.repeats, self.mixture)
+        # A CPU saves the work in the first epoch. On a GPU all steps need the same tensors.
+        if spec.device == "cpu" and not any(added):
+            return
+        if spec.repeats.body_decay or spec.repeats.table_decay:
+            batch.shared["repeat_decays"] = torch.tensor([added.body_decay, added.table_decay])
+        if spec.repeats.dropout and spec.model.is_ivme:
+            # It drops its share of what model.dropout leaves.
+            share = 1 - (1 - spec.model.dropout) * (1 - added.dropout)
+            config = replace(spec.model, dropout=share)
+            keys = draw_keys(config, spec.seq_len, spec.seed, step, self._own_rows)
+            batch.inputs["dropout_keys"] = keys

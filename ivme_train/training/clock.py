@@ -1,7 +1,8 @@
-"""A run's wall time, and the length that fits in `minutes`.
+"""A run's wall time, and where a run in `minutes` ends.
 
-Until the decay, no step depends on where the run ends. So the run trains with an open end, measures
-its pace, and fixes its length at the last moment.
+Until the decay, no step depends on where the run ends. So the run trains with an open end and
+measures its pace. At a constant rate it simply stops when its time is up. With a decay, it fixes
+its length at the last moment at which the decay can begin.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import validations_between
 from ivme_train.runs.run import Run
 
-CLOSING_SECONDS = 2.0  # the last checkpoint, the sample and the exit
+CLOSING_SECONDS = 1.0  # the last checkpoint, the sample and the exit
 
 
 class Clock:
@@ -32,16 +33,33 @@ class Clock:
         """The run's wall time so far."""
         return time.monotonic() - self._origin
 
+    def has_time_to_validate(self, minutes: float, progress: Progress) -> bool:
+        """Return whether a validation now would leave time for the final one."""
+        return self._seconds_left(minutes, progress) > self._validation_seconds(progress)
+
     def steps_that_fit(self, minutes: float, progress: Progress) -> int:
         """Return the length at which the run would use up its minutes, at its pace so far."""
-        run, timed = self._run, progress.timed_steps
-        pace = progress.timed_seconds / timed if timed else run.step_seconds
-        validation = self.validation_seconds or pace * run.steps_per_validation
-        left = max(0, 60 * minutes - self.seconds - CLOSING_SECONDS - validation)
-        most = progress.step + math.floor(left / pace)
-        validating = validation * validations_between(progress.step, most, run.spec)
-        more = math.floor((most - progress.step) * left / (left + validating or 1))
-        return min(progress.step + more, run.most_steps or most)
+        left = self._seconds_left(minutes, progress)
+        more = math.floor(left / self._pace(progress))
+        if more and schedule_of(self._run.spec).decay_frac:
+            # A decay cannot be cut short, so the validations during it are planned for.
+            count = validations_between(progress.step, progress.step + more, self._run.spec)
+            more = math.floor(more * left / (left + count * self._validation_seconds(progress)))
+        return min(progress.step + more, self._run.most_steps or progress.step + more)
+
+    def _seconds_left(self, minutes: float, progress: Progress) -> float:
+        """Return the time until the final validation must begin."""
+        closing = self._validation_seconds(progress) + CLOSING_SECONDS
+        return max(0, 60 * minutes - self.seconds - closing)
+
+    def _pace(self, progress: Progress) -> float:
+        """Return the seconds of a step: as measured, or as estimated until there are any."""
+        if progress.timed_steps:
+            return progress.timed_seconds / progress.timed_steps
+        return self._run.step_seconds
+
+    def _validation_seconds(self, progress: Progress) -> float:
+        return self.validation_seconds or self._pace(progress) * self._run.steps_per_validation
 
 
 def fixed_if_due(spec: RunSpec, step: int, steps_that_fit: int, ahead: int = 1) -> RunSpec | None:

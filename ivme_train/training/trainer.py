@@ -45,6 +45,7 @@ from ivme_train.training.listener import RunListener
 from ivme_train.training.loss_scale import LossScale
 from ivme_train.training.losses.objective import choose_objective
 from ivme_train.training.metrics import Metrics, StepMeter, StepResult
+from ivme_train.training.regularisation import RepeatDecay
 from ivme_train.training.validation import score_source, validation_record
 
 # On a GPU, the host queues steps for about this long before it reads their metrics.
@@ -112,6 +113,7 @@ class Trainer:
         self.optimizer.load_tensors(state.optimizer)
         state.weights, state.optimizer = {}, {}
 
+        self.repeat_decay = RepeatDecay(self.model, self.groups)
         self.gradients = Gradients(self.model, spec, world)
         self.objective = choose_objective(spec, self.model, run.data, self.gradients.compile)
         self.schedule = schedule_of(spec)
@@ -168,6 +170,8 @@ class Trainer:
         if self.spec.grad_clip:
             self.gradients.multiply((self.spec.grad_clip / grad_norm).clamp(max=1).float())
         rate = batch.shared.get("multiplier", multiplier)
+        if "repeat_decays" in batch.shared:
+            self.repeat_decay.apply(rate * batch.shared["repeat_decays"], skip)
         self.optimizer.step(step, rate, skip, meter.errors if meter else None)
         self.shards.share_weights()
         if self.average:
@@ -224,7 +228,7 @@ class Trainer:
                     return health.diagnosis(progress, self.groups, self.spec)
 
             step = progress.step
-            if step != self.spec.steps and validates_at(step, self.spec):
+            if step != self.spec.steps and validates_at(step, self.spec) and self._has_time():
                 self.validate()
             if step != self.spec.steps and watches_at(step, self.spec):
                 self.watch()
@@ -339,8 +343,15 @@ class Trainer:
         with self._as_result():
             self.checkpointer.save(self.spec, self.progress, weights_of(self.model), optimizer)
 
+    def _has_time(self) -> bool:
+        """Return whether a validation now lets the run end within its minutes."""
+        minutes = self.spec.minutes
+        if not minutes:
+            return True
+        return bool(self.world.broadcast(self.clock.has_time_to_validate(minutes, self.progress)))
+
     def _fix_length_if_due(self, minutes: float, ahead: int) -> None:
-        """Turn a length in minutes into steps, at the last moment before the decay must begin."""
+        """Turn a length in minutes into steps, at the last moment before it must decay or end."""
         fitting = self.world.broadcast(self.clock.steps_that_fit(minutes, self.progress))
         fixed = fixed_if_due(self.spec, self.progress.step, fitting, ahead)
         if not fixed:
@@ -349,7 +360,8 @@ class Trainer:
         self.schedule = schedule_of(fixed)
         # The decay may have a mixture of its own, so the batches depend on where it begins.
         self.loader = Loader(self.data, fixed, self.world, self.model, self.objective.prepare)
-        self.save()
+        if self.schedule.decay_frac:
+            self.save()
         self.world.from_leader(lambda: self.folder.write_spec(fixed))
         self.listener.length_fixed(fixed)
 
