@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import EVERY_OPTION, loud_model
 
 from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.cores import using_threads
 from ivme_train.training.fused import operations
 from ivme_train.training.fused.transformer import fused_forward
+from ivme_train.training.scoring import Row, score_rows
 
 pytestmark = pytest.mark.integration
 # No size is a multiple of a vector, of a group of rows or of a block of queries.
@@ -92,3 +94,15 @@ def test_the_model_traces_whole_for_a_gpus_compiler():
     exact = outputs_and_gradients(model, model.for_training(torch.float32, eager))
     traced = outputs_and_gradients(model, model.for_training(torch.float32, compile))
     assert worst_error(traced, exact) < 1e-4
+
+
+@pytest.mark.parametrize("options", [[], ["model.logit_softcap=2"]])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
+def test_fused_scoring_gives_the_models_losses(options, dtype, error):
+    model, ids = loud_model(*ODD, *options), torch.arange(150) * 7 % 320
+    ((_, found),) = score_rows(model, [(0, Row.of(ids, ids > 0))], dtype, fused=True)
+    exact = F.cross_entropy(model.double()(ids[None, :-1])[0], ids[1:], reduction="none")
+    assert abs(found.losses - exact.detach().numpy()).mean() < error
+    logits = torch.tensor([[0, 200, 0], [0, torch.nan, 0]], dtype=dtype)
+    far_off, broken = operations.token_losses(logits, torch.tensor([0, 0]))
+    assert far_off == 200 and broken.isnan()

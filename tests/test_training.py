@@ -13,6 +13,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.windows import Batches
 from ivme_train.model.build import new_model
 from ivme_train.runtime import devices
+from ivme_train.training.replicas import divide_batch
 
 
 def weights(run, step):
@@ -120,8 +121,12 @@ def test_dividing_the_batch_changes_no_mathematics(cli, small, trained, division
 
 def test_dividing_the_batch_changes_no_sample_or_mask(cli, small):
     cli(*small, *EVERY_LEVER, "out=whole")
-    cli(*small, *EVERY_LEVER, "threads=2", "micro_batch_size=2", "out=divided")
-    torch.testing.assert_close(weights("divided", 20), weights("whole", 20), atol=5e-3, rtol=0)
+    for rows in (2, 4):  # With 4, each replica has one micro-batch, and sparse gradients.
+        cli(*small, *EVERY_LEVER, "threads=2", f"micro_batch_size={rows}", f"out=by{rows}")
+        found = weights(f"by{rows}", 20)
+        torch.testing.assert_close(found, weights("whole", 20), atol=5e-3, rtol=0)
+        norms = ([r["grad_norm"] for r in records(run)] for run in (f"by{rows}", "whole"))
+        assert next(norms) == pytest.approx(next(norms), rel=1e-2)
 
 
 def test_logging_and_saving_do_not_change_the_weights(cli, small, trained):
@@ -207,3 +212,19 @@ def test_a_run_whose_compiler_fails_goes_on_eagerly_and_says_so(cli, small, trai
     assert cli(*small, "compile=true", "out=run").err.count("goes on in eager mode") == 1
     assert outcome("run") == outcome(trained) and summary("run")["hardware"]["compile"] is False
     assert "eager mode" not in cli("resume", "run", "steps=22").err
+
+
+@pytest.mark.parametrize(
+    ("settings", "threads", "replicas"),
+    [
+        ({}, 8, 8),
+        ({}, 11, 8),  # a prime number of cores
+        ({"batch_size": 4, "seq_len": 512}, 10, 4),
+        ({"batch_size": 256}, 32, 32),
+        ({"batch_size": 256, "model.width": 1024}, 32, 8),  # whose operations threads can share
+        ({"batch_size": 7}, 2, 1),
+    ],
+)
+def test_many_cores_get_many_replicas(settings, threads, replicas):
+    config = config_of("device=cpu", f"threads={threads}", "seq_len=256").changed(settings)
+    assert divide_batch(config, config.batch_size, 1)[0] == replicas

@@ -136,9 +136,8 @@ class Muon(torch.optim.Optimizer):
         with torch.no_grad(), in_float32(self):
             # On a CPU each thread takes whole stacks, and the costliest go first.
             stacks = sorted(self._stacks(), key=_stack_cost, reverse=True)
-            threads = torch.get_num_threads()
-            in_parallel = len(stacks) >= threads and all(weights[0].is_cpu for _, weights in stacks)
-            workers = threads if in_parallel else 1
+            on_cpu = all(weights[0].is_cpu for _, weights in stacks)
+            workers = min(len(stacks), torch.get_num_threads()) if on_cpu else 1
             map_on_cores(lambda stack: self._update(*stack, skip), stacks, workers)
         return loss
 

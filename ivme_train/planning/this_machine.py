@@ -31,7 +31,6 @@ from ivme_train.runtime.devices import (
 )
 from ivme_train.runtime.launch import local_process_count, process_count
 from ivme_train.runtime.machine import Machine
-from ivme_train.training.replicas import MAX_REPLICAS
 
 # The share of the measured rate that a GPU's step or a CPU's products reach. A GPU's is assumed.
 UTILISATION = {"cpu": (0.7, 1.0), "cuda": (0.15, 0.4), "mps": (0.15, 0.4)}
@@ -62,6 +61,7 @@ NARROW_MODEL = ModelConfig(
     xsa=False,
     init_std=0.02,
 )
+NARROW_REPLICAS = 4  # as many as recipe=quick has at most, with its four rows
 NARROW_SEQUENCES = 128
 
 
@@ -158,7 +158,7 @@ def activation_rate(threads: int) -> float:
 
     Norms, gates and sums are bound by memory, so their time does not follow from the FLOPs.
     """
-    models = [new_model(NARROW_MODEL, 0) for _ in range(min(threads, MAX_REPLICAS))]
+    models = [new_model(NARROW_MODEL, 0) for _ in range(min(threads, NARROW_REPLICAS))]
     ids = torch.zeros(NARROW_SEQUENCES, NARROW_MODEL.context, dtype=torch.int64)
 
     def step() -> None:

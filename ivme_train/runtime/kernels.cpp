@@ -331,4 +331,18 @@ void cross_entropy(int threads, index_t rows, index_t size, index_t count, const
   }
 }
 
+// ---- The logarithm of each row's sum of exponentials, for scoring. `logits` is [rows, size].
+
+void log_sum_exp(int threads, index_t rows, index_t size, const real* logits, float* results) {
+  PARALLEL_FOR for (index_t row = 0; row < rows; row++) {
+    const real* own = logits + row * size;
+    float highest = -INFINITY, total = 0;
+#pragma omp simd reduction(max : highest)
+    for (index_t v = 0; v < size; v++) highest = widen(own[v]) > highest ? widen(own[v]) : highest;
+#pragma omp simd reduction(+ : total)
+    for (index_t v = 0; v < size; v++) total += exponential(widen(own[v]) - highest);
+    results[row] = highest + std::log(total);
+  }
+}
+
 }  // extern "C"

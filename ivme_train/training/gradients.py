@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
+from ivme_train.model.transformer import Transformer
 from ivme_train.runtime.compiler import Compile, compiler_for, eager
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
@@ -37,6 +40,11 @@ class Gradients:
                 return fused_forward(replica, self._dtype)
             return replica.for_training(self._dtype, self.compile)
 
+        # A replica uses few rows of the embedding and the head, so it is quicker to pass on only
+        # those. Over several micro-batches, such lists of rows would keep growing.
+        self.sparse_tables = replicas > 1 and replicas * self.micro_batch_rows == sequences
+        if self.sparse_tables:
+            cast(Transformer, model).embed.sparse = True
         self._replicas = Replicas(model, replicas, forward_of)
         self._all_reduce = GradientAllReduce(model) if world.size > 1 else None
 

@@ -7,9 +7,11 @@ of its own. Replicas share their weights, but not their gradients.
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ivme_train.config.run import RunSpec
@@ -20,8 +22,13 @@ from ivme_train.runtime.devices import MPS_LONGEST_SUM
 T = TypeVar("T")
 Forward = Callable[..., Tensor]  # gives a replica's hidden states
 
-# Each replica needs its own gradients and its turn with Python's lock, so many do not pay.
-MAX_REPLICAS = 4
+# k threads that share every operation of one replica are taken to be k to this power times as fast.
+THREAD_SCALING = 0.6
+# A model has operations long enough for one more thread with each this much of its width.
+WIDTH_PER_THREAD = 256
+# Python runs one replica at a time. Its part of a pass takes about as long as the arithmetic for
+# this many tokens times the square of the width.
+PYTHON_WORK = 2**20
 # On a CPU, a micro-batch with a larger residual stream costs memory and gains no speed.
 CPU_MICRO_BATCH_ELEMENTS = 2**18
 
@@ -34,13 +41,24 @@ def divide_batch(spec: RunSpec, sequences: int, processes: int) -> tuple[int, in
     if spec.device != "cpu":
         return 1, at_once
     threads = spec.threads
-    most = min(MAX_REPLICAS, at_once) if processes == 1 and not spec.model._target_ else 1
-    replicas = max(n for n in range(1, most + 1) if threads % n == 0 and sequences % n == 0)
+    replicas = 1
+    if processes == 1 and not spec.model._target_:
+        replicas = _fastest_count(spec, sequences, at_once)
     fits = CPU_MICRO_BATCH_ELEMENTS * (threads // replicas) // (spec.seq_len * spec.model.width)
     limit = max(1, min(at_once // replicas, fits))
     # Equal micro-batches let the matrix libraries reuse their plans.
     even = max(n for n in range(1, limit + 1) if sequences // replicas % n == 0)
     return replicas, even if 2 * even >= limit else limit
+
+
+def _fastest_count(spec: RunSpec, sequences: int, at_once: int) -> int:
+    """Return the number of replicas that uses the threads best. They get equal shares of rows."""
+    width = spec.model.width
+    # n replicas each compute for work / n while Python takes n, so the root of the work is best.
+    work = sequences * spec.seq_len * width**2 // PYTHON_WORK
+    most = min(at_once, max(2, math.isqrt(work)), spec.threads // max(1, width // WIDTH_PER_THREAD))
+    counts = [count for count in range(1, max(1, most) + 1) if sequences % count == 0]
+    return max(counts, key=lambda count: count * (spec.threads // count) ** THREAD_SCALING)
 
 
 class Replicas:
@@ -63,10 +81,11 @@ class Replicas:
         return [results[index] for index in range(count)]
 
     def sum_gradients(self) -> None:
-        """Add the copies' gradients to the model's, in a fixed order so that the sum repeats."""
-        model = self._models[0]
-        for replica in self._models[1:]:
-            for total, part in zip(model.parameters(), replica.parameters(), strict=True):
+        """Give the model the dense sum of all gradients, in a fixed order so that it repeats."""
+        for total, *parts in zip(*(own.parameters() for own in self._models), strict=True):
+            if total.grad is not None and total.grad.is_sparse:
+                total.grad = torch.zeros_like(total).add_(total.grad)
+            for part in parts:
                 if total.grad is not None and part.grad is not None:
                     total.grad += part.grad
                 part.grad = None

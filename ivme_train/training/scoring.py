@@ -17,6 +17,8 @@ from torch import Tensor
 from ivme_train.model.protocol import Model
 from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.cores import map_on_cores
+from ivme_train.training.fused import operations
+from ivme_train.training.fused.transformer import fused_forward
 
 BATCH_TOKENS = {"cpu": 2**10, "mps": 2**12}
 GPU_BATCH_TOKENS = 2**14
@@ -56,8 +58,11 @@ class RowScore(NamedTuple):
 
 
 class _Passes(NamedTuple):
+    """The three stages from token ids to losses."""
+
     hidden_states: Callable[[Tensor], Tensor]
     logits: Callable[[Tensor], Tensor]
+    token_losses: Callable[[Tensor, Tensor], Tensor]  # of the logits and the targets
 
 
 def windows(parts: Iterable[Row], size: int, stride: int) -> Iterator[Row]:
@@ -89,20 +94,19 @@ def score_rows(
     model: Model,
     rows: Iterable[tuple[Key, Row]],
     dtype: torch.dtype | None = None,
+    fused: bool = False,
     batch_tokens: int | None = None,
     check_greedy: bool = False,
 ) -> Iterator[tuple[Key, RowScore]]:
     """Yield each row's key and score, in the order of `rows`, which may be a stream of any length.
 
-    `dtype` is that of the matrix products, by default the model's own. `batch_tokens` lowers how
-    many tokens go through the model at once, for a device whose memory is mostly taken.
+    `dtype` is that of the matrix products, by default the model's own. `fused` uses the CPU's
+    kernels. `batch_tokens` lowers how many tokens go through the model at once, for a device whose
+    memory is mostly taken.
     """
     usual = BATCH_TOKENS.get(model.head.device.type, GPU_BATCH_TOKENS)
     room = min(usual, batch_tokens or usual)
-    if dtype is None or dtype == model.head.dtype:
-        passes = _Passes(model.hidden_states, model.logits)
-    else:
-        passes = _mixed_precision(model, dtype)
+    passes = _choose_passes(model, dtype or model.head.dtype, fused)
     for keys, group in _groups(rows):
         scores = _score_group(model, passes, group, room, check_greedy)
         yield from zip(keys, scores, strict=True)
@@ -123,15 +127,23 @@ def _groups(rows: Iterable[tuple[Key, Row]]) -> Iterator[tuple[list[Key], list[R
     yield keys, group
 
 
-def _mixed_precision(model: Model, dtype: torch.dtype) -> _Passes:
-    """Return the model's passes with their matrix products in `dtype`, as in training."""
+def _choose_passes(model: Model, dtype: torch.dtype, fused: bool) -> _Passes:
+    """Return the model's own passes, or those of training if it has another dtype or kernels."""
+    if dtype == model.head.dtype and not fused:
+        return _Passes(model.hidden_states, model.logits, _token_losses)
     head = model.head.detach().to(dtype)
 
     def logits(hidden: Tensor) -> Tensor:
-        plain = (hidden @ head.T).float()
-        return model.transform_logits(plain) if model.transform_logits else plain
+        plain = hidden @ head.T
+        return model.transform_logits(plain.float()) if model.transform_logits else plain
 
-    return _Passes(model.for_training(dtype, eager), logits)
+    if fused:
+        return _Passes(fused_forward(model, dtype), logits, operations.token_losses)
+    return _Passes(model.for_training(dtype, eager), logits, _token_losses)
+
+
+def _token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, reduction="none")
 
 
 def _score_group(
@@ -195,8 +207,8 @@ def _score_batch(
     size = max(FEWEST_CHUNK_TOKENS, chunk_logits // model.config.vocab_size)
     losses, hits = [], []
     for states, own in zip(hidden.split(size), targets.split(size), strict=True):
-        logits = passes.logits(states).float()
-        losses.append(F.cross_entropy(logits, own, reduction="none"))
+        logits = passes.logits(states)
+        losses.append(passes.token_losses(logits, own))
         hits.append(logits.argmax(-1) == own if check_greedy else torch.zeros_like(own))
 
     ends = np.cumsum(loss_mask[:, 1:].sum(1))[:-1]

@@ -115,7 +115,9 @@ class Trainer:
 
         self.repeat_decay = RepeatDecay(self.model, self.groups)
         self.gradients = Gradients(self.model, spec, world)
-        self.objective = choose_objective(spec, self.model, run.data, self.gradients.compile)
+        self.objective = choose_objective(
+            spec, self.model, run.data, self.gradients.compile, self.gradients.sparse_tables
+        )
         self.schedule = schedule_of(spec)
         self.loader = Loader(run.data, spec, world, self.model, self.objective.prepare)
         self.checkpointer = Checkpointer(run.folder, run.inputs, world, branch_points)
@@ -302,6 +304,7 @@ class Trainer:
             self.data.tokenizer,
             window=self.spec.seq_len,
             dtype=devices.DTYPES[self.spec.precision],
+            fused=self.spec.uses_cpu_kernels,
             batch_tokens=self.gradients.micro_batch_rows * self.spec.seq_len,
             world=self.world,
         )

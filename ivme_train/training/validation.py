@@ -75,6 +75,7 @@ def score_source(
     stride: int | None = None,
     *,
     dtype: torch.dtype | None = None,
+    fused: bool = False,
     batch_tokens: int | None = None,
     world: World | None = None,
     advance: Callable[[int], None] = lambda tokens: None,
@@ -82,7 +83,7 @@ def score_source(
     """Score a source's held-out text, in windows that by default do not overlap.
 
     The ranks of `world` take the windows in turn, and each gets the whole score. `advance` is told
-    of the tokens that are done. `dtype` and `batch_tokens` are as for `score_rows`.
+    of the tokens that are done. `dtype`, `fused` and `batch_tokens` are those of `score_rows`.
     """
     world = world or World()
     text_bytes = source.facts.val_bytes
@@ -102,7 +103,7 @@ def score_source(
             if number % world.size == world.rank:
                 yield blocks, row
 
-    for blocks, score in score_rows(model, own_rows(), dtype, batch_tokens):
+    for blocks, score in score_rows(model, own_rows(), dtype, fused, batch_tokens):
         block_nats += np.bincount(blocks, score.losses, count)
         advance(len(blocks))
     block_nats = np.array(world.sum_numbers(block_nats.tolist()))

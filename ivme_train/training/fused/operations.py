@@ -172,3 +172,12 @@ def cross_entropy(
     d_logits = logits  # which the kernel has overwritten
     d_head += d_logits.T @ hidden
     return losses, d_logits @ head
+
+
+def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the cross-entropy of each row of `logits` [N, V] for its target [N]."""
+    rows, size = logits.shape
+    chosen = logits.gather(1, targets[:, None])[:, 0]
+    log_totals = torch.empty(rows)
+    call("log_sum_exp", logits.dtype, rows, size, logits.contiguous(), log_totals)
+    return log_totals - chosen

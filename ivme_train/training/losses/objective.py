@@ -28,12 +28,14 @@ class Objective(Protocol):
         """Return a micro-batch's loss in nats, summed over its tokens. `hidden` is [B, T, C]."""
 
 
-def choose_objective(spec: RunSpec, model: Model, data: Dataset, compile: Compile) -> Objective:
-    """Return the loss that the run's settings ask for."""
+def choose_objective(
+    spec: RunSpec, model: Model, data: Dataset, compile: Compile, sparse: bool = False
+) -> Objective:
+    """Return the loss that the run asks for. `sparse` lets the head's gradient be sparse."""
     fused = spec.uses_cpu_kernels and not model.transform_logits
     if not spec.softmax_samples:
         return CrossEntropy(compile, fused)
     mixture = Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch=None)
     sample = training_sample(mixture, spec.counts.sample_tokens)
     ids, loss_mask = (torch.from_numpy(array).to(model.head.device) for array in sample)
-    return SampledSoftmax(ids, loss_mask, spec, fused)
+    return SampledSoftmax(ids, loss_mask, spec, fused, sparse)

@@ -40,11 +40,20 @@ def span_tokens(seq_len: int) -> int:
 class SampledSoftmax:
     """The sampled loss, as an `Objective`."""
 
-    def __init__(self, ids: Tensor, loss_mask: Tensor, config: Config, fused: bool = False) -> None:
+    def __init__(
+        self,
+        ids: Tensor,
+        loss_mask: Tensor,
+        config: Config,
+        fused: bool = False,
+        sparse: bool = False,
+    ) -> None:
         """`ids` is a sample of the training tokens, on the device that trains.
 
-        `fused` uses the CPU's kernel, which takes no transform of the logits.
+        `fused` uses the CPU's kernel, which takes no transform of the logits. With `sparse`, the
+        head's gradient lists only the candidates' rows.
         """
+        self._sparse = sparse
         self._compute = _fused_loss_and_gradients if fused else _loss_and_gradients
         vocab_size = config.model.vocab_size
         self._samples = config.softmax_samples or 0
@@ -94,7 +103,8 @@ class SampledSoftmax:
             loss_mask=loss_mask,
             transform=model.transform_logits,
         )
-        return with_gradients(compute, hidden, F.embedding(candidates, model.head))
+        head = F.embedding(candidates, model.head, sparse=self._sparse)
+        return with_gradients(compute, hidden, head)
 
     def targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the target tokens and their weights, [B, T, 1 + M]. The true token is first."""
