@@ -16,13 +16,16 @@ from helpers import config_of, read_json, summary, written
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.dataset import MaskedTokens
 from ivme_train.data.prepare import prepare
+from ivme_train.data.read.corpus import Piece
 from ivme_train.data.split import overlap
+from ivme_train.data.split.validation import without
 from ivme_train.data.texts import Texts
 from ivme_train.data.tokenize.chats import in_windows
 from ivme_train.data.tokenize.loading import load_tokenizer
 from ivme_train.data.tokenize.template import with_chatml
 from ivme_train.data.yardstick import bigram_bits_per_byte
 from ivme_train.events import Listener
+from ivme_train.runs.folder import RunFolder
 
 SURE_MATCH = 47  # letters
 
@@ -104,12 +107,46 @@ def test_short_records_and_conversations_are_known_by_their_whole_text():
         assert source.facts.overlap_bytes == 10 * size
 
 
+def test_tokens_are_compared_by_their_text():
+    seen, fresh = words(300, 0), words(100, 1)
+    encode = load_tokenizer("bytes").plain_ids
+    written("shards/train.bin", np.array(encode(f"{words(500, 2)} {seen}"), "<u2").tobytes())
+    written("shards/val.bin", np.array(encode(f"{fresh} {seen}"), "<u2").tobytes())
+    data = prepared("data.format=tokens", "data.path=shards")
+    assert text_of(data, "val") == fresh
+
+
 def test_a_reply_that_was_trained_on_is_left_out_whatever_the_question():
     replies = [words(30, number) for number in range(20)]
     written("train.jsonl", lines({"instruction": "Why?", "output": own} for own in replies[:15]))
     written("val.jsonl", lines({"instruction": "How?", "output": own} for own in replies[10:]))
     source = prepared("data.path=train.jsonl", "data.val_path=val.jsonl").sources[""]
     assert source.clean.facts.val_bytes == len("".join(replies[15:]).encode())
+
+
+def test_an_edited_copy_is_left_out_with_its_edits():
+    original = words(200, 0).split()
+    edited = [word if number % 14 else "changed" for number, word in enumerate(original)]
+    written("train.txt", " ".join(original))
+    written("val.jsonl", lines([" ".join(edited), words(50, 1)]))
+    source = prepared("data.path=train.txt", "data.val_path=val.jsonl").sources[""]
+    assert source.clean.facts.val_bytes == len(words(50, 1).encode())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_long_match_survives_in_any_patchwork_of_seen_and_new_text(seed):
+    rng, seen = random.Random(seed), words(600, -1)
+    training = [overlap.TrainingText("", 0, lambda: [Piece(seen, True)])]
+
+    def patch():
+        start = rng.randrange(len(seen))
+        copied = seen[start : start + rng.choice([20, 45, 60, 300])]
+        return rng.choice([copied, copied, "\n    ", "面包" * 9, words(rng.choice([1, 40]), start)])
+
+    pieces = [Piece("".join(patch() for _ in range(rng.randint(1, 9))), True) for _ in range(150)]
+    text = overlap.HeldOutText("", 0, lambda: pieces)
+    kept = list(without(pieces, overlap.find_overlap({"": text}, training, [""])[""]))
+    assert len(kept) > 30 and not runs_of(seen) & set().union(*(runs_of(p.text) for p in kept))
 
 
 def test_long_matches_are_found_in_a_text_too_large_to_index_whole(monkeypatch):
@@ -159,8 +196,6 @@ def finetune(cli, out, *overrides):
 
 
 def text_of_run(run, split):
-    from ivme_train.runs.folder import RunFolder
-
     folder = RunFolder(Path(run).absolute())
     config = folder.spec().data
     texts = Texts(config, Listener(), folder.held_out(config, Listener()))

@@ -241,7 +241,7 @@ def _explain_overlap(result: dict[str, Any], notes: Terminal) -> None:
     elif "clean_bytes" in result:
         rest = f"The score without them is on {result['clean_bytes']:,} bytes."
         notes.warning(
-            f"{overlap} of this text were trained on, which flatters the score. "
+            f"{overlap} of this text are also in the training text, which flatters the score. "
             + (rest if result["clean_bytes"] else "Nothing else is left to score.")
         )
     elif result.get("overlap_bytes"):

@@ -22,6 +22,9 @@ from ivme_train.config.roles import Role
 from ivme_train.config.run import Config, RunSpec
 from ivme_train.data.batch.sample import training_sample
 from ivme_train.data.dataset import Dataset
+from ivme_train.data.past_runs import parents_text
+from ivme_train.data.prepare import Encoder
+from ivme_train.data.texts import Texts
 from ivme_train.errors import InputError
 from ivme_train.events import Listener
 from ivme_train.inference.watch import Watcher
@@ -35,6 +38,7 @@ from ivme_train.runs.checkpoint import OPTIMIZER, WEIGHTS, Inputs, Progress
 from ivme_train.runs.claim import claim, output_path, refuse_foreign
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.history import mixture_of, rounding_changes
+from ivme_train.runs.lineage import lineage
 from ivme_train.runs.records import Record, Summary
 from ivme_train.runs.run import Run
 from ivme_train.runs.start import begin, decide, is_done
@@ -75,6 +79,9 @@ def launch(config: Config, listener: RunListener, options: Options) -> Summary:
             return prepared
         run, state = prepared
         run = world.everywhere(lambda: _with_local_tokens(run, listener, options))
+        run = world.everywhere(
+            lambda: _with_parents_text(run, listener) if world.is_leader else run
+        )
         watch = world.everywhere(lambda: _watcher(run, listener) if world.is_leader else None)
         if world.is_leader:
             _announce_start(run, world, listener)
@@ -229,6 +236,16 @@ def _with_local_tokens(run: Run, listener: Listener, options: Options) -> Run:
     if Inputs.of(data, run.spec.data).changed_text(run.inputs):
         raise InputError("The text here differs from rank 0's. Copy the same files here.")
     return dataclasses.replace(run, data=data)
+
+
+def _with_parents_text(run: Run, listener: Listener) -> Run:
+    """Add the held-out text of the run that this one is fine-tuned from, if it is at hand."""
+    spec, data = run.spec, run.data
+    for parent in lineage(spec.init_from, listener)[:1]:
+        texts = Texts(spec.data, listener, data.held_out)
+        encoder = Encoder(data.tokenizer, spec.seq_len, False, listener)
+        return dataclasses.replace(run, parents_text=parents_text(parent, data, texts, encoder))
+    return run
 
 
 def _watcher(run: Run, listener: Listener) -> Callable[[Model], Record] | None:

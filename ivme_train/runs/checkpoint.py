@@ -51,6 +51,7 @@ class Progress:
     wall_seconds: float = 0.0  # over all commands
     minutes: float | None = None  # the length that was asked for
     loss_scale: float = 2.0**16  # for fp16
+    parent_text_val_bpb: float | None = None  # of a parent run on its own held-out text
     parent_val_bpb: float | None = None  # of init_from's weights, before the first step
     repeatable: bool = False  # whether a fresh run of the same config would take the same steps
     nfc_text: bool = False  # whether the run's reader brought all text to Unicode's NFC

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ivme_train.config.run import RunSpec
-from ivme_train.data.dataset import Dataset
+from ivme_train.data.dataset import Dataset, Source
 from ivme_train.runs.checkpoint import Inputs
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runs.start import Start
@@ -35,6 +35,8 @@ class Run:
     step_seconds: float  # an estimate
     steps_per_validation: float  # an estimate of the steps that take as long as one validation
     start: Start = FRESH  # `launch` sets it once it has looked at the folder
+    # The held-out text of the run that this one is fine-tuned from. Only the leader has it.
+    parents_text: dict[str, Source] = field(default_factory=dict)
 
     @property
     def folder(self) -> RunFolder:

@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 
 from ivme_train.config.run import RunSpec
+from ivme_train.data.dataset import Source
+from ivme_train.data.yardstick import bigram_bits_per_byte
 from ivme_train.model.build import model_from_weights, weights_of
 from ivme_train.model.protocol import Model
 from ivme_train.optim import statistics
@@ -46,7 +48,7 @@ from ivme_train.training.loss_scale import LossScale
 from ivme_train.training.losses.objective import choose_objective
 from ivme_train.training.metrics import Metrics, StepMeter, StepResult
 from ivme_train.training.regularisation import RepeatDecay
-from ivme_train.training.validation import score_source, validation_record
+from ivme_train.training.validation import Score, score_source, validation_record
 
 # On a GPU, the host queues steps for about this long before it reads their metrics.
 SECONDS_AHEAD = 0.5
@@ -90,6 +92,7 @@ class Trainer:
     ) -> None:
         self.spec = spec = run.spec
         self.data = run.data
+        self._parents_text = run.parents_text
         self.folder = run.folder
         self.progress = state.progress
         self.device = device
@@ -216,6 +219,7 @@ class Trainer:
             scores = self.score()
             progress.parent_val_bpb = scores["val_bpb"]
             self.listener.scored_parent(scores)
+            progress.parent_text_val_bpb = self._bits_per_byte(self._parents_text, World())
 
         ahead = 1
         while progress.step != self.spec.steps:
@@ -256,7 +260,26 @@ class Trainer:
         if health.ended_badly(loss, progress, self.groups, self.data, self._last_loss, vocab_size):
             return health.diagnosis(progress, self.groups, self.spec)
         self.watch()
-        return {"status": "done"} | scores
+        return {"status": "done"} | scores | self._scores_to_compare()
+
+    def _scores_to_compare(self) -> Summary:
+        """Return what puts the final score in its place: a yardstick, and scores on other text."""
+        found: Summary = {}
+        sources = self.data.sources
+        if any(source.clean for source in sources.values()):
+            clean = {name: source.clean or source for name, source in sources.items()}
+            found["clean_val_bpb"] = self._bits_per_byte(clean, self.world)
+        if self.world.is_leader:
+            found["bigram_val_bpb"] = bigram_bits_per_byte(self.data, self.loader.mixture)
+        before = self.progress.parent_text_val_bpb
+        if before and self._parents_text:
+            after = self._bits_per_byte(self._parents_text, World())
+            found["parent_text"] = {"val_bpb": after, "parent_val_bpb": before}
+        return found
+
+    def _bits_per_byte(self, sources: dict[str, Source], world: World) -> float | None:
+        score: float | None = validation_record(self._score_sources(sources, world))["val_bpb"]
+        return score
 
     def _steps_until_due(self, most: int) -> range:
         """Return the next steps, up to the first after which the weights are scored or saved."""
@@ -298,6 +321,10 @@ class Trainer:
 
     def score(self) -> Record:
         """Return the model's scores on the held-out text."""
+        scores = self._score_sources(self.data.sources, self.world)
+        return validation_record(scores, self.loader.mixture, self.progress.step)
+
+    def _score_sources(self, sources: dict[str, Source], world: World) -> dict[str, Score]:
         score = functools.partial(
             score_source,
             self.model,
@@ -306,15 +333,14 @@ class Trainer:
             dtype=devices.DTYPES[self.spec.precision],
             fused=self.spec.uses_cpu_kernels,
             batch_tokens=self.gradients.micro_batch_rows * self.spec.seq_len,
-            world=self.world,
+            world=world,
         )
         self.model.eval()
         try:
             with self._as_result():
-                scores = {name: score(source) for name, source in self.data.sources.items()}
+                return {name: score(source) for name, source in sources.items()}
         finally:
             self.model.train()
-        return validation_record(scores, self.loader.mixture, self.progress.step)
 
     def validate(self) -> Record:
         """Score the model, log its scores, and keep its weights if they are the best so far."""
