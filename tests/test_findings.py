@@ -132,3 +132,12 @@ def test_a_statistic_out_of_its_healthy_range_is_marked(cli, small):
     console.print(group_table(stable["groups"], unhealthy(stable)))
     shown = console.export_text()
     assert shown.count("!") == 2 and "mlp update_ratio is low" in shown
+
+
+@pytest.mark.parametrize(("best", "is_named"), [(1.7, True), (2.0, False)])
+def test_an_overfitted_run_whose_best_weights_beat_the_winner_is_named(best, is_named):
+    entries = [
+        Entry(None, {"k": name}, "done", {"val_bpb": last, "best_val_bpb": low}, label=name)
+        for name, last, low in [("steady", 1.9, 1.9), ("overfitted", 2.1, best)]
+    ]
+    assert ("overfitted scored 1.7000" in " ".join(findings(rank(entries)))) == is_named

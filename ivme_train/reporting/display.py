@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ivme_train.config.run import RunSpec
 from ivme_train.model.size import flops_per_token
-from ivme_train.reporting.group_stats import COLUMNS, group_table
+from ivme_train.reporting.group_stats import COLUMNS, group_table, unhealthy
 from ivme_train.reporting.overview import show_overview
 from ivme_train.reporting.terminal import LiveOutput, Terminal, duration, number
 from ivme_train.reporting.trackers import Tracker, open_trackers
@@ -247,7 +247,8 @@ class Display(Terminal):
             )
         if self._progress.skipped_steps:
             parts.append(Text(f"skipped steps: {self._progress.skipped_steps:,}", "yellow"))
-        return Group(*parts, "", group_table(self._training.get("groups", {})))
+        table = group_table(self._training.get("groups", {}), unhealthy(self._training))
+        return Group(*parts, "", table)
 
 
 def validation_text(record: Record, when: str = "") -> str:

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ivme_train.reporting.setup import bigram_score
+from ivme_train.runs.entries import Entry
 from ivme_train.runs.ranking import Row
 from ivme_train.runs.sweep_index import TRIAL, UNTUNED, WINNER
 from ivme_train.sweeps.axes import is_length, is_number, is_size
-from ivme_train.sweeps.comparison import compare, is_tie
+from ivme_train.sweeps.comparison import NOISE, compare, is_tie
 
 TIES_NAMED = 3
 RATE_KEYS = ("lr", "lr_scale", "adamw_lr")
@@ -28,6 +29,7 @@ def findings(rows: list[Row]) -> Iterator[str]:
     if rows[0].mean is None:
         return
     yield from _against_bigrams(rows)
+    yield from _better_earlier(rows)
     if rows[0].entries[0].in_search and "run" not in rows[0].values:
         yield from _search_findings(rows)
         return
@@ -59,6 +61,25 @@ def _against_bigrams(rows: list[Row]) -> Iterator[str]:
     elif yardstick:
         beaten = f" It beats rank {_listed(worse)}." if worse else ""
         yield f"Counting bigrams scores {yardstick:.4f} on this text.{beaten}"
+
+
+def _better_earlier(rows: list[Row]) -> Iterator[str]:
+    """Point out a run that ended behind rank 1, but whose best weights are better than its best."""
+
+    def best_score(entry: Entry) -> float:
+        score = entry.summary.get("best_val_bpb")
+        return score if isinstance(score, float) else math.inf
+
+    done = [entry for row in rows for entry in row.entries if entry.val_bpb and not entry.is_trial]
+    if not done:
+        return
+    best = min(done, key=best_score)
+    to_beat = min(best_score(rows[0].entries[0]), best.val_bpb or 0)
+    if best_score(best) < to_beat - NOISE:
+        yield (
+            f"The ranking is by final score. Before it got worse, {best.label} scored "
+            f"{best_score(best):.4f}, and its own folder keeps those weights."
+        )
 
 
 def _ties(rows: list[Row]) -> Iterator[str]:
