@@ -5,9 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import records
+from helpers import records, summary, written
 from rich.console import Console
 
+from ivme_train.reporting.closing import show_closing
+from ivme_train.reporting.display import Display
 from ivme_train.reporting.findings import findings
 from ivme_train.reporting.group_stats import group_table, unhealthy
 from ivme_train.runs.entries import Entry
@@ -141,3 +143,31 @@ def test_an_overfitted_run_whose_best_weights_beat_the_winner_is_named(best, is_
         for name, last, low in [("steady", 1.9, 1.9), ("overfitted", 2.1, best)]
     ]
     assert ("overfitted scored 1.7000" in " ".join(findings(rank(entries)))) == is_named
+
+
+@pytest.mark.parametrize(
+    ("more", "says"),
+    [
+        ({"bigram_val_bpb": 0.5}, "worse than counting bigrams, which scores 0.5000"),
+        ({"bigram_val_bpb": 9.0}, "\nCounting bigrams scores 9.0000"),
+        (
+            {"data": {"overlap_bytes": 1200}},
+            "1,200 bytes that are also in the training text are left",
+        ),
+        ({"data": {"overlap_bytes": 9}, "clean_val_bpb": 3.5}, "The clean score is 3.5000"),
+        (
+            {"parent_text": {"val_bpb": 2.0, "parent_val_bpb": 1.8}},
+            "2.0000, where the parent scored 1.8",
+        ),
+        ({"val_bpb": None}, "No validation score"),
+    ],
+)
+def test_the_closing_lines_say_what_a_score_means(trained, capsys, more, says):
+    capsys.readouterr()
+    show_closing(Display(), summary(trained) | more, None)
+    assert says in capsys.readouterr().out
+
+
+def test_a_sweep_with_nothing_to_score_is_refused(cli, small):
+    same = written("same.jsonl", '{"text": "the cat sat on the mat and the dog ran"}\n' * 99)
+    assert "data.val_path" in cli("-m", *small, f"data.path={same}", "lr=0.1,0.2", code=2).err
