@@ -59,6 +59,15 @@ def test_the_same_text_continues_a_run_and_other_text_changes_nothing(steps_take
     assert snapshot("run") == before
 
 
+def test_a_resume_adds_text_and_keeps_the_held_out_text():
+    first = ivme_train.train([*SHORT, "out=run"], data=TEXTS[:20], quiet=True)["data"]
+    for steps in (8, 9):  # Running the same cell again adds nothing.
+        grown = ivme_train.resume("run", {"steps": steps}, data=TEXTS[20:], quiet=True)["data"]
+        assert 1.3 < grown["train_tokens"] / first["train_tokens"] < 1.7
+        assert grown["val_digest"] == first["val_digest"]
+    assert ivme_train.resume("run", {"steps": 10}, quiet=True)["data"] == grown
+
+
 @pytest.mark.parametrize(
     ("data", "override", "says"),
     [

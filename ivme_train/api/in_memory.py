@@ -42,21 +42,40 @@ def stored_with_the_run(
         refuse_foreign(out, "run")
 
     with contextlib.ExitStack() as afterwards:
-        if config.dry_run:
-            folder = Path(afterwards.enter_context(tempfile.TemporaryDirectory()))
-        else:
-            folder = out
-            for missing in reversed([path for path in (out, *out.parents) if not path.exists()]):
-                afterwards.callback(_remove_if_empty, missing)
         overrides = [f"out={quoted(str(out))}"]
         for key, name, documents in (("path", "data", data), ("val_path", "val_data", val_data)):
             if documents is not None:
-                known = set(folder.glob("*"))
-                path = write_documents(documents, folder, name)
-                if path not in known:
-                    afterwards.callback(_remove_if_unused, path)
+                path = afterwards.enter_context(_stored(documents, out, name, config.dry_run))
                 overrides.append(f"data.{key}={quoted(str(path))}")
         yield overrides
+
+
+@contextlib.contextmanager
+def with_more_text(config: Config, data: Documents | None) -> Iterator[Config]:
+    """Yield the config of a resumed run with these documents stored and added to its data.path."""
+    if data is None:
+        yield config
+        return
+    if not config.data.path:
+        raise InputError("data= adds to data.path, and this run has none. Use init_from instead.")
+    with _stored(data, output_path(config.out), "data", config.dry_run) as path:
+        yield config.changed({"data.path": list(dict.fromkeys([*config.data.path, str(path)]))})
+
+
+@contextlib.contextmanager
+def _stored(documents: Documents, folder: Path, name: str, dry_run: bool) -> Iterator[Path]:
+    """Yield a file with the documents. Afterwards, remove whatever is new and no run has taken."""
+    with contextlib.ExitStack() as afterwards:
+        if dry_run:
+            folder = Path(afterwards.enter_context(tempfile.TemporaryDirectory()))
+        for parent in reversed([folder, *folder.parents]):
+            if not parent.exists():
+                afterwards.callback(_remove_if_empty, parent)
+        known = set(folder.glob("*"))
+        path = write_documents(documents, folder, name)
+        if path not in known:
+            afterwards.callback(_remove_if_unused, path)
+        yield path
 
 
 def write_documents(documents: Documents, folder: Path, name: str) -> Path:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from ivme_train.api.in_memory import Documents, stored_with_the_run
+from ivme_train.api.in_memory import Documents, stored_with_the_run, with_more_text
 from ivme_train.api.overrides import Overrides, PathName, as_list, as_path
 from ivme_train.config.composer import Composer, changed
 from ivme_train.config.ignored import key_of
@@ -75,6 +75,7 @@ def resume(
     callback: Callback | None = None,
     quiet: bool = False,
     *,
+    data: Documents | None = None,
     finish: bool = False,
     trust: bool = False,
     started: float | None = None,
@@ -86,6 +87,7 @@ def resume(
         overrides: Changes to them, such as a greater `steps`.
         callback: Is called with each record of a run's log as it is written.
         quiet: Print nothing.
+        data: More text, which joins the run's own. It takes the forms that `train` does.
         finish: Decay now, and end soon.
         trust: Import the model, optimizers and schedule that the saved settings name.
         started: The `time.monotonic()` from which `minutes` count. By default it is now.
@@ -102,8 +104,8 @@ def resume(
     if is_sweep(path):
         from ivme_train.api.sweeps import resume_sweep
 
-        if callback:
-            raise InputError("A sweep takes no callback. Resume one job's folder instead.")
+        if callback or data is not None:
+            raise InputError("A sweep takes no callback or data. Resume one job's folder instead.")
         return resume_sweep(path, changes, trust, quiet)
 
     saved = RunFolder(path).spec()
@@ -114,7 +116,8 @@ def resume(
     if step:
         notes.notice("A run resumes from its newest checkpoint. init_from= starts from any other.")
     config = finishing(saved, notes) if finish else saved.reopened()
-    return _train_and_show(changed(config, changes), started, callback, quiet, resuming=True)
+    with with_more_text(changed(config, changes), data) as config:
+        return _train_and_show(config, started, callback, quiet, resuming=True)
 
 
 def _check_callback(callback: object) -> None:
