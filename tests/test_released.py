@@ -6,11 +6,13 @@ import re
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 import yaml
 from helpers import read_json, records, snapshot, summary
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 import ivme_train
 from ivme_train.cli.arguments import parse
@@ -28,6 +30,7 @@ SAME_STEPS += [
     for name in (
         *("default", "fast", "finetune", "chat", "minutes", "mixture"),
         *("on-prepared-text", "on-prepared-chats"),
+        *("on-folder", "on-shards", "with-val-path"),
     )
 ]
 # These use a sampled softmax, whose samples have changed.
@@ -125,7 +128,26 @@ def test_a_released_run_exports_to_the_same_logits(cli, name):
     torch.testing.assert_close(ours(ids), theirs(ids).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["format-1", "data-version-2/text", "52eb3b9/chat"])
+@pytest.mark.parametrize("name", ["format-1", "52eb3b9/quick"])
+def test_a_released_run_exports_to_gguf(cli, name):
+    run = copied(name)
+    cli("export", run, "--step", 8, "--format", "gguf", "--out", "a.gguf")
+    stored = load_file(run / "checkpoints/step-00000008/model.safetensors")["embed.weight"]
+    exported = {tensor.name: tensor.data for tensor in gguf.GGUFReader("a.gguf").tensors}
+    assert (exported["token_embd.weight"] == stored.half().numpy()).all()
+
+
+def test_a_released_run_gives_decomposed_text_the_ids_that_it_was_trained_on(cli):
+    from transformers import AutoTokenizer
+
+    run = copied("52eb3b9/on-folder")
+    trained_on = Tokenizer.from_file(str(run / "tokenizer.json")).encode("caf\u00e9").ids
+    cli("export", run, "--format", "hf", "--out", "hf")
+    assert AutoTokenizer.from_pretrained("hf")("cafe\u0301").input_ids == trained_on
+    assert ivme_train.load(run, step=8)[1].encode("cafe\u0301").ids == trained_on
+
+
+@pytest.mark.parametrize("name", ["format-1", "52eb3b9/chat", "52eb3b9/on-shards"])
 def test_a_migrated_run_keeps_its_held_out_text_through_later_resumes(cli, monkeypatch, name):
     run = copied(name)
     resume(cli, run)
