@@ -224,6 +224,9 @@ def test_a_replayed_step_equals_a_launched_one(on_device, small, options):
         chats = (f'{{"instruction": "the cat {i}", "output": "sat on {i}"}}\n' for i in range(40))
         path = written("chats.jsonl", "".join(chats))
         options = [*options[:-1], "model.dropout=0.1", f"data.path={path}"]
+    else:
+        variants = ["coefficients=polar_express", "cautious_decay=true", "momentum_warmup=5"]
+        options = [*options, *(f"optim.muon.{variant}" for variant in variants)]
     options = [*small, *TAPED, *options]
     on_device(counted, [*options, "out=launched"])
     assert on_device(replayed, [*options, "out=run"]) == (6, 0)

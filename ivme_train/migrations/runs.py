@@ -7,20 +7,16 @@ from typing import Any
 
 from ivme_train.migrations.config import migrate_config
 
-# What the first release did not record about a run's inputs. None stands for "unknown".
-_ADDED_INPUTS = ("tokenizer_sha256", "parent_sha256", "source_fingerprints", "has_chats")
-
 
 def migrate_checkpoint(state: dict[str, Any], version: int) -> dict[str, Any]:
-    """Return the content of a checkpoint's state.json in today's form."""
+    """Return the content of a checkpoint's state.json in today's form.
+
+    A counter or a hash that it lacks takes its default in Progress or Inputs, which means unknown.
+    """
     if isinstance(state.get("config"), dict):
         state["config"] = migrate_config(state["config"], version)
-    state.setdefault("code_sha256", {})
-    state.setdefault("shard_sha256", {})
     if version == 1:
         state["from_earlier_release"] = True
-        for name in _ADDED_INPUTS:
-            state.setdefault(name, None)
         progress = state.get("progress", {})
         progress.setdefault("wall_seconds", progress.get("timed_seconds", 0.0))
         # These releases normalized all that they tokenized, and their tokenizers did not.

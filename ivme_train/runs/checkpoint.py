@@ -154,11 +154,12 @@ class Checkpoint:
             raise DamagedCheckpoint(f"{STATE} is missing, or fails its checksum")
         try:
             hashes = state["sha256"]
+            input_keys = [each.name for each in dataclasses.fields(Inputs)]
             return cls(
                 path=path,
                 spec=RunSpec.from_dict(state["config"]),
                 progress=Progress(**state["progress"]),
-                inputs=Inputs(**{key.name: state[key.name] for key in dataclasses.fields(Inputs)}),
+                inputs=Inputs(**{key: state[key] for key in input_keys if key in state}),
                 processes=state["processes"],
                 sha256={name: hashes[name] for name in (WEIGHTS, OPTIMIZER) if name in hashes},
                 from_earlier_release=state.get("from_earlier_release", False),
