@@ -105,6 +105,16 @@ def test_muon_hybrid_is_the_owners_recipe(beside):
     assert not [key for key in config.auto or () if key.endswith(("lr", "weight_decay"))]
 
 
+def test_the_docs_table_of_optimizers_is_true():
+    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    rows = page.partition("### Optimizers")[2].partition("###")[0].strip().splitlines()[4:]
+    assert len(rows) == len(list((ROOT / "conf/optim").glob("*.yaml")))
+    for name, _, *numbers in (row.split("|")[1:-1] for row in rows):
+        config = config_of(f"optim={name.strip(' `')}")
+        real = [config.lr, config.adamw_lr, config.schedule.default_warmup, config.decay_frac]
+        assert [float(number) if number.strip() else None for number in numbers] == real
+
+
 def test_the_default_is_the_tuned_hybrid_on_the_tiny_model():
     assert config_of() == config_of("optim=muon_tuned", "model=tiny", "steps=500")
 
