@@ -1,6 +1,5 @@
 """Models from transformers: as parents, and as models to score and sample."""
 
-import dataclasses
 import json
 import math
 import shutil
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import config_of, outcome, prose, read_json, summary, written
+from helpers import outcome, prose, read_json, summary, written
 from safetensors.torch import load_file, save_file
 
 import ivme_train
@@ -19,10 +18,7 @@ from ivme_train.hf.pretrained import open_pretrained
 from ivme_train.inference.models import open_model
 from ivme_train.inference.sampling import Sampling, generate
 from ivme_train.model.build import model_from_weights
-from ivme_train.planning.resolve import choose_spec
-from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
-from ivme_train.runtime.machine import ANY_MACHINE
 
 IDS = torch.arange(1, 41)[None]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 257}
@@ -207,14 +203,6 @@ def test_a_spare_token_beyond_the_embedding_changes_nothing(cli):
     assert cli("sample", "parent", "a <image>", "--length", 2).out.startswith("a <image>")
     change_json("tokenizer_config.json", eos_token="<image>")
     assert "<image> has the id 257" in cli("sample", "parent", code=2).err
-
-
-@pytest.mark.parametrize(("kind", "precision"), [("gemma3_text", "fp32"), ("gemma", "fp16")])
-def test_gemma_3_is_not_trained_in_fp16_by_default(kind, precision):
-    saved_parent(kind, **KINDS[kind])
-    config = config_of("init_from=parent", f"data.path={written('a.txt', prose(500))}", "steps=4")
-    without_bf16 = dataclasses.replace(ANY_MACHINE, device="cuda", precision="fp16")
-    assert choose_spec(config, Sources(), Listener(), without_bf16)[0].precision == precision
 
 
 def test_a_lora_adapter_is_named_as_one(cli, tiny_text):

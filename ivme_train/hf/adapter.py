@@ -208,8 +208,3 @@ def trainable_model(module: Any, config: ModelConfig) -> Model:
     """Return a loaded module as our Model, with its weights laid out for training."""
     _replace_conv1d(module)
     return TransformersModel(config, module=module)
-
-
-def overflows_fp16(config: ModelConfig) -> bool:
-    """Return whether this architecture's activations are known to exceed the range of fp16."""
-    return architecture(config) == "gemma3_text"

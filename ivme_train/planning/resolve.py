@@ -144,12 +144,6 @@ def choose_spec(
     model, tokenizer = _model_and_tokenizer(draft, sources, listener, earlier)
     seq_len = _sequence_length(draft, model, tokenizer, sources, listener, saved)
     draft = Config.of(draft, model=model, seq_len=seq_len, optim=_optim_for(model, draft.optim))
-    if config.precision == "auto" and draft.precision == "fp16" and not saved:
-        from ivme_train.hf.adapter import overflows_fp16
-
-        if overflows_fp16(model):
-            listener.notice("This architecture overflows in fp16, so the run uses fp32.")
-            draft = Config.of(draft, precision="fp32")
     micro_batch_size = draft.micro_batch_size
     if must_fit:
         from ivme_train.planning import memory
