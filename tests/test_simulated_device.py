@@ -211,12 +211,16 @@ def replayed(options, fault=None):
         return Tape.replays, str(warning.call_args_list).count("CUDA graph failed")
 
 
+VARIANTS = ["optim.muon={momentum_warmup:5,cautious_decay:true,coefficients:polar_express}"]
 TAPED = ["steps=7", "warmup=4", "log_every=3", "eval_every=4", "save_every=4"]
 
 
 @pytest.mark.parametrize(
     "options",
-    [["optim=muon_tuned", "precision=fp16"], ["recipe=quick", "softmax_samples=16", "chats"]],
+    [
+        ["optim=muon_tuned", "precision=fp16", *VARIANTS],
+        ["recipe=quick", "softmax_samples=16", "chats"],
+    ],
     ids=" ".join,
 )
 def test_a_replayed_step_equals_a_launched_one(on_device, small, options):
