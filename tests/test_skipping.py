@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from test_files import zipped
 
 from ivme_train import InputError
-from ivme_train.data.read.corpus import Corpus
+from ivme_train.data.read.corpus import SECRET_AS_TEXT, Corpus
 from ivme_train.data.read.listing import list_files
 from ivme_train.data.read.splits import find_splits
 from ivme_train.events import Listener
@@ -71,6 +71,18 @@ def test_every_skip_is_counted(cli):
     shown = cli("prepare", "tokenizer.name=bytes", "seq_len=8", "data.path=src").out
     for count in ("secrets: 2", "excludes: 1", "base64: 1", "password in them: 1", " 1 documents"):
         assert count in " ".join(shown.split())
+
+
+def test_score_counts_what_it_skips(cli, trained):
+    shown = cli("score", trained, folder("src", "a.txt id_rsa"))
+    assert len(shown.out.splitlines()) == 1 and "named as secrets: 1" in shown.err
+
+
+def test_skipped_shards_are_counted(cli):
+    ids = bytes(byte for letter in prose(400).encode() for byte in (letter, 0))
+    folder("ds", "", {"a.bin": ids, "test.bin": ids})
+    shown = cli("prepare", "tokenizer.name=bytes", "data.format=tokens", "data.path=ds").out
+    assert "files of the test split: 1" in shown
 
 
 def test_an_archive_is_screened_as_a_folder_is(read):
@@ -215,3 +227,4 @@ def test_an_old_run_still_reads_all_that_it_read(config):
     corpus = OldCorpus(old_listing(["all"], "data.path", config, 3), config, None, 3)
     expected = ["b.log", '{"cells": []}', TOKEN, "packed", "too", "id_rsa", "test.txt", "train.txt"]
     assert [piece.text for piece in corpus.pieces(999, int)] == expected
+    assert corpus.examples[SECRET_AS_TEXT].endswith("id_rsa")

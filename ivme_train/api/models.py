@@ -283,6 +283,8 @@ def score(
             count += 1
             if advance:
                 advance(record["bytes"])
+        for note in corpus.listing.notes():
+            notes.notice(note)
         for finding, times in corpus.findings.items():
             notes.notice(f"{finding}: {times:,} (first: {corpus.examples[finding]}).")
         if not count:

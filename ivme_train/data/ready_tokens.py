@@ -45,6 +45,9 @@ class ReadyTokens:
         self.size = end * TOKEN_BYTES
         self.conversations = 0
         self.has_val_files = bool(len(self.val))
+        self.notes = [
+            "Ready-made tokens: each file counts as a document, and the bytes are estimated."
+        ]
 
     def stretches(self, advance: Callable[[int], None]) -> Iterator[Stretch]:
         """Yield the tokens of the training files."""
@@ -69,12 +72,11 @@ class ReadyTokens:
             fingerprint=checksum([train.fingerprint(), val_digest]),
             val_digest=val_digest,
         )
-        note = "Ready-made tokens: each file counts as a document, and the bytes are estimated."
         return Source(
             self.train.shards[0].path.parent,
             dtype="",
             facts=facts,
-            notes=[note],
+            notes=list(self.notes),
             shards={"train": train, "val": val},
             text_sha256=self.sha256,
             passages=tuple(passages),

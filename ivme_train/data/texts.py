@@ -87,7 +87,10 @@ class Texts:
         """Return a source of ready-made tokens."""
 
         def open_source(reader: Reader) -> ReadyTokens:
-            return ReadyTokens(self.shard_files(name, reader), self.parts[name], tokenizer)
+            ready = ReadyTokens(self.shard_files(name, reader), self.parts[name], tokenizer)
+            training, _ = listings(self.parts[name], Listener(), self.named_paths, reader)
+            ready.notes += training.notes()
+            return ready
 
         return open_as_recorded(open_source, self.held_out)
 

@@ -24,7 +24,9 @@ DEEPEST_ARCHIVE = 2  # An archive in an archive is read, but none in that.
 UNANSWERED = "conversations without a reply to score"
 JSON_AS_TEXT = "Files that look like JSON lines were read as plain text. Add data.format=jsonl"
 ENCODED_AS_TEXT = "Mostly encoded data, such as base64, was read because you named its file"
-WARNINGS = (JSON_AS_TEXT, ENCODED_AS_TEXT)  # the findings that deserve more than a count
+SECRET_AS_TEXT = "A file that is named as a secret is part of the text, and a model can repeat it"
+# These findings deserve more than a count.
+WARNINGS = (JSON_AS_TEXT, ENCODED_AS_TEXT, SECRET_AS_TEXT)
 SCREENED_CHARS = 2**20  # A document is judged by this much of it.
 # Cutting between a word and the white space after it does not change a byte-level BPE's tokens.
 _WORD_ENDS = (re.compile(r".*\S(?= \S)", re.DOTALL), re.compile(r".*\S(?=[ \t\n])", re.DOTALL))
@@ -107,6 +109,8 @@ class Corpus:
         reader = self._reader(file, is_alone=is_named and len(self.listing.files) == 1)
         is_archive = reader.format in ("zip", "tar")
         if reader.format and not is_archive:
+            if screening.has_secret_name(file.name):
+                self._note(SECRET_AS_TEXT, file.name)
             yield from self._documents_to_read(reader, is_named)
             if reader.looks_like_json_lines():
                 self._note(JSON_AS_TEXT, file.name)

@@ -93,6 +93,13 @@ class Listing:
     validation: list[SourceFile] = field(default_factory=list)  # the data set's own split
     wanted_split: Split | None = None  # to take from archives and from records of several splits
 
+    def notes(self) -> list[str]:
+        """Return a line for each reason, with the count and the first of the files."""
+        return [
+            f"Skipped {reason}: {len(names):,} (first: {names[0]})."
+            for reason, names in self.skipped.items()
+        ]
+
     def leave_out(self, names: Collection[str], reason: str) -> None:
         """Skip the files with these names, unless that would leave none."""
         kept = [file for file in self.files if file.name not in names]

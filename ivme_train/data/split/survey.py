@@ -72,12 +72,12 @@ class Reading:
 
     def notes(self) -> list[str]:
         """Return a line for each kind of thing that was skipped or repaired."""
-        listed = {f"Skipped {kind}": names for kind, names in self.corpus.listing.skipped.items()}
-        counts = {kind: len(names) for kind, names in listed.items()} | self.survey.findings
-        examples = {kind: names[0] for kind, names in listed.items()} | self.survey.examples
-        for warning in WARNINGS:
-            counts.pop(warning, None)
-        return [f"{kind}: {n:,} (first: {examples[kind]})." for kind, n in counts.items()]
+        found = [
+            f"{finding}: {count:,} (first: {self.survey.examples[finding]})."
+            for finding, count in self.survey.findings.items()
+            if finding not in WARNINGS
+        ]
+        return self.corpus.listing.notes() + found
 
     def warnings(self) -> list[str]:
         """Return a line for each sign that the files were not read as the user meant."""
