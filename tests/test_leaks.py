@@ -180,6 +180,27 @@ def test_more_text_keeps_the_held_out_passages_and_stays_clear_of_them(kind):
     assert again.facts == grown.facts and again.held_out == grown.held_out
 
 
+@pytest.mark.parametrize(
+    "joining", ["path:copy.txt", "path:copy.txt,val_path:val.txt", "path:copy.bin,format:tokens"]
+)
+def test_a_source_that_joins_a_run_never_trains_on_what_is_scored(joining):
+    text, fresh = words(6000, 0), words(50, 1)
+    first = prepared(f"data.path={written('a.txt', text)}")
+    copy = text[: len(text) // 2] + words(9000, 2)
+    written("copy.txt", copy)
+    written("val.txt", fresh)
+    written("copy.bin", np.array(first.tokenizer.plain_ids(copy), "<u2").tobytes())
+    sources = f"data.sources={{main:{{path:a.txt}},new:{{{joining}}}}}"
+    data = prepared(sources, held_out=first.held_out)
+
+    assert not runs_of(text_of(data, "val")) & runs_of(text_of(data, "train"))
+    main, new = (data.sources[name].facts for name in ("main", "new"))
+    is_same_text = main.val_bytes == first.facts.val_bytes
+    assert is_same_text == (main.val_digest == first.facts.val_digest) == ("tokens" not in joining)
+    assert "val_path" not in joining or new.val_bytes == len(fresh.encode())
+    assert prepared(sources, held_out=data.held_out).facts == data.facts
+
+
 @pytest.fixture
 def train(cli, small):
     options = [option for option in small if not option.startswith(("data.path", "model.vocab"))]

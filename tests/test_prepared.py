@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,3 +92,11 @@ def test_the_published_mixture_runs_on_local_stand_ins(cli, small):
     assert rows == pytest.approx([46.67, 27.78, 8.89, 7.78, 5.56, 3.32], abs=1.5)
     estimate = estimate_sources(config_of("data=ivme_v3", *paths).data, 1e9)["dclm"]
     assert (estimate.text_bytes, estimate.download_bytes) == (os.path.getsize("dclm.txt"), 0)
+
+
+def test_preparing_does_not_wait_for_torch():
+    arguments = ["prepare", f"data.path={written('a.txt', prose(900))}", "tokenizer.name=bytes"]
+    run = f"import sys, ivme_train.cli.main as cli; code = cli.main({arguments})"
+    subprocess.run(
+        [sys.executable, "-c", f"{run}; exit(code or 'torch' in sys.modules)"], check=True
+    )

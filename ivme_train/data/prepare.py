@@ -25,7 +25,7 @@ from ivme_train.data.read.corpus import Piece
 from ivme_train.data.ready_tokens import tokens_as_text
 from ivme_train.data.split.division import carried_overlap, decide
 from ivme_train.data.split.overlap import TrainingText, merged
-from ivme_train.data.split.record import SourceRecord
+from ivme_train.data.split.record import SourceRecord, Span
 from ivme_train.data.split.validation import SplitText
 from ivme_train.data.texts import Texts, in_source
 from ivme_train.data.tokenize.chats import write_chats
@@ -193,13 +193,13 @@ def _without_overlap(
     tokenizer, sources, unchecked = encoder.tokenizer, dict(sources), {}
     for name, source in sources.items():
         recorded = records[name]
-        if recorded and recorded.text_sha256 != source.text_sha256:  # The text has grown.
-            carried = carried_overlap(recorded, source.passages)
-            sources[name] = dataclasses.replace(source, overlap=carried)
-        elif recorded:
-            overlap = source.overlap if recorded.overlap is None else recorded.overlap
+        if recorded:
+            overlap = _expected_overlap(recorded, source)
+            has_grown = recorded.text_sha256 != source.text_sha256
             sources[name] = dataclasses.replace(
-                source, overlap=overlap, scored_whole=recorded.scored_whole
+                source,
+                overlap=source.overlap if overlap is None else overlap,
+                scored_whole=recorded.scored_whole and not has_grown,
             )
         if (not recorded or sources[name].overlap is None) and has_val_text(source):
             unchecked[name] = as_held_out_text(source, tokenizer)
@@ -215,11 +215,44 @@ def _without_overlap(
 
     for name, source in sources.items():
         spans = merged([*(source.overlap or ()), *found.get(name, ())])
+        if name not in unchecked and has_val_text(source):
+            spans = merged(
+                [*spans, *_overlap_with_newcomers(name, sources, records, texts, encoder)]
+            )
         tokenize = functools.partial(encoder.encode_val_text, is_chat=source.is_chat)
         sources[name] = leave_out(source, spans, tokenizer, tokenize)
     for ancestor in ancestors:
         sources[name].warnings.extend(ancestor.warnings())
     return sources
+
+
+def _expected_overlap(recorded: SourceRecord, source: Source) -> tuple[Span, ...] | None:
+    """Return what a source must leave out to score the same text as its run has so far."""
+    if recorded.text_sha256 == source.text_sha256:
+        return recorded.overlap
+    return carried_overlap(recorded, source.passages)
+
+
+def _overlap_with_newcomers(
+    name: str,
+    sources: dict[str, Source],
+    records: dict[str, SourceRecord | None],
+    texts: Texts,
+    encoder: Encoder,
+) -> list[Span]:
+    """Return the spans of a recorded source's held-out text that newly added sources train on.
+
+    Between two texts there are none, since the new one holds its copies out. Tokens cannot.
+    """
+    newcomers = {}
+    for other, source in sources.items():
+        recorded = records[other]
+        is_new = not recorded or recorded.text_sha256 != source.text_sha256
+        if is_new and not (name in texts.split and other in texts.split):
+            newcomers[other] = source
+    held_out = {name: as_held_out_text(sources[name], encoder.tokenizer)}
+    training = training_texts(newcomers, texts, encoder.tokenizer)
+    return overlap_of(held_out, training, encoder.listener)[name]
 
 
 def training_texts(
@@ -238,7 +271,9 @@ def _with_hashes(
     source: Source, recorded: SourceRecord, texts: Texts, tokenizer: Tokenizer
 ) -> Source:
     """Give a source the hashes that its run knows it by, which another release may have made."""
-    facts, notes = dataclasses.replace(source.facts, val_digest=recorded.val_digest), source.notes
+    facts, notes = source.facts, source.notes
+    if source.scored_whole or source.overlap == _expected_overlap(recorded, source):
+        facts = dataclasses.replace(facts, val_digest=recorded.val_digest)
     has_own_tokenizer = texts.held_out and texts.held_out.tokenizer_sha256 == tokenizer.sha256
     is_same_text = recorded.text_sha256 == source.text_sha256
     if has_own_tokenizer and is_same_text and recorded.fingerprint != facts.fingerprint:

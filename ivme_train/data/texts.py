@@ -68,7 +68,7 @@ class Texts:
         ]
         for text in texts.values():
             is_new = not text.recorded or text.recorded.text_sha256 != text.sha256
-            if val_texts and is_new and not text.text.has_val_files:
+            if val_texts and is_new:
                 text.hold_out_copies(val_texts, self._listener)
         return texts
 

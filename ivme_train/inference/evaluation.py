@@ -102,7 +102,7 @@ def score_validation(
 
     held_out = {}
     for name, source in data.sources.items():
-        is_named = source.scored_whole and not source.passages
+        is_named = bool(texts.parts[name].val_path) or (source.scored_whole and not source.passages)
         content = as_held_out_text(source, data.tokenizer)
         held_out[name] = Text(content, source.is_chat, is_named, (source, data.tokenizer))
 

@@ -109,6 +109,20 @@ def resolve(
     )
 
 
+def resolve_data(
+    config: Config, listener: Listener, machine: Machine | None
+) -> tuple[RunSpec, Dataset, int]:
+    """Return only the spec, the tokens and the expected steps, for which torch is seldom needed."""
+    if machine is None:
+        run = resolve(config, Sources(), listener)
+        return run.spec, run.data, run.expected_steps
+    sources = Sources()
+    spec, tokenizer = choose_spec(config, sources, listener, machine)
+    data = sources.dataset(spec, tokenizer, listener)
+    _refuse_short_text(data, spec.seq_len)
+    return spec, data, lengths.expected_steps(spec, TokenCounts.of(data), machine)
+
+
 def choose_spec(
     config: Config,
     sources: Sources,

@@ -160,7 +160,10 @@ class SplitText:
 
     def pieces(self, on_bytes: Callable[[int], None]) -> Iterator[tuple[Piece, bool]]:
         """Yield all the text, and whether each piece of it is for validation."""
-        yield from divide(self.main.pieces(on_bytes), spans_of(self.passages))
+        for piece, is_held_out in divide(self.main.pieces(on_bytes), spans_of(self.passages)):
+            # Beside validation files, passages are only copies of another source's held-out text.
+            if not (is_held_out and self.text.has_val_files):
+                yield piece, is_held_out
         for reading in self.readings[1:]:
             yield from ((piece, True) for piece in reading.pieces(on_bytes))
 
