@@ -25,7 +25,7 @@ micro_batch_size: null # most sequences in memory at once; null is as many as fi
 seq_len: null # tokens per sequence; null is the model's context
 inherit_seq_len: false # makes that null the length that init_from's model was trained with
 grad_clip: 1.0 # limit on the global gradient norm; null turns it off
-softmax_samples: null # tokens scored in a step besides its targets; null is all of them
+softmax_samples: null # tokens that each 256 positions score besides their targets; null is all of them
 weight_average: false # true makes the model a running average of the weights, which needs no decay
 seed: 0 # for the first weights and the order of the data
 init_from: null # a run, or a Hugging Face name or folder, to start from

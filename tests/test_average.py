@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import outcome, read_json, records, summary
+from helpers import config_of, outcome, read_json, records, summary
 from safetensors.torch import load_file
 from test_distributed import on_ranks
 
@@ -35,6 +35,11 @@ def test_the_model_is_the_weighted_mean_of_the_steps_and_training_is_unchanged(c
     assert sum(blocks["bytes"]) == result["val_bytes"] and blocks == result["best_val_blocks"]
     bits = sum(blocks["nats"]) / math.log(2)
     assert bits / result["val_bytes"] == pytest.approx(result["val_bpb"], rel=1e-5)
+
+
+def test_the_optimizer_without_a_decay_brings_the_average():
+    config = config_of("optim=quick")
+    assert config.weight_average and config.decay_frac == 0
 
 
 def test_a_longer_run_repeats_no_step_and_ends_in_the_same_bits(cli, small, steps_taken):

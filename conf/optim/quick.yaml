@@ -5,7 +5,8 @@ defaults: [muon_tuned, _self_]
 
 lr: 0.009
 adamw_lr: 0.005
-decay_frac: 0.0 # a constant rate, since the recipe averages the weights
+decay_frac: 0.0 # a constant rate
+weight_average: true # which takes the place of a decay
 
 optim:
   muon:
