@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,22 @@ def test_bad_text_is_refused_and_leaves_no_trace(data, override, says):
     with pytest.raises(ivme_train.InputError, match=says):
         ivme_train.train([*SHORT, override], data=data)
     assert not snapshot(".")
+
+
+def test_a_class_from_a_notebooks_cell_is_a_target(monkeypatch):
+    calls = []
+
+    def update_scale(self, rows, cols, group):
+        calls.append((rows, cols))
+        return 0.5
+
+    members = {"update_scale": update_scale, "__module__": "__main__"}
+    halved = type("Halved", (ivme_train.Muon,), members)
+    monkeypatch.setattr(sys.modules["__main__"], "Halved", halved, raising=False)
+    named = from_mapping({"optim.muon._target_": halved, "out": "run"})
+    assert ivme_train.train([*SHORT, *named], data=TEXTS, quiet=True)["status"] == "done"
+    assert (64, 32) in calls
+    assert ivme_train.resume("run", {"steps": 7}, quiet=True, trust=True)["steps"] == 7
 
 
 def test_a_list_is_swept_unless_its_key_takes_a_list():

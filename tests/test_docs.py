@@ -1,5 +1,6 @@
 """Runs the `bash` and `python` blocks of the README and the docs, 50 times shorter."""
 
+import csv
 import json
 import math
 import os
@@ -8,6 +9,7 @@ import shlex
 import shutil
 import signal
 from pathlib import Path
+from statistics import fmean
 
 import gguf
 import pytest
@@ -131,6 +133,9 @@ def assert_did_its_job(words, shown, new_summaries):
     elif command == "report":
         page = Path(shown.split("Report: ")[1].strip()).read_text(encoding="utf-8")
         scores = [read_json(path)["val_bpb"] for path in Path(words[1]).rglob("summary.json")]
+        if (board := Path(words[1], "leaderboard.csv")).exists():  # It shows the seeds' mean.
+            lines = csv.DictReader(board.read_text(encoding="utf-8").splitlines())
+            scores = [fmean(float(line["val_bpb"]) for line in lines if line["rank"] == "1")]
         assert any(f"{score:.4f}" in page for score in scores)
     else:
         assert re.search(r"Tokens: [\d,]{3,} for training", shown)

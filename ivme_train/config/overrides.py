@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import inspect
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -108,6 +109,8 @@ def _as_hydra_value(value: Any) -> str:
     """Return a Python value in Hydra's syntax."""
     if isinstance(value, str | os.PathLike):
         return quoted(os.fspath(value))
+    if inspect.isclass(value) or inspect.isfunction(value):  # for a _target_
+        return quoted(f"{value.__module__}.{value.__qualname__}")
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_as_hydra_value, value))}]"
     return "null" if value is None else str(value).lower()
