@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
+import importlib.metadata
 import itertools
 import json
 import shutil
@@ -40,8 +40,8 @@ PROBE = "The 1984 cafe\u0301 didn't  open.\n\tif x >= 10: İz, \u09ac\u09bf\u09b
 
 def check_hf(trained: Trained, folder: Path, listener: Listener) -> None:
     """Raise unless transformers gives the run's token ids and logits from this folder."""
-    if not importlib.util.find_spec("transformers"):
-        listener.notice("The export was not checked, because transformers is not installed.")
+    if not _has_current_transformers():
+        listener.notice("The export was not checked, which needs transformers 5 or newer.")
         return
     text = _sample(trained)
     if trained.checkpoint.inputs.has_chats:  # The role markers must be read as markers.
@@ -97,6 +97,14 @@ def check_gguf(trained: Trained, path: Path, listener: Listener) -> None:
         return
     _compare_ids(trained, expected, their_ids, "llama.cpp")
     listener.notice("Checked: llama.cpp gives the same token ids.")
+
+
+def _has_current_transformers() -> bool:
+    """Return whether a transformers is installed that knows every architecture which we export."""
+    try:
+        return int(importlib.metadata.version("transformers").partition(".")[0]) >= 5
+    except importlib.metadata.PackageNotFoundError:
+        return False
 
 
 def _load_module(folder: Path) -> Any:

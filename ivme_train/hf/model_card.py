@@ -130,7 +130,7 @@ def _metadata(
         tags=["ivme-train"],
         datasets=datasets or None,
         base_model=spec.init_from if is_on_hub else None,
-        model_name=TITLE,
+        model_name=TITLE if results else None,
         eval_results=results,
     )
 
@@ -140,10 +140,12 @@ def _origin(trained: Trained, parent: str | None) -> str:
     start = f"fine-tuned from {_code(parent)}" if parent else "trained from scratch"
     if _has_chats(trained):
         return (
-            f"This is a chat model. It was {start}, on data with conversations in which it learned "
-            "to give the assistant's replies. Nothing else was done to make it safe."
+            f"A chat model, {start} on data with conversations, in which it learned to give the "
+            "assistant's replies. This run did nothing else to make it safe."
         )
-    text = f"It was {start} to predict the next token of the data below, and continues text."
+    text = "A base model, trained from scratch to continue text like the data below."
+    if parent:
+        text = f"{_code(parent)}, trained further on plain text."
     if trained.tokenizer.settings.chat_template:
         text += " It has a chat template, but this run did not use it."
     return text
