@@ -98,7 +98,8 @@ def score_validation(
     )
     # Files may have been added to the run's text, as long as all that it held out is still there.
     if not all(name in texts.split and texts.split[name].recorded for name in data.sources):
-        refuse_other_inputs(run.checkpoint, spec, Inputs.of(data, spec.data))
+        newest = run.folder.newest_checkpoint() or run.checkpoint
+        refuse_other_inputs(newest, spec, Inputs.of(data, spec.data))
 
     held_out = {}
     for name, source in data.sources.items():

@@ -117,6 +117,7 @@ def resolve_data(
         run = resolve(config, Sources(), listener)
         return run.spec, run.data, run.expected_steps
     sources = Sources()
+    config = Config.of(config, eval_from=None)  # Choosing it would count the model's FLOPs.
     spec, tokenizer = choose_spec(config, sources, listener, machine)
     data = sources.dataset(spec, tokenizer, listener)
     _refuse_short_text(data, spec.seq_len)
