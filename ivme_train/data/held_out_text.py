@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ivme_train.data.cache import cached
+from ivme_train.cache import cached
 from ivme_train.data.dataset import READ_TOKENS, Source
 from ivme_train.data.read.corpus import Piece
 from ivme_train.data.split.overlap import HeldOutText, TrainingText, find_overlap

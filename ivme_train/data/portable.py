@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from ivme_train.cache import cache_path
 from ivme_train.config.checks import check
 from ivme_train.config.data import DataConfig, SourceConfig
-from ivme_train.data.cache import cache_path
 from ivme_train.data.dataset import SPLITS, Dataset, Facts, Source
 from ivme_train.data.held_out_text import VAL_TEXT
 from ivme_train.data.read import hub

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import filelock
 
+from ivme_train.cache import cache_folder, cache_path
 from ivme_train.config.data import TokenizerConfig
-from ivme_train.data.cache import cache_folder, cache_path
 from ivme_train.data.dataset import Dataset, Facts, Source
 from ivme_train.data.held_out_text import (
     VAL_TEXT,

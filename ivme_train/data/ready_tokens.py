@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ivme_train.cache import cached
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cached
 from ivme_train.data.dataset import READ_TOKENS, Facts, Source
 from ivme_train.data.read.shards import ShardTokens, open_shard
 from ivme_train.data.split.hashing import visible

@@ -5,7 +5,7 @@ from __future__ import annotations
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ivme_train.data.cache import cache_path
+from ivme_train.cache import cache_path
 from ivme_train.data.dataset import Source
 from ivme_train.files import file_sha256, read_json, write_json
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from ivme_train.cache import cached
 from ivme_train.data.batch.mixture import Mixture
 from ivme_train.data.batch.sample import training_sample
-from ivme_train.data.cache import cached
 from ivme_train.data.dataset import READ_TOKENS, Dataset, MaskedTokens, Source
 
 COUNTED_TOKENS = 2**22

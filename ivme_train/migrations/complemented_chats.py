@@ -15,7 +15,7 @@ import filelock
 import numpy as np
 from numpy.typing import NDArray
 
-from ivme_train.data.cache import cache_path
+from ivme_train.cache import cache_path
 from ivme_train.data.dataset import MaskedTokens, Source
 from ivme_train.data.tokenize.chats import ChatFiles
 from ivme_train.files import atomic, discard

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ivme_train.cache import cache_path
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cache_path
 from ivme_train.data.dataset import joined_hash
 from ivme_train.data.read.corpus import Corpus, Piece
 from ivme_train.data.ready_tokens import ReadyTokens

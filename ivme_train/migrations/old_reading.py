@@ -20,8 +20,8 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
 
+from ivme_train.cache import cache_path
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cache_path
 from ivme_train.data.read import conversations, fields, formats, hub, layout, records, tables
 from ivme_train.data.read.containers import StoredFile, data_suffix
 from ivme_train.data.read.conversations import Conversation

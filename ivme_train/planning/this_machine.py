@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from ivme_train.cache import cache_path
 from ivme_train.config.model import ModelConfig
 from ivme_train.config.run import Config, RunSpec
-from ivme_train.data.cache import cache_path
 from ivme_train.events import Listener
 from ivme_train.files import read_json, sealed, unsealed, write_json
 from ivme_train.model.build import new_model

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ivme_train.data.cache import cache_path
+from ivme_train.cache import cache_path
 from ivme_train.files import atomic, file_sha256
 
 SOURCE = Path(__file__).with_suffix(".cpp")

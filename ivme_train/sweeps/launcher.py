@@ -16,12 +16,12 @@ from hydra.core.utils import JobReturn
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
+from ivme_train.cache import cache_path
 from ivme_train.config.composer import Composed, hydra_errors
 from ivme_train.config.overrides import (
     quoted,
 )
 from ivme_train.config.run import Config
-from ivme_train.data.cache import cache_path
 from ivme_train.errors import IvmeError
 from ivme_train.events import Listener
 from ivme_train.files import remove

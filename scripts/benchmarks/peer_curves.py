@@ -10,8 +10,8 @@ import filelock
 
 from benchmarks.common import configured
 from benchmarks.peer import data_of, score_llama, train_llama
+from ivme_train.cache import cache_path
 from ivme_train.config.ignored import key_of
-from ivme_train.data.cache import cache_path
 
 STORE = Path(__file__).with_suffix(".json")
 POINTS = 5  # on each curve

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 
 import tenacity
 
+from ivme_train.cache import cache_path
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cache_path
 from ivme_train.data.read import layout
 from ivme_train.data.read.containers import data_suffix
 from ivme_train.data.read.splits import split_word

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+from ivme_train.cache import cached
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cached
 from ivme_train.data.split.locating import locate
 from ivme_train.data.split.overlap import merged
 from ivme_train.data.split.record import HeldOutRecord, Passage, SourceRecord, Span

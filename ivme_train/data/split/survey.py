@@ -7,8 +7,8 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from ivme_train.cache import cache_path
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cache_path
 from ivme_train.data.read.corpus import PIECE_CHARS, UNANSWERED, WARNINGS, Piece
 from ivme_train.data.read.listing import Listing
 from ivme_train.data.read.reader import Reader

@@ -9,8 +9,8 @@ import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
+from ivme_train.cache import cached
 from ivme_train.config.data import DataConfig
-from ivme_train.data.cache import cached
 from ivme_train.data.read.conversations import Conversation
 from ivme_train.data.read.corpus import Piece
 from ivme_train.data.read.listing import Listing, standard_library
