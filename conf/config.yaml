@@ -67,7 +67,7 @@ counts: # of the training text's n-grams, which recipe=quick starts from
   induction_head: false # with init, also start with a head that copies from the window
   neighbors: 0 # positions with the same context whose next tokens join each target; 0 is off
   weight: 0.9 # their share of a target at the start
-  fade_tokens: 1_200_000 # of training, or a quarter of an epoch if less, after which that share has halved
+  fade_tokens: 400_000 # of training, or a quarter of an epoch if less, after which that share has halved
   sample_tokens: 8_388_608 # most training tokens that are counted
 
 repeats: # regularisation that starts after the first epoch; these values hold after 8, and double by 64

@@ -4,7 +4,7 @@
 defaults: [muon_tuned, _self_]
 
 lr: 0.009
-adamw_lr: 0.005
+adamw_lr: 0.0035
 decay_frac: 0.0 # a constant rate
 weight_average: true # which takes the place of a decay
 

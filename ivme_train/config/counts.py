@@ -23,7 +23,7 @@ class CountsConfig(Section):
     induction_head: Flag = False
     neighbors: Neighbors = 0
     weight: Fraction = 0.9
-    fade_tokens: Count = 1_200_000
+    fade_tokens: Count = 400_000
     sample_tokens: SampleSize = 2**23
 
     def check_init(self, model: ModelConfig) -> None:

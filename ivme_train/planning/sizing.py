@@ -42,7 +42,7 @@ GPU_BATCH_TOKENS = 65536  # for each device, which keep a large GPU busy
 FEWEST_GPU_STEPS = 500  # a shorter run gets a smaller batch instead
 MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 
-MOST_FADES = 100  # a run of this many times counts.fade_tokens does without soft targets
+MOST_FADES = 300  # a run of this many times counts.fade_tokens does without soft targets
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
 
 
