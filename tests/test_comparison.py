@@ -149,6 +149,20 @@ def test_a_gain_is_given_in_tokens_and_time():
     assert [each["time_saved"] for each in found] == pytest.approx([0.125] * 3, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("swept", "typed"),
+    [
+        ("{decay:True}", "{decay: true}"),
+        (None, "null"),
+        ("[0.8,0.9]", "[0.8, 0.9]"),
+        (0.001, "1e-3"),
+    ],
+)
+def test_a_baseline_may_be_spelt_as_it_was_typed(swept, typed):
+    (found,) = verdicts(grid(lambda values: 2, idea=[swept, "other"]), f"idea={typed}")
+    assert found["values"] == {"idea": "other"}
+
+
 def test_a_setting_that_always_diverges_is_worse():
     (found,) = verdicts(grid(lambda v: None if v["idea"] else 2, idea=[0, 1]), "idea=0")
     assert (found["verdict"], found["difference"]) == ("worse", None)

@@ -28,8 +28,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
 h1 { margin-bottom: 0; overflow-wrap: anywhere; }
 h2 { margin-top: 2em; font-size: 1.2em; }
 .scroll { max-height: 32em; overflow: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .25em 1em .25em .4em; text-align: left; white-space: nowrap;
+table { border-collapse: collapse; font-size: .9em; font-variant-numeric: tabular-nums; }
+th, td { padding: .25em .7em .25em .4em; text-align: left; white-space: nowrap;
          border-bottom: 1px solid #e4e4e4; }
 th { position: sticky; top: 0; background: #fff; border-color: #222; }
 .best { font-weight: 600; background: #eef6fb; }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -96,7 +97,8 @@ class Verdicts:
         has_gains = any(c.tokens_saved is not None for c in self.comparisons)
         has_conditions = any(map(self.condition, self.comparisons))
         cells = []
-        notes = []
+        sides = set()
+        sides_by_note = defaultdict(list)
         for comparison in self.comparisons:
             setting, condition = self.setting(comparison), self.condition(comparison)
             line = [condition] if has_conditions else []
@@ -106,9 +108,18 @@ class Verdicts:
                 line += [number(share, ".0%") for share in saved]
             cells.append(line)
             where = f" at {condition}" if condition else ""
-            notes += [f"{setting}{where}: {note}" for note in comparison.notes]
-            notes += [f"The baseline{where}: {note}" for note in comparison.baseline_notes]
+            for side, own_notes in (
+                (f"{setting}{where}", comparison.notes),
+                (f"The baseline{where}", comparison.baseline_notes),
+            ):
+                sides.add(side)
+                for note in own_notes:
+                    sides_by_note[note].append(side)
 
+        notes = []
+        for note, named in sides_by_note.items():
+            whose = "Every setting" if set(named) == sides else "; ".join(dict.fromkeys(named))
+            notes.append(f"{whose}: {note}")
         notes.append(
             "A difference is in bits per byte, with its 95% interval. Below 0 is better. "
             + _rates_sentence(self)

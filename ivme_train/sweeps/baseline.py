@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -223,8 +224,8 @@ def _spelling(value: Any) -> float | str:
     try:
         return float(text)
     except ValueError:
-        keywords = {"true": "true", "false": "false", "none": "null"}
-        return keywords.get(text.lower(), text)
+        lower = re.sub(r"\b(True|False)\b", lambda word: word[0].lower(), text)
+        return "null" if lower == "None" else lower
 
 
 def _refuse_unknown(entries: list[Entry], named: dict[str, str]) -> None:
