@@ -70,7 +70,7 @@ counts: # of the training text's n-grams, which recipe=quick starts from
   fade_tokens: 400_000 # of training, or a quarter of an epoch if less, after which that share has halved
   sample_tokens: 8_388_608 # most training tokens that are counted
 
-repeats: # regularisation that starts after the first epoch; these values hold after 8, and double by 64
+repeats: # regularisation that starts after the first epoch; these are its values after 8 epochs
   dropout: 0.0 # on top of model.dropout
   body_decay: 0.0 # weight decay of the body's matrices, summed over an epoch's steps
   table_decay: 0.0 # the same for the embedding and the head

@@ -37,7 +37,8 @@ def test_the_first_epoch_has_none_and_later_ones_have_dropout(cli, small):
     assert same == [16 * steps_done <= windows_of("plain") for steps_done in range(9)]
 
 
-def test_the_weights_shrink_by_the_documented_share(cli, small, monkeypatch):
+@pytest.mark.parametrize("done", [10, 36])  # about 3 and 10 epochs
+def test_the_weights_shrink_by_the_documented_share(cli, small, monkeypatch, done):
     """With the optimizers held still, nothing else changes them."""
     real, kept = Trainer.train_step, {}
 
@@ -50,9 +51,10 @@ def test_the_weights_shrink_by_the_documented_share(cli, small, monkeypatch):
         return result
 
     monkeypatch.setattr(Trainer, "train_step", train_step)
-    cli(*small, *CONSTANT, *REPEATS, "steps=11", "out=run")
+    cli(*small, *CONSTANT, *REPEATS, f"steps={done + 1}", "out=run")
     epoch_steps = windows_of("run") / 16
-    strength = math.log(10 / epoch_steps) / math.log(8)
+    epochs = done / epoch_steps
+    strength = math.log(epochs) / math.log(8) if done == 10 else 8 / epochs
     for name, share in kept.items():
         decay = 0 if "norm" in name else 0.03 if name == "embed.weight" else 0.01
         assert 1 - share == pytest.approx(decay * strength / epoch_steps, abs=1e-6), name

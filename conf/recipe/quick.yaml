@@ -23,7 +23,7 @@ data:
 repeats:
   dropout: 0.13
   body_decay: 0.3
-  table_decay: 2.5
+  table_decay: 0.5
 
 model:
   rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs

@@ -16,7 +16,7 @@ from ivme_train.runs.history import schedule_of
 from ivme_train.runs.log import validations_between
 from ivme_train.runs.run import Run
 
-CLOSING_SECONDS = 1.0  # the last checkpoint, the sample and the exit
+CLOSING_SECONDS = 1.7  # the last checkpoint, the sample and the exit
 
 
 class Clock:

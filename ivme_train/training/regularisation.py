@@ -1,8 +1,8 @@
 """Dropout and weight decay that grow as the text is repeated.
 
 New text needs no regularisation, and a model memorises text that it sees again and again. So the
-strength follows the epochs made so far: it is 0 in the first epoch, 1 after 8 and 2 after 64. It
-does not depend on the run's length, so a short run that is resumed equals a long one.
+strength follows the epochs made so far: it is 0 in the first epoch, and 1 after 8. It does not
+depend on the run's length, so a short run that is resumed equals a long one.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ivme_train.optim.groups import Group
 
 REFERENCE_EPOCHS = 8  # after which the strength is 1
 MOST_DROPOUT = 0.5
-MOST_DECAY = 0.01  # a step, which a text of only a few batches would exceed
+MOST_DECAY = 0.02  # a step, which a text of only a few batches would exceed
 
 
 class Regularisation(NamedTuple):
@@ -37,12 +37,15 @@ def regularisation_at(step: int, config: RepeatsConfig, mixture: Mixture) -> Reg
     if epochs <= 1:
         return Regularisation(0.0, 0.0, 0.0)
     strength = math.log(epochs, REFERENCE_EPOCHS)
+    # Dropout goes on growing, but the decay falls again. The average of the weights spans a fixed
+    # share of the steps so far, and suffers if the weights forget much faster than that.
+    decay_strength = min(strength, REFERENCE_EPOCHS / epochs)
     # The decay is given for an epoch, so that the weights forget in the same share of any text.
     epoch_steps = (step - 1) / epochs
     return Regularisation(
         dropout=min(config.dropout * strength, MOST_DROPOUT),
-        body_decay=min(config.body_decay * strength / epoch_steps, MOST_DECAY),
-        table_decay=min(config.table_decay * strength / epoch_steps, MOST_DECAY),
+        body_decay=min(config.body_decay * decay_strength / epoch_steps, MOST_DECAY),
+        table_decay=min(config.table_decay * decay_strength / epoch_steps, MOST_DECAY),
     )
 
 

@@ -78,7 +78,7 @@ def default_keys(config: Config, repeats_text: bool) -> list[str]:
     """Return the keys that are searched without --over, with those that gain most first."""
     keys = ["adamw_lr", *(f"optim.custom.{name}.lr" for name in config.optim.custom)]
     keys += ["lr", "optim.muon.momentum"]
-    if not config.schedule.custom:
+    if config.decay_frac and not config.schedule.custom:  # A constant rate stays constant.
         keys.append("decay_frac")
     if not repeats_text:  # A short trial cannot show what weight decay does for repeated text.
         keys.append(f"optim.{config.optim.main}.weight_decay")
