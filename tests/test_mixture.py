@@ -86,8 +86,11 @@ def test_a_finished_run_anneals_again_on_a_new_source(cli, textless, steps_taken
         *options, f"data.sources={{main:{{path:prose.txt}},{added.replace('1', '3')}}}", "out=alone"
     )
     assert outcome("run")[:3] == outcome("alone")[:3]
+    for changed in (CODE[:-20], CODE.upper() + "pass"):  # It has shrunk, or was rewritten.
+        written("code.py", changed)
+        assert "data has changed" in cli("resume", "run", "steps=30", code=2).err
     written("code.py", CODE + "pass")
-    assert "data has changed" in cli("resume", "run", "steps=30", code=2).err
+    assert "has grown" in cli("resume", "run", "steps=30").out
 
 
 def test_ranks_deal_the_same_mixture(cli, textless):
