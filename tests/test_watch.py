@@ -14,6 +14,7 @@ from ivme_train.events import Listener
 from ivme_train.inference.watch import Watcher
 from ivme_train.reporting.trackers import TensorBoard
 from ivme_train.runs.trained import open_trained
+from ivme_train.text import printable
 
 
 class Heard(Listener):
@@ -51,7 +52,7 @@ def test_watching_gives_what_the_commands_give_and_changes_nothing(cli, trained,
     assert random_state() == before and run.model.training
     (sample,) = seen["samples"]
     expected = cli("sample", trained, "the cat", "--seed", 0, "--length", 9).out
-    assert expected == f"{sample['prompt']}{sample['text']}\n"
+    assert expected == printable(f"{sample['prompt']}{sample['text']}\n")
     shown = cli("eval", trained, "--tasks", tasks, "--limit", 4, "--json").out
     assert seen["tasks"] == read_json(shown)["tasks"]
 
