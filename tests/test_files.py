@@ -169,7 +169,11 @@ def test_a_saved_dataset_keeps_its_splits():
         ),
         ({"wiki_00": jsonl()}, r"data\.format=jsonl", 60),
         ({"a.txt": "<|endoftext|>".join(DOCS)}, r"'data\.separator=\S+'", 60),
-        ({"a.txt": DOCS[0], "it's.txt": "café ".encode("cp1252") * 40}, r"'data\.sources=.*'", 2),
+        (
+            {"a.txt": DOCS[0], "it's.txt": DOCS[1].encode("cp1252", "replace")},
+            r"'data\.sources=.*'",
+            2,
+        ),
     ],
 )
 def test_advice_works_when_followed(cli, capsys, files, advice, documents):
