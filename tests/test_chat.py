@@ -102,10 +102,10 @@ def test_the_loss_is_the_mean_over_replies_however_the_batch_is_divided(cli, tin
     theirs, model, losses = AutoTokenizer.from_pretrained("hf"), ivme_train.load("run")[0], []
     for row in rows:
         made = theirs.apply_chat_template(row["messages"], return_assistant_tokens_mask=True)
-        ids, mask = (torch.tensor(made[key][:33]) for key in ("input_ids", "assistant_masks"))
-        losses.append(
-            F.cross_entropy(model(ids[None, :-1])[0], ids[1:], reduction="none")[mask[1:] > 0]
-        )
+        ids, mask = (torch.tensor(made[key]) for key in ("input_ids", "assistant_masks"))
+        # A conversation longer than the context goes on in further windows.
+        logits = torch.cat([model(window[None])[0] for window in ids[:-1].split(32)])
+        losses.append(F.cross_entropy(logits, ids[1:], reduction="none")[mask[1:] > 0])
     assert summary("run")["val_loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-4)
     assert read_json(cli("eval", "run", "--data", "a.jsonl", "--json").out)["tokens"] == len(
         torch.cat(losses)
