@@ -1,6 +1,7 @@
 """Pays once for what every command repeats. The tests and their fork server both import it."""
 
 import copy
+import os
 import pickle
 
 import torch._dynamo  # noqa: F401
@@ -39,6 +40,7 @@ def remembered(method):
     return call
 
 
+os.fsync = lambda descriptor: None  # A killed process keeps its writes. Only a power cut needs it.
 OverridesParser.parse_rule = parse_rule
 ConfigRepository.load_config = remembered(ConfigRepository.load_config)
 Loader.list_groups = remembered(Loader.list_groups)

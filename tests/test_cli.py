@@ -164,6 +164,7 @@ def test_help_imports_no_torch():
     assert "decay_frac=" in result.stdout and not re.search(r"\| +(torch|hydra)\b", result.stderr)
 
 
+@pytest.mark.integration
 def test_the_live_display_fits_80_columns(small):
     import pty
 

@@ -167,6 +167,7 @@ def test_a_folder_reports_all_that_it_skips(cli):
         assert part in shown
 
 
+@pytest.mark.integration
 def test_an_ascii_locale(cli):
     written("İ/ğ.txt", STORIES)
     plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

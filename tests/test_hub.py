@@ -124,6 +124,7 @@ def impatient():
     time.sleep = lambda seconds: None
 
 
+@pytest.mark.integration
 def test_a_download_survives_refusals_and_goes_on_from_a_cut(prepare):
     failing = {("GET", "main"): [429], ("GET", "TinyStoriesV2-GPT4-train.txt"): [503, 429, "cut"]}
     shown, asked = prepare("data=tinystories", failing=failing, prelude=impatient)

@@ -94,6 +94,7 @@ def test_the_published_mixture_runs_on_local_stand_ins(cli, small):
     assert (estimate.text_bytes, estimate.download_bytes) == (os.path.getsize("dclm.txt"), 0)
 
 
+@pytest.mark.integration
 def test_preparing_does_not_wait_for_torch():
     arguments = ["prepare", f"data.path={written('a.txt', prose(900))}", "tokenizer.name=bytes"]
     run = f"import sys, ivme_train.cli.main as cli; code = cli.main({arguments})"
