@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Encoding
 
 from ivme_train.data.dataset import SPLITS, Facts, Source, Split
 from ivme_train.data.read.corpus import Piece
@@ -16,8 +15,9 @@ from ivme_train.data.split.survey import END_OF_DOCUMENT
 from ivme_train.data.tokenize.round_trip import RoundTrip
 from ivme_train.data.tokenize.token_files import token_dtype, write_checksums
 from ivme_train.data.tokenize.tokenizer import ANCHOR, Tokenizer
+from ivme_train.data.tokenize.words import Ids, WordEncoder
 
-BATCH_CHARS = 2**21
+BATCH_CHARS = 2**20
 BATCH_PIECES = 2**13
 
 Batch = list[tuple[Piece, bool]]  # pieces, and whether each is for validation
@@ -33,6 +33,7 @@ def write_tokens(
     counts = dict.fromkeys(SPLITS, 0)
     val_digest = hashlib.sha256()
     val_documents = set()
+    end = np.array([tokenizer.end_id], np.uint32)
     documents = text_bytes = val_bytes = 0
     with (
         (folder / "train.bin").open("wb") as train_file,
@@ -40,7 +41,7 @@ def write_tokens(
     ):
         for batch, encodings in _encode_ahead(_batches(pieces), tokenizer):
             round_trip.see([piece.text for piece, _ in batch], encodings)
-            ids: dict[Split, list[int]] = {"train": [], "val": []}
+            ids: dict[Split, list[Ids]] = {split: [end[:0]] for split in SPLITS}
             for (piece, for_val), own_ids in zip(batch, encodings, strict=True):
                 content = piece.text.encode()
                 text_bytes += len(content)
@@ -48,12 +49,10 @@ def write_tokens(
                     val_bytes += len(content)
                     val_digest.update(content + END_OF_DOCUMENT * piece.ends_document)
                     val_documents.add(documents)
-                if piece.ends_document:
-                    own_ids.append(tokenizer.end_id)
-                    documents += 1
-                ids["val" if for_val else "train"] += own_ids
+                ids["val" if for_val else "train"] += [own_ids, end[: piece.ends_document]]
+                documents += piece.ends_document
             for split, file in zip(SPLITS, (train_file, val_file), strict=True):
-                tokens = np.fromiter(ids[split], "<u4", len(ids[split]))
+                tokens = np.concatenate(ids[split], dtype="<u4")
                 digests[split].update(tokens.data)
                 counts[split] += len(tokens)
                 file.write(tokens.astype(dtype).data)
@@ -86,21 +85,23 @@ def _batches(pieces: Iterable[tuple[Piece, bool]]) -> Iterator[Batch]:
 
 def _encode_ahead(
     batches: Iterator[Batch], tokenizer: Tokenizer
-) -> Iterator[tuple[Batch, list[list[int]]]]:
+) -> Iterator[tuple[Batch, list[Ids]]]:
     """Yield each batch with its ids, while the tokenizer works on the next one on all cores.
 
     A piece that begins a document gets the begin tokens. One that continues a document is encoded
     after ANCHOR if the tokenizer would otherwise put a space before it.
     """
     anchor = ANCHOR if tokenizer.anchor_ids else ""
+    begin = np.array(tokenizer.begin_ids, np.uint32)
 
-    def ids_of(continues: list[bool], encodings: Future[list[Encoding]]) -> list[list[int]]:
+    def ids_of(continues: list[bool], encodings: list[Ids]) -> list[Ids]:
         return [
-            own.ids[len(tokenizer.anchor_ids) :] if is_inside else tokenizer.begin_ids + own.ids
-            for is_inside, own in zip(continues, encodings.result(), strict=True)
+            own[len(tokenizer.anchor_ids) :] if is_inside else np.concatenate([begin, own])
+            for is_inside, own in zip(continues, encodings, strict=True)
         ]
 
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(1) as worker:
+        encoder = WordEncoder(tokenizer, worker)
         waiting, is_inside = [], False
         for batch in batches:
             texts, continues = [], []
@@ -108,10 +109,9 @@ def _encode_ahead(
                 texts.append(anchor + piece.text if is_inside else piece.text)
                 continues.append(is_inside)
                 is_inside = not piece.ends_document
-            encode = tokenizer.backend.encode_batch_fast
-            waiting.append((batch, continues, pool.submit(encode, texts, add_special_tokens=False)))
+            waiting.append((batch, continues, encoder.start(texts)))
             if len(waiting) > 1:
-                batch, continues, encodings = waiting.pop(0)
-                yield batch, ids_of(continues, encodings)
-        for batch, continues, encodings in waiting:
-            yield batch, ids_of(continues, encodings)
+                batch, continues, result = waiting.pop(0)
+                yield batch, ids_of(continues, result())
+        for batch, continues, result in waiting:
+            yield batch, ids_of(continues, result())

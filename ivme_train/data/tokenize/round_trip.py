@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 
+import numpy as np
 from tokenizers import pre_tokenizers
 
 from ivme_train.data.tokenize.tokenizer import Tokenizer
@@ -28,12 +30,13 @@ class RoundTrip:
         self._lost = Counter[str]()
         self._literal = Counter[str]()
 
-    def see(self, texts: list[str], ids: list[list[int]]) -> None:
+    def see(self, texts: list[str], ids: Iterable[Iterable[int]]) -> None:
         """Compare texts with what their ids decode to."""
         self._chars += sum(map(len, texts))
         self._literal.update(self._special.findall("\0".join(texts)))
         if self._may_lose:
-            decoded = self._tokenizer.backend.decode_batch(ids, skip_special_tokens=False)
+            lists = [np.asarray(own).tolist() for own in ids]
+            decoded = self._tokenizer.backend.decode_batch(lists, skip_special_tokens=False)
             for text, back in zip(texts, decoded, strict=True):
                 if self._tokenizer.normalizes_to_nfc:  # That spells the same text another way.
                     text = unicodedata.normalize("NFC", text)
