@@ -9,6 +9,8 @@ from helpers import config_of, outcome, read_json, records, summary
 from safetensors.torch import load_file
 from test_distributed import on_ranks
 
+from ivme_train.training.average import share_of_step
+
 CONSTANT = ["decay_frac=0", "warmup=2", "steps=6"]
 
 
@@ -35,6 +37,16 @@ def test_the_model_is_the_weighted_mean_of_the_steps_and_training_is_unchanged(c
     assert sum(blocks["bytes"]) == result["val_bytes"] and blocks == result["best_val_blocks"]
     bits = sum(blocks["nats"]) / math.log(2)
     assert bits / result["val_bytes"] == pytest.approx(result["val_bpb"], rel=1e-5)
+
+
+def test_skipping_steps_keeps_the_averages_place_among_them():
+    """With weights that equal the step, weighing by its square puts the mean at three quarters."""
+    mean, counted = 0.0, 0
+    for step in range(1, 2001):
+        mean += (step - mean) * share_of_step(step)
+        counted += share_of_step(step) > 0
+        assert step < 40 or mean == pytest.approx(0.75 * step, rel=0.03)
+    assert counted < 650
 
 
 def test_the_optimizer_without_a_decay_brings_the_average():

@@ -11,7 +11,7 @@ from helpers import ROOT
 @pytest.mark.integration
 def test_the_wheel_holds_every_module_and_config():
     wanted = {p.relative_to(ROOT).as_posix() for p in (ROOT / "ivme_train").rglob("*.py")}
-    wanted |= {"ivme_train/runtime/machines.yaml", "ivme_train/runtime/kernels.cpp"}
+    wanted |= {"ivme_train/runtime/machines.yaml", "ivme_train/runtime/cpp/product.h"}
     wanted |= {
         f"ivme_train/{p.relative_to(ROOT).as_posix()}" for p in (ROOT / "conf").rglob("*.yaml")
     }

@@ -4,13 +4,28 @@ import math
 from pathlib import Path
 
 import pytest
-from helpers import outcome, prose, read_json, records, snapshot, summary, written
+import torch
+from helpers import (
+    config_of,
+    loud_model,
+    outcome,
+    prose,
+    read_json,
+    records,
+    snapshot,
+    summary,
+    written,
+)
 
 from ivme_train.events import Listener
+from ivme_train.optim.groups import split_parameters
 from ivme_train.planning.resolve import Earlier, resolve
 from ivme_train.planning.sources import Sources
 from ivme_train.runs.folder import RunFolder
 from ivme_train.runtime.machine import ANY_MACHINE
+from ivme_train.training.batch import Batch
+from ivme_train.training.losses.sampled_softmax import SampledSoftmax
+from ivme_train.training.regularisation import RepeatDecay
 from ivme_train.training.trainer import Trainer
 
 REPEATS = ["repeats.dropout=0.2", "repeats.body_decay=0.01", "repeats.table_decay=0.03"]
@@ -58,6 +73,25 @@ def test_the_weights_shrink_by_the_documented_share(cli, small, monkeypatch, don
     for name, share in kept.items():
         decay = 0 if "norm" in name else 0.03 if name == "embed.weight" else 0.01
         assert 1 - share == pytest.approx(decay * strength / epoch_steps, abs=1e-6), name
+
+
+def test_a_start_from_counts_keeps_the_channel_with_the_frequencies():
+    model = loud_model("model.tie_embeddings=false")
+    before = model.head.detach().clone()
+    groups = split_parameters(model, config_of().optim.groups)
+    decay = RepeatDecay(model, groups, has_bias_channel=True)
+    decay.apply(torch.tensor([0.0, 0.25]), skip=torch.tensor(False))
+    assert torch.equal(model.head[:, 0], before[:, 0])
+    assert torch.equal(model.head[:, 1:], 0.75 * before[:, 1:])
+
+
+def test_the_soft_targets_stop_fading_after_one_epoch():
+    text = torch.arange(4000) % 300
+    config = config_of("softmax_samples=16", "counts.neighbors=2", "batch_size=2", "seq_len=50")
+    objective = SampledSoftmax(text, text >= 0, config, text_tokens=4000)
+    batch = Batch({"ids": text[None, :50]}, {}, {})
+    shares = [objective.prepare(batch, step).shared["neighbor_weight"] for step in (1, 11, 41, 99)]
+    assert shares == pytest.approx([0.9, 0.45, 0.18, 0.18])
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.data.batch.windows import Batches
 from ivme_train.model.build import new_model
 from ivme_train.runtime import devices
+from ivme_train.runtime.kernels import HAS_THREADS
 from ivme_train.training.replicas import divide_batch
 
 
@@ -227,4 +229,6 @@ def test_a_run_whose_compiler_fails_goes_on_eagerly_and_says_so(cli, small, trai
 )
 def test_many_cores_get_many_replicas(settings, threads, replicas):
     config = config_of("device=cpu", f"threads={threads}", "seq_len=256").changed(settings)
-    assert divide_batch(config, config.batch_size, 1)[0] == replicas
+    eager, fused = (SimpleNamespace(**vars(config), uses_cpu_kernels=on) for on in (False, True))
+    assert divide_batch(eager, config.batch_size, 1)[0] == replicas
+    assert divide_batch(fused, config.batch_size, 1)[0] == (1 if HAS_THREADS else replicas)

@@ -8,6 +8,7 @@ batch_size: 4
 softmax_samples: 768
 weight_average: true
 tf32: true
+log_every: 50 # measuring an update takes a third of a step
 
 tokenizer:
   sample_bytes: 6_000_000 # so that the first step comes sooner
@@ -21,9 +22,9 @@ data:
   shift_windows: true
 
 repeats:
-  dropout: 0.13
-  body_decay: 0.3
-  table_decay: 0.5
+  dropout: 0.08
+  body_decay: 0.1
+  table_decay: 1.2
 
 model:
   rope_theta: 1_000_000 # so that part of a head hardly turns, which the induction head needs

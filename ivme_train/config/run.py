@@ -219,8 +219,13 @@ class RunSpec(Config):
 
     @property
     def uses_cpu_kernels(self) -> bool:
-        """Whether the step runs on runtime/kernels.cpp, which has no fp16."""
+        """Whether the step runs on the kernels of runtime/cpp, which have no fp16."""
         return self.compile and self.device == "cpu" and self.precision != "fp16"
+
+    @property
+    def is_all_on_cpu_kernels(self) -> bool:
+        """Whether the model and the optimizers use them, and not only the loss."""
+        return self.uses_cpu_kernels and not self.model._target_
 
     @property
     def peak_rates(self) -> dict[str, float]:

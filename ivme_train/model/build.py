@@ -42,6 +42,7 @@ def model_from_weights(config: ModelConfig, weights: dict[str, Tensor]) -> Model
             f"The saved weights do not fit the model at {min(differing)}. If the model's code has "
             "changed since they were saved, restore it."
         )
+    weights = {name: tensor.contiguous() for name, tensor in weights.items()}
     model.load_state_dict(weights, strict=False, assign=config.is_ivme)
     return model
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Container
 from typing import Any
 
@@ -14,6 +15,7 @@ from ivme_train import targets
 from ivme_train.config.optim import MuonConfig, OptimConfig
 from ivme_train.errors import InputError
 from ivme_train.optim.custom import TRIAL_STEPS, CustomOptimizer, miniature, small_noise
+from ivme_train.optim.fused import FusedAdamW, FusedMuon
 from ivme_train.optim.groups import Group
 from ivme_train.optim.muon import Muon
 
@@ -26,6 +28,7 @@ class HybridOptimizer:
         dtype: the precision of Muon's orthogonalisation.
         elsewhere: the names of the Muon matrices that other ranks step.
         seed: seeds the random numbers that a user's optimizer draws.
+        kernels: whether to use the CPU's compiled kernels, which need contiguous fp32 weights.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class HybridOptimizer:
         dtype: torch.dtype,
         elsewhere: Container[str] = (),
         seed: int = 0,
+        kernels: bool = False,
     ) -> None:
         self._names: dict[Tensor, str] = {
             parameter: name for group in groups for name, parameter in group.parameters.items()
@@ -52,8 +56,9 @@ class HybridOptimizer:
             ]
             return found or [{"params": [], "peak_lr": 0.0}]
 
-        self.muon = _new_muon(param_groups("muon"), config.muon, dtype)
-        self.adamw = AdamW(param_groups("adamw"), **dataclasses.asdict(config.adamw), fused=True)
+        self.muon = _new_muon(param_groups("muon"), config.muon, dtype, kernels)
+        adamw = functools.partial(FusedAdamW, dtype=dtype) if kernels else AdamW
+        self.adamw = adamw(param_groups("adamw"), **dataclasses.asdict(config.adamw), fused=True)
         self.custom = [
             CustomOptimizer(name, call, groups_of(name), seed)
             for name, call in config.custom.items()
@@ -172,13 +177,15 @@ def check_own_muon(groups: list[Group], config: OptimConfig) -> None:
     )
 
 
-def _new_muon(param_groups: list[dict[str, Any]], config: MuonConfig, dtype: torch.dtype) -> Muon:
+def _new_muon(
+    param_groups: list[dict[str, Any]], config: MuonConfig, dtype: torch.dtype, kernels: bool
+) -> Muon:
     """Return Muon with these settings, or the subclass of it that they name."""
     settings = dataclasses.asdict(config)
     settings.update(dtype=dtype, check_finite=False)
     target = settings.pop("_target_")
     if not target:
-        return Muon(param_groups, **settings)
+        return (FusedMuon if kernels else Muon)(param_groups, **settings)
     found = targets.imported(target, "optim.muon")
     if not (isinstance(found, type) and issubclass(found, Muon)):
         raise InputError(

@@ -224,18 +224,23 @@ class Muon(torch.optim.Optimizer):
         progress: Tensor = (steps_taken / group["momentum_warmup"]).clamp(max=1)
         return first + (final - first) * progress
 
+    def state_of(self, weight: Tensor, group: ParamGroup) -> dict[str, Tensor]:
+        """Return a matrix's state, which is created at its first step."""
+        state: dict[str, Tensor] = self.state[weight]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        if group["normalize_rows"] and "row_squares" not in state:
+            state["row_squares"] = weight.new_zeros(len(weight), 1)
+        if group["momentum_warmup"] and "step" not in state:
+            state["step"] = weight.new_zeros(())
+        return state
+
     def _stacks(self) -> Iterator[Stack]:
         """Yield the matrices that can step together, and create their state if they have none."""
         for group in self.param_groups:
             same_shape = defaultdict(list)
             for weight in _with_usable_gradient(group):
-                state = self.state[weight]
-                if "momentum_buffer" not in state:
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                if group["normalize_rows"] and "row_squares" not in state:
-                    state["row_squares"] = weight.new_zeros(len(weight), 1)
-                if group["momentum_warmup"] and "step" not in state:
-                    state["step"] = weight.new_zeros(())
+                self.state_of(weight, group)
                 same_shape[weight.shape, weight.dtype, weight.device].append(weight)
             for weights in same_shape.values():
                 most_elements = CPU_STACK_ELEMENTS if weights[0].is_cpu else GPU_STACK_ELEMENTS

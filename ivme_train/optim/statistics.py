@@ -20,9 +20,14 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def elements(tensor: Tensor) -> Tensor:
+    """Return a dense tensor as it is, and the listed rows of a sparse one that lists each once."""
+    return tensor.values() if tensor.is_sparse else tensor
+
+
 def norm(tensors: Iterable[Tensor | None], device: torch.device) -> Tensor:
     """Return the Euclidean norm of all the tensors' elements together."""
-    present = [tensor.detach() for tensor in tensors if tensor is not None]
+    present = [elements(tensor.detach()) for tensor in tensors if tensor is not None]
     if not present:
         return torch.zeros((), device=device)
     total: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(present)))

@@ -133,8 +133,8 @@ def _activation_bytes(spec: RunSpec, tokens: int) -> float:
     forward = forward_pass(spec.model, dtype)
     per_token = forward.saved_bytes * (COMPILED_SHARE if spec.compile else 1)
     # torch's fused attention keeps no weight for each pair of positions. MPS lacks it, and the
-    # blocked attention of a CPU keeps the lower triangle of blocks.
-    is_blocked = spec.seq_len <= MAX_BLOCKED_TIME
+    # blocked attention of a CPU without the kernels keeps the lower triangle of blocks.
+    is_blocked = spec.seq_len <= MAX_BLOCKED_TIME and not spec.is_all_on_cpu_kernels
     kept_pairs = {"mps": 1, "cpu": 5 / 8 if is_blocked else 0}.get(spec.device, 0)
     per_token += forward.pair_weights * kept_pairs * spec.seq_len * dtype.itemsize
     return tokens * per_token * (CPU_HEAP_FACTOR if spec.device == "cpu" else 1)

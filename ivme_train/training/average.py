@@ -16,12 +16,22 @@ from torch import Tensor, nn
 # Step s counts in proportion to about s to this power. So the average spans a fixed share of the
 # steps so far, and does not depend on the run's length.
 POWER = 2
+# The average skips all but every second step from this one on, and all but every fourth from twice
+# this one. Averaging a large vocabulary's tables at every step takes a twentieth of a CPU's time.
+STEPS_PER_STRIDE = 100
+LONGEST_STRIDE = 4
 LATEST = "/latest_weight"  # ends the name of a weight that a checkpoint keeps beside its average
 
 
 def share_of_step(step: int) -> float:
-    """Return how far the average moves towards the weights after this step. After step 1, fully."""
-    return (POWER + 1) / (step + POWER)
+    """Return how far the average moves towards the weights after this step. After step 1, fully.
+
+    Once it spans hundreds of steps, the weights of every few steps say as much as all of them.
+    """
+    stride = min(2 ** (step // STEPS_PER_STRIDE).bit_length(), LONGEST_STRIDE)
+    if step % stride:
+        return 0.0
+    return (POWER + 1) / (step / stride + POWER)
 
 
 class WeightAverage:
@@ -42,6 +52,8 @@ class WeightAverage:
     @torch.no_grad()
     def update(self, share: Tensor) -> None:
         """Move the average by this share of the way towards the latest weights."""
+        if share.is_cpu and not share:
+            return
         for average, parameter in zip(self._averages, self._parameters.values(), strict=True):
             average.lerp_(parameter, share)
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
 from ivme_train.model.transformer import Transformer
+from ivme_train.optim.groups import Group
+from ivme_train.optim.statistics import elements
 from ivme_train.runtime.compiler import Compile, compiler_for, eager
 from ivme_train.runtime.devices import DTYPES
 from ivme_train.runtime.world import World
@@ -23,7 +25,7 @@ from ivme_train.training.replicas import Forward, Replicas, divide_batch
 class Gradients:
     """Computes the gradient of a step's batch, over micro-batches, threads and ranks."""
 
-    def __init__(self, model: Model, spec: RunSpec, world: World) -> None:
+    def __init__(self, model: Model, spec: RunSpec, world: World, groups: list[Group]) -> None:
         self.model = model
         self._dtype = DTYPES[spec.precision]
         sequences = len(world.share(spec.batch_size))
@@ -45,6 +47,9 @@ class Gradients:
         self.sparse_tables = replicas > 1 and replicas * self.micro_batch_rows == sequences
         if self.sparse_tables:
             cast(Transformer, model).embed.sparse = True
+        # Only the kernels' AdamW takes such a list. Every other optimizer gets a dense gradient.
+        adamw = [p for g in groups if g.rule.optimizer == "adamw" for p in g.parameters.values()]
+        self._may_be_sparse = set(adamw if spec.is_all_on_cpu_kernels else ())
         self._replicas = Replicas(model, replicas, forward_of)
         self._all_reduce = GradientAllReduce(model) if world.size > 1 else None
 
@@ -69,7 +74,7 @@ class Gradients:
             self._all_reduce.zero()
         with torch.enable_grad():
             losses = self._replicas.map(run, len(micro_batches))
-        self._replicas.sum_gradients()
+        self._replicas.sum_gradients(self._may_be_sparse)
         if self._all_reduce:
             self._all_reduce.finish()
         return torch.stack(losses).sum()
@@ -81,5 +86,7 @@ class Gradients:
 
     def multiply(self, factor: Tensor) -> None:
         """Multiply every gradient in place."""
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        if factor.is_cpu and factor == 1:
+            return
+        gradients = [elements(p.grad) for p in self.model.parameters() if p.grad is not None]
         torch._foreach_mul_(gradients, factor)

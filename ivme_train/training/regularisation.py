@@ -69,7 +69,11 @@ class RepeatDecay:
     rare words memorise a text first.
     """
 
-    def __init__(self, model: Model, groups: list[Group]) -> None:
+    def __init__(self, model: Model, groups: list[Group], has_bias_channel: bool) -> None:
+        """With `has_bias_channel`, the tables' first channel is spared.
+
+        A start from counts keeps the tokens' frequencies there, which are worth remembering.
+        """
         embeddings = (m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding))
         tables = {model.head, *embeddings}
         matrices: list[Tensor] = [
@@ -80,11 +84,13 @@ class RepeatDecay:
         ]
         self._body = [matrix for matrix in matrices if matrix not in tables]
         self._tables = [matrix for matrix in matrices if matrix in tables]
+        self._first_channel = int(has_bias_channel)
 
     @torch.no_grad()
     def apply(self, decays: Tensor, skip: Tensor) -> None:
         """Shrink the body and the tables by their two shares, unless the step is skipped."""
         factors = torch.where(skip, 1, 1 - decays)
-        for matrices, factor in zip((self._body, self._tables), factors, strict=True):
+        tables = [table[:, self._first_channel :] for table in self._tables]
+        for matrices, factor in zip((self._body, tables), factors, strict=True):
             if matrices:
                 torch._foreach_mul_(matrices, factor)

@@ -1,14 +1,15 @@
-"""Copies of the model, one for each CPU thread. Any other device has just the model itself.
+"""Copies of the model, one for each CPU thread, for a CPU that runs torch's own operations.
 
-A small model's operations are too short to split among threads, so each thread gets micro-batches
-of its own. Replicas share their weights, but not their gradients.
+In a small model those are too short to split among threads, so each thread gets micro-batches of
+its own. Replicas share their weights, but not their gradients. A GPU has just the model itself,
+and so have the CPU's kernels, which divide their work among any number of threads.
 """
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from ivme_train.config.run import RunSpec
 from ivme_train.model.protocol import Model
 from ivme_train.runtime.cores import map_on_cores
 from ivme_train.runtime.devices import MPS_LONGEST_SUM
+from ivme_train.runtime.kernels import HAS_THREADS
 
 T = TypeVar("T")
 Forward = Callable[..., Tensor]  # gives a replica's hidden states
@@ -42,7 +44,8 @@ def divide_batch(spec: RunSpec, sequences: int, processes: int) -> tuple[int, in
         return 1, at_once
     threads = spec.threads
     replicas = 1
-    if processes == 1 and not spec.model._target_:
+    shares_every_pass = spec.uses_cpu_kernels and HAS_THREADS
+    if processes == 1 and not (spec.model._target_ or shares_every_pass):
         replicas = _fastest_count(spec, sequences, at_once)
     fits = CPU_MICRO_BATCH_ELEMENTS * (threads // replicas) // (spec.seq_len * spec.model.width)
     limit = max(1, min(at_once // replicas, fits))
@@ -80,15 +83,26 @@ class Replicas:
         map_on_cores(work, range(replicas), replicas)
         return [results[index] for index in range(count)]
 
-    def sum_gradients(self) -> None:
-        """Give the model the dense sum of all gradients, in a fixed order so that it repeats."""
+    def sum_gradients(self, may_be_sparse: Container[Tensor]) -> None:
+        """Give the model the sum of all gradients, in a fixed order so that it repeats."""
         for total, *parts in zip(*(own.parameters() for own in self._models), strict=True):
-            if total.grad is not None and total.grad.is_sparse:
-                total.grad = torch.zeros_like(total).add_(total.grad)
+            gradient = total.grad
+            if gradient is None:
+                continue
+            if gradient.is_sparse and total not in may_be_sparse:
+                gradient = torch.zeros_like(total).add_(gradient)
             for part in parts:
-                if total.grad is not None and part.grad is not None:
-                    total.grad += part.grad
+                if part.grad is not None:
+                    gradient += part.grad
                 part.grad = None
+            total.grad = _coalesced(gradient) if gradient.is_sparse else gradient
+
+
+def _coalesced(gradient: Tensor) -> Tensor:
+    """Return the gradient with each row listed once. Autograd forgets when that is so already."""
+    if (gradient._indices().diff() > 0).all():
+        return gradient._coalesced_(True)
+    return gradient.coalesce()
 
 
 def _with_own_gradients(model: Model) -> Model:

@@ -6,6 +6,7 @@ Validation, `eval`, `score` and lm-eval all cut their text into rows, and pass t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch import Tensor
 from ivme_train.model.protocol import Model
 from ivme_train.runtime.compiler import eager
 from ivme_train.runtime.cores import map_on_cores
-from ivme_train.training.fused import operations
+from ivme_train.training.fused.losses import token_losses
 from ivme_train.training.fused.transformer import fused_forward
 
 BATCH_TOKENS = {"cpu": 2**10, "mps": 2**12}
@@ -58,11 +59,11 @@ class RowScore(NamedTuple):
 
 
 class _Passes(NamedTuple):
-    """The three stages from token ids to losses."""
+    """The two stages from token ids to losses."""
 
     hidden_states: Callable[[Tensor], Tensor]
-    logits: Callable[[Tensor], Tensor]
-    token_losses: Callable[[Tensor, Tensor], Tensor]  # of the logits and the targets
+    # Takes hidden states and their targets. Gives the losses, and which targets were the likeliest.
+    score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def windows(parts: Iterable[Row], size: int, stride: int) -> Iterator[Row]:
@@ -106,7 +107,7 @@ def score_rows(
     """
     usual = BATCH_TOKENS.get(model.head.device.type, GPU_BATCH_TOKENS)
     room = min(usual, batch_tokens or usual)
-    passes = _choose_passes(model, dtype or model.head.dtype, fused)
+    passes = _choose_passes(model, dtype or model.head.dtype, fused, check_greedy)
     for keys, group in _groups(rows):
         scores = _score_group(model, passes, group, room, check_greedy)
         yield from zip(keys, scores, strict=True)
@@ -127,23 +128,43 @@ def _groups(rows: Iterable[tuple[Key, Row]]) -> Iterator[tuple[list[Key], list[R
     yield keys, group
 
 
-def _choose_passes(model: Model, dtype: torch.dtype, fused: bool) -> _Passes:
+def _choose_passes(model: Model, dtype: torch.dtype, fused: bool, check_greedy: bool) -> _Passes:
     """Return the model's own passes, or those of training if it has another dtype or kernels."""
     if dtype == model.head.dtype and not fused:
-        return _Passes(model.hidden_states, model.logits, _token_losses)
+        return _Passes(
+            model.hidden_states, partial(_score_in_chunks, model, model.logits, check_greedy)
+        )
+    hidden_states = fused_forward(model, dtype) if fused else model.for_training(dtype, eager)
+    if fused and not (model.transform_logits or check_greedy):
+
+        def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return token_losses(hidden, model.head, targets), torch.zeros_like(targets)
+
+        return _Passes(hidden_states, score)
     head = model.head.detach().to(dtype)
 
     def logits(hidden: Tensor) -> Tensor:
         plain = hidden @ head.T
         return model.transform_logits(plain.float()) if model.transform_logits else plain
 
-    if fused:
-        return _Passes(fused_forward(model, dtype), logits, operations.token_losses)
-    return _Passes(model.for_training(dtype, eager), logits, _token_losses)
+    return _Passes(hidden_states, partial(_score_in_chunks, model, logits, check_greedy))
 
 
-def _token_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+def _score_in_chunks(
+    model: Model,
+    logits_of: Callable[[Tensor], Tensor],
+    check_greedy: bool,
+    hidden: Tensor,
+    targets: Tensor,
+) -> tuple[Tensor, Tensor]:
+    chunk_logits = CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS
+    size = max(FEWEST_CHUNK_TOKENS, chunk_logits // model.config.vocab_size)
+    losses, hits = [], []
+    for states, own in zip(hidden.split(size), targets.split(size), strict=True):
+        logits = logits_of(states)
+        losses.append(F.cross_entropy(logits.float(), own, reduction="none"))
+        hits.append(logits.argmax(-1) == own if check_greedy else torch.zeros_like(own))
+    return torch.cat(losses), torch.cat(hits)
 
 
 def _score_group(
@@ -155,7 +176,7 @@ def _score_group(
     in_parallel = model.head.is_cpu and model.static_graph and len(batches) >= threads
 
     def score(batch: list[int]) -> list[RowScore]:
-        return _score_batch(model, passes, [rows[index] for index in batch], check_greedy)
+        return _score_batch(model, passes, [rows[index] for index in batch])
 
     scored = map_on_cores(score, batches, threads if in_parallel else 1)
     results = [RowScore(np.zeros(0), check_greedy)] * len(rows)
@@ -182,9 +203,7 @@ def _batches_by_length(rows: list[Row], room: int) -> list[list[int]]:
 
 
 @torch.no_grad()
-def _score_batch(
-    model: Model, passes: _Passes, rows: Sequence[Row], check_greedy: bool
-) -> list[RowScore]:
+def _score_batch(model: Model, passes: _Passes, rows: Sequence[Row]) -> list[RowScore]:
     """Score rows, longest first. Padding comes last, where no scored token can see it."""
     device = model.head.device
     width = len(rows[0].ids) - 1
@@ -203,15 +222,9 @@ def _score_batch(
     targets = on_device(ids[:, 1:].ravel()[places])
     hidden = passes.hidden_states(on_device(ids[:, :-1]))
     hidden = hidden.flatten(0, 1).index_select(0, on_device(places))
-    chunk_logits = CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS
-    size = max(FEWEST_CHUNK_TOKENS, chunk_logits // model.config.vocab_size)
-    losses, hits = [], []
-    for states, own in zip(hidden.split(size), targets.split(size), strict=True):
-        logits = passes.logits(states)
-        losses.append(passes.token_losses(logits, own))
-        hits.append(logits.argmax(-1) == own if check_greedy else torch.zeros_like(own))
+    losses, hits = passes.score(hidden, targets)
 
     ends = np.cumsum(loss_mask[:, 1:].sum(1))[:-1]
-    row_losses = np.split(torch.cat(losses).cpu().double().numpy(), ends)
-    row_hits = np.split(torch.cat(hits).cpu().numpy(), ends)
+    row_losses = np.split(losses.cpu().double().numpy(), ends)
+    row_hits = np.split(hits.cpu().numpy(), ends)
     return [RowScore(own, bool(hit.all())) for own, hit in zip(row_losses, row_hits, strict=True)]

@@ -111,13 +111,19 @@ class Trainer:
         # Newton-Schulz squares numbers that are already too small for fp16.
         dtype = torch.float32 if spec.precision == "fp16" else devices.DTYPES[spec.precision]
         self.optimizer = HybridOptimizer(
-            self.groups, spec.optim, spec.peak_rates, dtype, self.shards.elsewhere, spec.seed
+            self.groups,
+            spec.optim,
+            spec.peak_rates,
+            dtype,
+            self.shards.elsewhere,
+            spec.seed,
+            kernels=spec.is_all_on_cpu_kernels,
         )
         self.optimizer.load_tensors(state.optimizer)
         state.weights, state.optimizer = {}, {}
 
-        self.repeat_decay = RepeatDecay(self.model, self.groups)
-        self.gradients = Gradients(self.model, spec, world)
+        self.repeat_decay = RepeatDecay(self.model, self.groups, spec.counts.init)
+        self.gradients = Gradients(self.model, spec, world, self.groups)
         self.objective = choose_objective(
             spec, self.model, run.data, self.gradients.compile, self.gradients.sparse_tables
         )

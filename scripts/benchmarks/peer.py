@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,10 +42,8 @@ def new_llama(spec: RunSpec) -> Any:
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings, use_cache=False))
 
 
-def train_llama(
-    spec: RunSpec, after_step: Pause, inspect: Callable[[int, Any], None] | None = None
-) -> Any:
-    """Train the peer and return it. `inspect` gets each step's number and the model."""
+def train_llama(spec: RunSpec, after_step: Pause) -> Any:
+    """Train the peer and return it."""
     batches = mixture_of(spec, data_of(spec))
     schedule, defaults = schedule_of(spec), spec.optim.adamw
     with applied(spec) as device:
@@ -72,8 +69,6 @@ def train_llama(
             rates.step()
             model.zero_grad()
             after_step()
-            if inspect:
-                inspect(step, model)
     return model
 
 

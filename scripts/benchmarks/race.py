@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import shutil
 import tempfile
 from argparse import Namespace
 from statistics import mean
@@ -25,6 +26,7 @@ from benchmarks.peer import PEER_COMMAND, train_llama
 from benchmarks.peer_curves import peer_score
 from benchmarks.turns import Entrant, take_turns, train_ours
 from ivme_train import train
+from ivme_train.cache import cache_folder
 from ivme_train.config.ignored import key_of
 from ivme_train.config.run import RunSpec
 from ivme_train.errors import IvmeError
@@ -100,9 +102,11 @@ def _timed(sides: dict[str, Side], target: float) -> list[Row]:
 
 
 def _short_command_seconds(side: Side) -> float:
-    """From the text to a score, with one turn's steps. Only the compiler's cache is warm."""
+    """From the text to a score, with one turn's steps. Only the compilers' caches are warm."""
     with tempfile.TemporaryDirectory() as scratch:
         settings = [*side.settings, f"steps={TURN}", "warmup=0", f"out={scratch}/run"]
+        if (cache_folder() / "kernels").is_dir():
+            shutil.copytree(cache_folder() / "kernels", f"{scratch}/kernels")
         command = COMMAND if side.is_ours else PEER_COMMAND
         return run_command(*settings, command=command, IVME_CACHE=scratch)
 

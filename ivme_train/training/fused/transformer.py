@@ -1,95 +1,133 @@
-"""The forward pass of model/transformer.py, put together from the fused operations."""
+"""The passes of model/transformer.py, with one kernel for each branch of the residual stream."""
 
 from __future__ import annotations
 
+import functools
+from array import array
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ivme_train.model.attention import MAX_BLOCKED_TIME
+from ivme_train.config.model import ModelConfig
 from ivme_train.model.dropout import drop
 from ivme_train.model.protocol import Model
-from ivme_train.model.transformer import Attention, Transformer, project, rope_table
+from ivme_train.model.transformer import Transformer, rope_table
 from ivme_train.runtime.compiler import eager
-from ivme_train.training.fused import operations
+from ivme_train.runtime.kernels import call
+from ivme_train.training.fused.gradients import dense_gradient, table_gradient
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Attention, a convolution or an MLP with its norm, as runtime/cpp/branch.h takes it."""
+
+    kind: str
+    weights: list[Tensor | None]  # the norm, the last layer, three first layers and two more
+    sizes: list[int]  # the outputs of the first layers, and the inputs of the last
+
+    @classmethod
+    def of(cls, kind: str, norm: Any, first: list[Any], last: Any, more: list[Any]) -> Branch:
+        """Return the branch with these modules. One that is None or has no weight is absent."""
+        weights = [getattr(module, "weight", None) for module in (norm, last, *first, *more)]
+        sizes = [layer.out_features if layer else 0 for layer in first]
+        return cls(kind, weights, [*sizes, last.in_features])
+
+    def shape(self, config: ModelConfig, x: Tensor) -> array[int]:
+        """Return the fields of the kernels' `Branch`, for the input x [B, T, C]."""
+        xsa = config.xsa and self.kind == "a"
+        return array("q", [ord(self.kind), *x.shape, *self.sizes, config.head_dim, xsa])
 
 
 def fused_forward(model: Model, dtype: torch.dtype) -> Callable[..., Tensor]:
-    """Return what `model.for_training` does, on the kernels wherever they apply.
-
-    They do not apply to another class of model, or to rows that hold several sequences.
-    """
-    plain = model.for_training(dtype, eager)
+    """Return what `model.for_training` does, on the kernels unless the model has another class."""
     if type(model) is not Transformer:
-        return plain
+        return model.for_training(dtype, eager)
+    branches = [branch for block in model.blocks for branch in _branches(block)]
 
-    def forward(ids: Tensor, **inputs: Tensor) -> Tensor:
-        if "positions" in inputs:
-            return plain(ids, **inputs)
-        return _hidden_states(model, dtype, ids, **inputs)
+    def forward(
+        ids: Tensor, positions: Tensor | None = None, dropout_keys: Tensor | None = None
+    ) -> Tensor:
+        # The backward pass runs only if some input needs a gradient, whatever is frozen.
+        anchor = torch.empty(0, requires_grad=True) if torch.is_grad_enabled() else None
+        arguments = (model, branches, dtype, ids, positions, dropout_keys)
+        hidden: Tensor = _HiddenStates.apply(model.embed.weight, anchor, *arguments)
+        return hidden
 
     return forward
 
 
-def _hidden_states(
-    model: Transformer, dtype: torch.dtype, ids: Tensor, dropout_keys: Tensor | None = None
-) -> Tensor:
-    """Run the blocks. Each branch joins the residual stream in the kernel of the next norm."""
-
-    def add_and_norm(x: Tensor, branch: Tensor, mask: int, norm: Any) -> tuple[Tensor, Tensor]:
-        keys = None if dropout_keys is None else dropout_keys[:, mask].contiguous()
-        total, normed = operations.AddAndNorm.apply(x, branch, keys, norm.weight, norm.eps)
-        return total, normed
-
-    x = drop(model.embed(ids), dropout_keys, -1)
-    branch = torch.zeros_like(x, dtype=dtype)  # Nothing joins the stream before the first norm.
-    rope = rope_table(model.config, 0, x).contiguous()
-    block: Any
-    for layer, block in enumerate(model.blocks):
-        if block.kind == "a":
-            x, normed = add_and_norm(x, branch, 2 * layer - 1, block.attn_norm)
-            branch = _attention(block.attn, normed, rope)
-        else:
-            x, normed = add_and_norm(x, branch, 2 * layer - 1, block.conv_norm)
-            conv = block.conv
-            parts = _side_by_side(normed, conv.in_gate, conv.out_gate, conv.value)
-            branch = project(operations.GatedConvolution.apply(parts, conv.taps.weight), conv.out)
-        x, normed = add_and_norm(x, branch, 2 * layer, block.mlp_norm)
-        both = _side_by_side(normed, block.mlp.gate, block.mlp.up)
-        branch = project(operations.SwiGLU.apply(both), block.mlp.down)
-    return add_and_norm(x, branch, 2 * len(model.blocks) - 1, model.norm)[1]
-
-
-def _attention(attention: Attention, x: Tensor, rope: Tensor) -> Tensor:
-    """Do what `Attention.forward` does for whole sequences."""
-
-    def heads(layer: nn.Linear) -> Tensor:
-        return project(x, layer).view(*x.shape[:2], -1, attention.head_dim)  # [B, T, H, D]
-
-    def rotated(layer: nn.Linear, norm: nn.Module) -> Tensor:
-        weight, eps = getattr(norm, "weight", None), getattr(norm, "eps", 0.0)
-        result: Tensor = operations.NormAndRotate.apply(heads(layer), weight, eps, rope)
-        return result
-
-    q = rotated(attention.q, attention.q_norm)
-    k = rotated(attention.k, attention.k_norm)
-    v = heads(attention.v).transpose(1, 2).contiguous()
-    if k.size(1) < q.size(1):
-        k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
-    if x.size(1) <= MAX_BLOCKED_TIME:
-        y = operations.CausalAttention.apply(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
-        y = y.view(q.shape)
+def _branches(block: Any) -> list[Branch]:
+    if block.kind == "a":
+        own = block.attn
+        layers, more = [own.q, own.k, own.v], [own.q_norm, own.k_norm]
+        mixer = Branch.of("a", block.attn_norm, layers, own.out, more)
     else:
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    if attention.xsa:
-        own_value = F.normalize(v.float(), dim=-1)
-        y = (y - (y * own_value).sum(-1, keepdim=True) * own_value).to(x.dtype)
-    return project(y.transpose(1, 2).flatten(2), attention.out)
+        own = block.conv
+        layers, more = [own.in_gate, own.out_gate, own.value], [own.taps, None]
+        mixer = Branch.of("c", block.conv_norm, layers, own.out, more)
+    mlp = block.mlp
+    return [mixer, Branch.of("m", block.mlp_norm, [mlp.gate, mlp.up, None], mlp.down, [None, None])]
 
 
-def _side_by_side(x: Tensor, *layers: nn.Linear) -> Tensor:
-    """Apply several linear layers as one product, and leave their outputs in one tensor."""
-    return F.linear(x, torch.cat([layer.weight.to(x.dtype) for layer in layers]))
+@functools.lru_cache(maxsize=4)
+def _rope(config: ModelConfig, time: int) -> Tensor:
+    return rope_table(config, 0, torch.empty(0, time)).contiguous()
+
+
+class _HiddenStates(torch.autograd.Function):
+    """The kernels add the body's gradients themselves. Only the embedding's goes by autograd."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        table: Tensor,
+        anchor: Tensor | None,
+        model: Transformer,
+        branches: list[Branch],
+        dtype: torch.dtype,
+        ids: Tensor,
+        positions: Tensor | None,
+        dropout_keys: Tensor | None,
+    ) -> Tensor:
+        config, eps = model.config, float(model.config.norm_eps)
+        x = drop(torch.embedding(table, ids), dropout_keys, -1).contiguous()
+        rope = _rope(config, ids.size(1))
+        if positions is not None:
+            positions = positions.long().contiguous()
+        masks: list[Tensor | None] = [None] * len(branches)
+        if dropout_keys is not None:
+            masks = list(dropout_keys.transpose(0, 1).contiguous())
+        ctx.done = []
+        for branch, keys in zip(branches, masks, strict=False):
+            shape = branch.shape(config, x)
+            saved = torch.empty(call("saved_lines", dtype, shape), 64, dtype=torch.uint8)
+            inputs = (shape, eps, branch.weights, rope, positions, keys, x, saved)
+            x = torch.empty_like(x)
+            call("branch", dtype, *inputs, x)
+            if anchor is not None:
+                ctx.done.append((branch, inputs))
+        hidden = torch.empty_like(x, dtype=dtype)
+        ctx.final = (ids.numel(), config.width, eps, x, model.norm.weight)
+        call("final_norm", dtype, *ctx.final, hidden)
+        ctx.table, ctx.ids, ctx.dropout_keys = table, ids, dropout_keys
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, d_hidden: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        dtype, (*_, x, gain) = d_hidden.dtype, ctx.final
+        d_x = torch.empty_like(x)
+        d_hidden = d_hidden.contiguous()
+        call("final_norm_backward", dtype, *ctx.final, d_hidden, dense_gradient(gain), d_x)
+        while ctx.done:
+            branch, inputs = ctx.done.pop()
+            gradients = [dense_gradient(weight) for weight in branch.weights]
+            call("branch_backward", dtype, *inputs, gradients, d_x)
+        d_table = None
+        if ctx.table.requires_grad:
+            d_table = table_gradient(
+                ctx.table, ctx.ids, drop(d_x, ctx.dropout_keys, -1), 1.0, dtype
+            )
+        return d_table, *[None] * 7

@@ -18,7 +18,6 @@ from ivme_train.model.protocol import Model
 from ivme_train.runtime.compiler import Compile, eager
 from ivme_train.runtime.devices import MPS_LONGEST_SUM
 from ivme_train.training.batch import IGNORE_INDEX, Batch
-from ivme_train.training.fused import operations
 from ivme_train.training.losses.known_gradients import add_head_gradient, with_gradients
 
 CPU_CHUNK_TOKENS = 512  # so few that their logits stay in the cache
@@ -35,9 +34,8 @@ def chunk_tokens(vocab_size: int, on_cpu: bool) -> int:
 class CrossEntropy:
     """The exact loss, as an `Objective`."""
 
-    def __init__(self, compile: Compile = eager, fused: bool = False) -> None:
-        """`fused` uses the CPU's kernel, which takes no transform of the logits."""
-        self._chunk_loss = _fused_chunk_loss if fused else compile(chunk_loss)
+    def __init__(self, compile: Compile = eager) -> None:
+        self._chunk_loss = compile(chunk_loss)
 
     def prepare(self, batch: Batch, step: int) -> Batch:
         """Return the batch as it is, since this loss needs only the targets."""
@@ -50,6 +48,7 @@ class CrossEntropy:
         targets = batch.targets["ids"].flatten().clone()
 
         def compute(hidden: Tensor, head: Tensor, d_head: Tensor) -> tuple[Tensor, Tensor]:
+            head = head.to(hidden.dtype)
             chunks = zip(hidden.flatten(0, 1).split(size), targets.split(size), strict=True)
             results = [
                 self._chunk_loss(states, head, d_head, ids, model.transform_logits)
@@ -91,14 +90,3 @@ def chunk_loss(
         parts = zip(d_logits.split(MPS_LONGEST_SUM, 1), head.split(MPS_LONGEST_SUM), strict=True)
         return loss, torch.stack([left @ right for left, right in parts]).sum(0)
     return loss, d_logits @ head
-
-
-def _fused_chunk_loss(
-    hidden: Tensor, head: Tensor, d_head: Tensor, targets: Tensor, transform: object = None
-) -> tuple[Tensor, Tensor]:
-    """Do what `chunk_loss` does, with the CPU's kernel."""
-    loss_mask = targets != IGNORE_INDEX
-    losses, d_hidden = operations.cross_entropy(
-        hidden, head, d_head, torch.zeros(len(head)), targets[:, None], loss_mask[:, None].float()
-    )
-    return torch.where(loss_mask, losses, 0).sum(), d_hidden

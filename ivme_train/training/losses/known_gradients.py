@@ -10,8 +10,8 @@ from torch import Tensor
 
 FP16_ROOM = 2.0**14  # a quarter of fp16's largest number
 
-# Takes `hidden`, `head` and `d_head`. Adds the head's gradient to `d_head`, and returns the loss
-# and the gradient of `hidden`.
+# Takes `hidden`, the fp32 `head` and `d_head`. Adds the head's gradient to `d_head`, and returns
+# the loss and the gradient of `hidden`.
 LossAndGradients = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -39,7 +39,7 @@ class _KnownGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, compute: LossAndGradients, hidden: Tensor, head: Tensor) -> Tensor:
         d_head = torch.zeros_like(head)
-        loss, d_hidden = compute(hidden.detach(), head.detach().to(hidden.dtype), d_head)
+        loss, d_hidden = compute(hidden.detach(), head.detach(), d_head)
         ctx.save_for_backward(d_hidden.view(hidden.shape), d_head)
         return loss
 

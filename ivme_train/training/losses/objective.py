@@ -14,6 +14,7 @@ from ivme_train.data.dataset import Dataset
 from ivme_train.model.protocol import Model
 from ivme_train.runtime.compiler import Compile
 from ivme_train.training.batch import Batch
+from ivme_train.training.fused.losses import FusedCrossEntropy, FusedSampledSoftmax
 from ivme_train.training.losses.cross_entropy import CrossEntropy
 from ivme_train.training.losses.sampled_softmax import SampledSoftmax
 
@@ -34,8 +35,9 @@ def choose_objective(
     """Return the loss that the run asks for. `sparse` lets the head's gradient be sparse."""
     fused = spec.uses_cpu_kernels and not model.transform_logits
     if not spec.softmax_samples:
-        return CrossEntropy(compile, fused)
+        return FusedCrossEntropy() if fused else CrossEntropy(compile)
     mixture = Mixture(data, spec.data, spec.seq_len, spec.batch_size, spec.seed, switch=None)
     sample = training_sample(mixture, spec.counts.sample_tokens)
     ids, loss_mask = (torch.from_numpy(array).to(model.head.device) for array in sample)
-    return SampledSoftmax(ids, loss_mask, spec, fused, sparse)
+    kind = FusedSampledSoftmax if fused else SampledSoftmax
+    return kind(ids, loss_mask, spec, sparse, data.facts.train_tokens)

@@ -4,7 +4,8 @@ The true next token is one draw from a distribution, so its gradient is mostly n
 positions with the same last few tokens, its neighbors, are further draws from nearly that
 distribution. Here their next tokens share the target with the true one, so a step also learns from
 text that it never reads. They know nothing of the longer context, so their share fades as the
-model improves.
+model improves. It stops fading once the text repeats, since they then keep the model from growing
+too sure of the one token that it has seen after a context.
 
 Shapes: B sequences, T positions, M neighbors.
 """
@@ -34,17 +35,17 @@ class Contexts:
         # A key has 63 bits. The two nearest tokens are whole, and older ones keep their low bits.
         whole = (vocab_size - 1).bit_length()
         older = CONTEXT_TOKENS - 2
-        self._bits = [whole] * 2 + [(63 - 2 * whole) // older] * older
+        self.bits = [whole] * 2 + [(63 - 2 * whole) // older] * older
         is_scored = loss_mask[1:]
-        self._keys, order = self._keys_of(ids[:-1])[is_scored].sort(stable=True)
-        self._next_tokens = ids[1:][is_scored][order]
+        self.keys, order = self._keys_of(ids[:-1])[is_scored].sort(stable=True)
+        self.next_tokens = ids[1:][is_scored][order].int()
         # The XOR of two keys reaches one more of these for each token less that they share.
-        limits = [2 ** sum(self._bits[age:]) for age in range(CONTEXT_TOKENS, 0, -1)]
-        self._limits = torch.tensor(limits, device=ids.device)
+        limits = [2 ** sum(self.bits[age:]) for age in range(CONTEXT_TOKENS, 0, -1)]
+        self.limits = torch.tensor(limits, device=ids.device)
 
     def _keys_of(self, ids: Tensor) -> Tensor:
         keys = torch.zeros_like(ids, dtype=torch.int64)
-        for age, bits in enumerate(self._bits):
+        for age, bits in enumerate(self.bits):
             keys <<= bits
             keys[..., age:] |= ids[..., : max(0, ids.size(-1) - age)] & (2**bits - 1)
         return keys
@@ -56,13 +57,13 @@ class Contexts:
         `uniform` [B, T] picks that place among equal contexts.
         """
         keys = self._keys_of(ids)
-        start = torch.searchsorted(self._keys, keys)
-        stop = torch.searchsorted(self._keys, keys, right=True)
+        start = torch.searchsorted(self.keys, keys)
+        stop = torch.searchsorted(self.keys, keys, right=True)
         own = start + (uniform * (stop - start)).long()
-        places = (own[..., None] + offsets) % len(self._keys)
-        differences = self._keys[places] ^ keys[..., None]
-        shared = CONTEXT_TOKENS - torch.bucketize(differences, self._limits, right=True)
-        return self._next_tokens[places].long(), shared
+        places = (own[..., None] + offsets) % len(self.keys)
+        differences = self.keys[places] ^ keys[..., None]
+        shared = CONTEXT_TOKENS - torch.bucketize(differences, self.limits, right=True)
+        return self.next_tokens[places].long(), shared
 
 
 class SoftTargets:
@@ -72,24 +73,24 @@ class SoftTargets:
         self, ids: Tensor, loss_mask: Tensor, config: CountsConfig, vocab_size: int
     ) -> None:
         """`ids` is a sample of the training tokens, on the device that trains."""
-        self._contexts = Contexts(ids, loss_mask, vocab_size)
+        self.contexts = Contexts(ids, loss_mask, vocab_size)
         self._first_weight = config.weight
-        # Neighbors repeat the text too, so on a small one they soon only help to memorise it.
+        # On a small text, the model soon knows all that the neighbors can tell it.
         self._fade_tokens = min(config.fade_tokens, FADE_EPOCHS * len(ids))
         one_side = torch.arange(1, config.neighbors // 2 + 1, device=ids.device)
-        self._offsets = torch.cat([-one_side, one_side])
-        self._worth = torch.tensor(MATCH_WORTH, device=ids.device) / config.neighbors
+        self.offsets = torch.cat([-one_side, one_side])
+        self.worth = torch.tensor(MATCH_WORTH, device=ids.device) / config.neighbors
 
-    def neighbor_weight(self, trained_tokens: int) -> float:
-        """Return the largest share of a target that neighbors get after that much training."""
-        return self._first_weight / (1 + trained_tokens / self._fade_tokens)
+    def neighbor_weight(self, new_tokens: float) -> float:
+        """Return the largest share of a target that neighbors get after that much new text."""
+        return self._first_weight / (1 + new_tokens / self._fade_tokens)
 
     def spread(
         self, ids: Tensor, true: Tensor, uniform: Tensor, neighbor_weight: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return tokens and their weights, [B, T, 1 + M]. The `true` token [B, T, 1] is first."""
-        tokens, shared = self._contexts.neighbors(ids, self._offsets, uniform)
-        worth = self._worth[shared]
+        tokens, shared = self.contexts.neighbors(ids, self.offsets, uniform)
+        worth = self.worth[shared]
         total = worth.sum(-1, keepdim=True) + OWN_WORTH
         shares = worth * (neighbor_weight / total)
         weights = torch.cat([1 - shares.sum(-1, keepdim=True), shares], dim=-1)
