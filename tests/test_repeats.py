@@ -76,7 +76,7 @@ def test_the_weights_shrink_by_the_documented_share(cli, small, monkeypatch, don
 
 
 def test_a_start_from_counts_keeps_the_channel_with_the_frequencies():
-    model = loud_model("model.tie_embeddings=false")
+    model = loud_model("model.tie_embeddings=false", "model.pattern=ca")
     before = model.head.detach().clone()
     groups = split_parameters(model, config_of().optim.groups)
     decay = RepeatDecay(model, groups, has_bias_channel=True)

@@ -256,18 +256,25 @@ def score(
     *,
     window: int | None = None,
     stride: int | None = None,
+    text_field: str | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    format: str | None = None,
     device: str = "auto",
     step: Step = None,
     trust: bool = False,
-    **reading: str | None,
 ) -> None:
-    """Write a JSON line with the bits per byte of each document, to `out` or else to stdout."""
+    """Write a JSON line with the bits per byte of each document, to `out` or else to stdout.
+
+    The options are those of `evaluate`.
+    """
     if out:
         check_replaceable(out, holds_scores, "a file of scores")
     notes = Terminal(stderr=True)
     (opened,) = _open([run], notes, device, step, trust)
     opened = with_window(opened, window, stride)
-    files = _files(data, reading, [opened])
+    reading = {"text_field": text_field, "encoding": encoding, "separator": separator}
+    files = _files(data, reading | {"format": format}, [opened])
     corpus = Corpus(list_files(files.path or (), "FILE", files, notes), files)
     if out and user_path(out).resolve() in {Path(f.name).resolve() for f in corpus.listing.files}:
         raise InputError(f"--out {out} is one of the files to score. Choose another name.")

@@ -16,7 +16,7 @@ COUNTING_SECONDS = 2
 EXIT_SECONDS = 2
 # A CPU's time outside matrix products, as a share of its activations' time at the measured rate.
 EAGER_OVERHEAD = 0.75
-COMPILED_OVERHEAD = 0.5
+COMPILED_OVERHEAD = 0.3
 LOGIT_BYTES = 16  # a logit's softmax and gradient take as long as this much of the activations
 GPU_EAGER_SPEED = 0.8  # beside a compiled step
 

@@ -61,7 +61,7 @@ NARROW_MODEL = ModelConfig(
     xsa=False,
     init_std=0.02,
 )
-NARROW_REPLICAS = 4  # as many as recipe=quick has at most, with its four rows
+NARROW_REPLICAS = 4  # beyond which the probe would measure Python's lock
 NARROW_SEQUENCES = 128
 
 
