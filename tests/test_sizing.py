@@ -50,7 +50,8 @@ def test_the_model_grows_with_the_time_the_pace_and_the_text(choose):
     for chosen in (
         [choose(f"minutes={minutes}") for minutes in (0.5, 20, 120)],
         [choose("minutes=10", pace=pace) for pace in (1e10, 2e11, 1e12)],
-        [choose("minutes=60", megabytes=size) for size in (0.04, 0.4, 100)],
+        [choose(f"epochs={epochs}", megabytes=0.7) for epochs in (8, 24, 60)],
+        [choose("minutes=6000", megabytes=size) for size in (0.04, 0.4, 100)],
         [choose(f"tokens={tokens}") for tokens in (1e5, 4e6, 2e7)],
     ):
         small, middle, large = (body_matrices(config.model) for config in chosen)
@@ -67,6 +68,11 @@ def test_little_text_gets_a_small_vocabulary_and_all_of_its_time(choose):
     assert little.model.vocab_size < plenty.model.vocab_size and little.most_epochs is None
 
 
+def test_endless_repeats_do_not_grow_the_model_for_ever(choose):
+    long, longer = (choose(f"epochs={epochs}", megabytes=0.7) for epochs in (100, 10000))
+    assert long.model == longer.model
+
+
 def test_a_model_that_its_run_has_outgrown_is_named(cli, small):
     advice = "larger model would do clearly better"
     assert advice not in cli(*small, "steps=6", "out=run").text
@@ -78,13 +84,13 @@ def test_a_mixture_is_sized_for_the_text_that_its_weights_draw(choose, monkeypat
     def mixed(small, large):
         sources = f"data.sources={{a:{{path:small,{small}}},b:{{path:large,{large}}}}}"
         return sized(
-            config_of("model=auto", *RUNTIME, "tokens=2e7", sources),
+            config_of("model=auto", *RUNTIME, "tokens=2e8", sources),
             Sources(),
             Listener(),
             ANY_MACHINE,
         )
 
-    alone = choose("tokens=2e7", megabytes=1)
+    alone = choose("tokens=2e8", megabytes=1)
     sizes = {"a": TextSize(10**6, 1000), "b": TextSize(10**9, 1000)}
     monkeypatch.setattr(Sources, "measure", lambda *_: sizes)
     assert mixed("weight:1", "weight:0").model == alone.model

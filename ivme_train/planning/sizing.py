@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ivme_train.config.run import Config, RunSpec
@@ -44,6 +44,7 @@ MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 
 MOST_FADES = 300  # a run of this many times counts.fade_tokens does without soft targets
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
+MOST_EPOCHS_TO_SIZE_FOR = 64  # beyond them, a longer run gets no larger model
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,9 @@ class Candidate:
     tokens: float
     texts: list[Text]
 
-    def fresh_tokens(self, at_least: float = 0) -> float:
-        """Return how many new tokens would teach as much as the run's, or as `at_least` so many."""
-        tokens = max(self.tokens, at_least)
-        return sum(_fresh_tokens(tokens * text.share, text.tokens) for text in self.texts)
+    def fresh_tokens(self) -> float:
+        """Return how many new tokens would teach as much as the run's."""
+        return sum(_fresh_tokens(self.tokens * text.share, text.tokens) for text in self.texts)
 
 
 def sized(config: Config, sources: Sources, listener: Listener, machine: Machine) -> Config:
@@ -101,8 +101,8 @@ def is_clearly_too_small(spec: RunSpec, steps: int, train_tokens: dict[str, int]
     """Return whether model=auto would give this many steps on this text a much larger model."""
     shares = mean_shares(spec, train_tokens)
     texts = [Text(train_tokens[name], share) for name, share in shares.items()]
-    fresh_tokens = Candidate(spec, steps * spec.step_tokens, texts).fresh_tokens()
-    return _log_shortfall(spec, fresh_tokens) > math.log(CLEARLY_LARGER)
+    run = Candidate(spec, steps * spec.step_tokens, texts)
+    return _log_shortfall(run) > math.log(CLEARLY_LARGER)
 
 
 def sized_as_before(config: Config, saved: RunSpec) -> Config:
@@ -173,9 +173,8 @@ def _best_candidate(shapes: list[Config], candidate_of: Callable[[Config], Candi
     while low <= high:
         index = min(range(low, high + 1), key=lambda i: abs(shapes[i].model.width - width))
         candidate = candidate_of(shapes[index])
-        log_ratio = _log_shortfall(
-            candidate.config, candidate.fresh_tokens(FEWEST_TOKENS_TO_SIZE_FOR)
-        )
+        tokens = max(candidate.tokens, FEWEST_TOKENS_TO_SIZE_FOR)
+        log_ratio = _log_shortfall(replace(candidate, tokens=tokens))
         tried.append((abs(log_ratio), candidate))
         if log_ratio > 0:
             low = index + 1
@@ -187,13 +186,21 @@ def _best_candidate(shapes: list[Config], candidate_of: Callable[[Config], Candi
     return min(tried, key=lambda pair: pair[0])[1]
 
 
-def _log_shortfall(config: Config, fresh_tokens: float) -> float:
-    """Return the logarithm of the best number of parameters over the model's own."""
+def _log_shortfall(candidate: Candidate) -> float:
+    """Return the logarithm of the best number of parameters over the model's own.
+
+    Repeated tokens count in full. A small model soon has all that it can learn from a text, while a
+    larger one goes on improving under the same regularisation.
+    """
     from ivme_train.model.size import body_matrices  # which imports torch
 
-    growth = (fresh_tokens / REFERENCE_TOKENS) ** TOKENS_PER_PARAMETER_EXPONENT
+    tokens = sum(
+        min(candidate.tokens * text.share, MOST_EPOCHS_TO_SIZE_FOR * text.tokens)
+        for text in candidate.texts
+    )
+    growth = (candidate.fresh_tokens() / REFERENCE_TOKENS) ** TOKENS_PER_PARAMETER_EXPONENT
     tokens_per_parameter = min(REFERENCE_TOKENS_PER_PARAMETER * growth, MOST_TOKENS_PER_PARAMETER)
-    return math.log(fresh_tokens / tokens_per_parameter / body_matrices(config.model))
+    return math.log(tokens / tokens_per_parameter / body_matrices(candidate.config.model))
 
 
 def _fresh_tokens(tokens: float, text_tokens: float) -> float:
