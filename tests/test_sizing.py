@@ -71,6 +71,7 @@ def test_little_text_gets_a_small_vocabulary_and_all_of_its_time(choose):
 def test_endless_repeats_do_not_grow_the_model_for_ever(choose):
     long, longer = (choose(f"epochs={epochs}", megabytes=0.7) for epochs in (100, 10000))
     assert long.model == longer.model
+    assert choose("epochs=100", megabytes=0.06).model.width < 128  # a wide one memorises it
 
 
 def test_a_model_that_its_run_has_outgrown_is_named(cli, small):

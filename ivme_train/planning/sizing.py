@@ -45,6 +45,7 @@ MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 MOST_FADES = 300  # a run of this many times counts.fade_tokens does without soft targets
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
 MOST_EPOCHS_TO_SIZE_FOR = 64  # beyond them, a longer run gets no larger model
+SMALL_TEXT_TOKENS = 2e5  # a smaller text has too few steps in an epoch for the whole weight decay
 
 
 @dataclass(frozen=True)
@@ -187,20 +188,25 @@ def _best_candidate(shapes: list[Config], candidate_of: Callable[[Config], Candi
 
 
 def _log_shortfall(candidate: Candidate) -> float:
-    """Return the logarithm of the best number of parameters over the model's own.
-
-    Repeated tokens count in full. A small model soon has all that it can learn from a text, while a
-    larger one goes on improving under the same regularisation.
-    """
+    """Return the logarithm of the best number of parameters over the model's own."""
     from ivme_train.model.size import body_matrices  # which imports torch
 
     tokens = sum(
-        min(candidate.tokens * text.share, MOST_EPOCHS_TO_SIZE_FOR * text.tokens)
-        for text in candidate.texts
+        _tokens_to_size_for(candidate.tokens * text.share, text.tokens) for text in candidate.texts
     )
     growth = (candidate.fresh_tokens() / REFERENCE_TOKENS) ** TOKENS_PER_PARAMETER_EXPONENT
     tokens_per_parameter = min(REFERENCE_TOKENS_PER_PARAMETER * growth, MOST_TOKENS_PER_PARAMETER)
     return math.log(tokens / tokens_per_parameter / body_matrices(candidate.config.model))
+
+
+def _tokens_to_size_for(tokens: float, text_tokens: float) -> float:
+    """Return how many of the tokens trained on count towards the model's size.
+
+    Repeats count in full, as far as regularisation keeps a model from memorising them. A small
+    model soon has all that it can learn from a text, while a larger one goes on improving.
+    """
+    most_epochs = MOST_EPOCHS_TO_SIZE_FOR * min(1, text_tokens / SMALL_TEXT_TOKENS)
+    return max(min(tokens, most_epochs * text_tokens), _fresh_tokens(tokens, text_tokens))
 
 
 def _fresh_tokens(tokens: float, text_tokens: float) -> float:
