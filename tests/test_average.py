@@ -9,7 +9,7 @@ from helpers import config_of, outcome, read_json, records, summary
 from safetensors.torch import load_file
 from test_distributed import on_ranks
 
-from ivme_train.training.average import WeightAverage, share_of_step
+from ivme_train.training.average import share_of_step
 
 CONSTANT = ["decay_frac=0", "warmup=2", "steps=6"]
 
@@ -43,20 +43,10 @@ def test_skipping_steps_keeps_the_averages_place_among_them():
     """With weights that equal the step, weighing by its square puts the mean at three quarters."""
     mean, counted = 0.0, 0
     for step in range(1, 2001):
-        share = share_of_step(step, body_decay=0)
-        mean += (step - mean) * share
-        counted += share > 0
+        mean += (step - mean) * share_of_step(step)
+        counted += share_of_step(step) > 0
         assert step < 40 or mean == pytest.approx(0.75 * step, rel=0.03)
     assert counted < 650
-
-
-def test_the_average_forgets_as_fast_as_repeats_make_the_body_forget(cli, small, monkeypatch):
-    shares = []
-    monkeypatch.setattr(WeightAverage, "update", lambda _, share: shares.append(share.item()))
-    options = ["weight_average=true", "batch_size=16", "steps=204", "eval_every=null"]
-    cli(*small, *options, "repeats.body_decay=9", "out=run")  # which is held to 2% a step
-    assert shares[49] == pytest.approx(3 / 52)
-    assert shares[-4:] == pytest.approx([0, 0, 0, 4 * 0.02])
 
 
 def test_the_optimizer_without_a_decay_brings_the_average():

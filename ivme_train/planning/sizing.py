@@ -45,7 +45,7 @@ MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 MOST_FADES = 300  # a run of this many times counts.fade_tokens does without soft targets
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
 MOST_EPOCHS_TO_SIZE_FOR = 64  # beyond them, a longer run gets no larger model
-SMALL_TEXT_TOKENS = 2e5  # a smaller text has too few steps in an epoch for the whole weight decay
+SMALL_TEXT_TOKENS = 2.5e5  # a smaller text has too few steps an epoch for the whole weight decay
 
 
 @dataclass(frozen=True)

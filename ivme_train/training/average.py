@@ -23,18 +23,15 @@ LONGEST_STRIDE = 4
 LATEST = "/latest_weight"  # ends the name of a weight that a checkpoint keeps beside its average
 
 
-def share_of_step(step: int, body_decay: float) -> float:
+def share_of_step(step: int) -> float:
     """Return how far the average moves towards the weights after this step. After step 1, fully.
 
     Once it spans hundreds of steps, the weights of every few steps say as much as all of them.
-
-    `body_decay` is the share by which repeats of the text shrink the body at this step. The average
-    forgets at least that fast, because weights that have nothing in common average badly.
     """
     stride = min(2 ** (step // STEPS_PER_STRIDE).bit_length(), LONGEST_STRIDE)
     if step % stride:
         return 0.0
-    return max((POWER + 1) / (step / stride + POWER), stride * body_decay)
+    return (POWER + 1) / (step / stride + POWER)
 
 
 class WeightAverage:

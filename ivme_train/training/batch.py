@@ -17,8 +17,7 @@ from ivme_train.model.protocol import Model
 from ivme_train.runs.history import mixture_of
 from ivme_train.runtime.devices import pinned
 from ivme_train.runtime.world import World
-from ivme_train.training.average import share_of_step
-from ivme_train.training.regularisation import Regularisation, regularisation_at
+from ivme_train.training.regularisation import regularisation_at
 
 IGNORE_INDEX = -1  # a target that is not scored
 
@@ -93,15 +92,13 @@ class Loader:
         batch = batch.rows(slice(own.start - read.start, own.stop - read.start))
         batch = self._prepare(batch, step)
         batch.inputs.update(self._model.step_inputs(self._spec.seed, step, own, ids.shape[1]))
-        added = regularisation_at(step, self._spec.repeats, self.mixture)
-        self._add_regularisation(batch, step, added)
-        if self._spec.weight_average:
-            batch.shared["average_share"] = torch.tensor(share_of_step(step, added.body_decay))
+        self._add_regularisation(batch, step)
         return batch.map(lambda tensor: pinned(tensor.contiguous(), self._model.head.device))
 
-    def _add_regularisation(self, batch: Batch, step: int, added: Regularisation) -> None:
+    def _add_regularisation(self, batch: Batch, step: int) -> None:
         """Give the batch the dropout and the weight decay that the repeats so far call for."""
         spec = self._spec
+        added = regularisation_at(step, spec.repeats, self.mixture)
         # A CPU saves the work in the first epoch. On a GPU all steps need the same tensors.
         if spec.device == "cpu" and not any(added):
             return

@@ -37,12 +37,15 @@ def regularisation_at(step: int, config: RepeatsConfig, mixture: Mixture) -> Reg
     if epochs <= 1:
         return Regularisation(0.0, 0.0, 0.0)
     strength = math.log(epochs, REFERENCE_EPOCHS)
+    # Dropout goes on growing, but the decay falls again. The average of the weights spans a fixed
+    # share of the steps so far, and suffers if the weights forget much faster than that.
+    decay_strength = min(strength, REFERENCE_EPOCHS / epochs)
     # The decay is given for an epoch, so that the weights forget in the same share of any text.
     epoch_steps = (step - 1) / epochs
     return Regularisation(
         dropout=min(config.dropout * strength, MOST_DROPOUT),
-        body_decay=min(config.body_decay * strength / epoch_steps, MOST_DECAY),
-        table_decay=min(config.table_decay * strength / epoch_steps, MOST_DECAY),
+        body_decay=min(config.body_decay * decay_strength / epoch_steps, MOST_DECAY),
+        table_decay=min(config.table_decay * decay_strength / epoch_steps, MOST_DECAY),
     )
 
 

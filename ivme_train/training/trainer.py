@@ -36,7 +36,7 @@ from ivme_train.runtime.seeding import seeded
 from ivme_train.runtime.signals import STOP_SIGNALS, StopRequest
 from ivme_train.runtime.world import World
 from ivme_train.training import cuda_graphs, health, metrics, summary
-from ivme_train.training.average import WeightAverage
+from ivme_train.training.average import WeightAverage, share_of_step
 from ivme_train.training.batch import Batch, Loader
 from ivme_train.training.checkpointer import Checkpointer
 from ivme_train.training.clock import Clock, fixed_if_due
@@ -149,6 +149,9 @@ class Trainer:
         if self.optimizer.is_asynchronous:
             # A captured step would repeat any number that it had not read from the batch.
             batch.shared["multiplier"] = devices.pinned(torch.tensor(multiplier), self.device)
+        if self.average:
+            share = torch.tensor(share_of_step(step))
+            batch.shared["average_share"] = devices.pinned(share, self.device)
         if self.loss_scale:
             self.loss_scale.grow_if_due(step)
         is_logged = logs_at(step, self.spec)
