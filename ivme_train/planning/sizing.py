@@ -45,7 +45,9 @@ MOST_RATE_GROWTH = 2.0  # with the batch, because the best rate levels off
 MOST_FADES = 300  # a run of this many times counts.fade_tokens does without soft targets
 REPEATS_WORTH = 8  # all repeats of a text together teach as much as this many times the text
 MOST_EPOCHS_TO_SIZE_FOR = 64  # beyond them, a longer run gets no larger model
-SMALL_TEXT_TOKENS = 2.5e5  # a smaller text has too few steps an epoch for the whole weight decay
+# Below this size, those epochs shrink in proportion to the text. Its epochs have so few steps that
+# the weight decay for repeats meets its limit for a step, and a large model memorises the text.
+SMALL_TEXT_TOKENS = 2.5e5
 
 
 @dataclass(frozen=True)
